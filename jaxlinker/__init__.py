@@ -1,0 +1,1 @@
+"""Compile a symbolic graph into one jitted JAX callable."""

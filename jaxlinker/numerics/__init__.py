@@ -1,0 +1,1 @@
+"""Numerical routines on JAX arrays. Knows nothing of graphs."""

@@ -1,0 +1,75 @@
+"""Rejection sampling of a whole array, at little more than the cost of the attempts it needs.
+
+Repeating a full-width round until its last element is accepted would take some ten rounds, and
+packing the rejects together costs XLA more than a round does. So the elements are dealt to
+lanes, and each lane moves on to its next element as soon as it has accepted one.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxlinker.numerics.sampling.bits import Shape, positions, uniform_at, widest
+
+Uniform = Callable[[], Array]
+Proposal = Callable[..., tuple[Array, Array]]
+
+# No sampler rejects more than four attempts in five, so only invalid parameters get this far.
+_MAX_ATTEMPTS = 256
+_STREAMS_PER_ATTEMPT = 4
+_MIN_LANES = 256
+# Under vmap every round copies the result, so the number of rounds must stay bounded.
+_MAX_ELEMENTS_PER_LANE = 64
+
+
+def sample_by_rejection(
+    key: Array, propose: Proposal, params: Sequence[Array], shape: Shape, needed: ArrayLike = True
+) -> Array:
+    """The first candidate of each element that is not rejected.
+
+    `propose(uniform, *params)` works elementwise and returns (candidate, rejected); each call of
+    `uniform()`, four at most, gives new draws. A comparison with NaN is false, so a NaN parameter
+    is not rejected. If no element is `needed`, nothing is drawn and the result is zero.
+    """
+    size = math.prod(shape)
+    draws = jnp.zeros(size, widest(float))
+    if size == 0:
+        return draws.reshape(shape)
+    lanes = _count_lanes(size)
+    flat = [p.reshape(()) if p.size == 1 else jnp.broadcast_to(p, shape).ravel() for p in params]
+    end = np.uint32(size)
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        draws, position, attempts = state
+        # An element's draws follow from its own position, however the lanes are laid out.
+        counter = position if lanes < size else positions((size,))
+        streams = (attempts * _STREAMS_PER_ATTEMPT + slot for slot in itertools.count())
+        own = [p.at[position].get(mode="clip") if p.ndim and lanes < size else p for p in flat]
+        candidate, rejected = propose(lambda: uniform_at(key, counter, next(streams)), *own)
+        # One array for both results: XLA would compute the proposal again for a second one.
+        candidate = jnp.where(rejected, -jnp.inf, candidate)
+        if lanes < size:
+            draws = draws.at[position].set(candidate, mode="drop", unique_indices=True)
+        else:
+            draws = jnp.where(position < end, candidate, draws)
+        again = (candidate == -jnp.inf) & (attempts < _MAX_ATTEMPTS)
+        position = jnp.where(again | (position >= end), position, position + lanes)
+        return draws, position, jnp.where(again, attempts + 1, 0)
+
+    start = positions((lanes,)) + jnp.where(jnp.any(needed), np.uint32(0), end)
+    state = draws, start, jnp.zeros(lanes, np.uint32)
+    return lax.while_loop(lambda state: state[1].min() < end, attempt, state)[0].reshape(shape)
+
+
+def _count_lanes(size: int) -> int:
+    # An accelerator pays for each round, and hardly for its width.
+    if jax.default_backend() != "cpu":
+        return size
+    per_lane = min(max(size // _MIN_LANES, 1), _MAX_ELEMENTS_PER_LANE)
+    return -(-size // per_lane)

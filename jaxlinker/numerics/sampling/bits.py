@@ -26,6 +26,11 @@ def widest(kind: type) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(kind))
 
 
+def computed_once(value: Array) -> Array:
+    """`value`, stored. XLA counts the cipher as cheap and would repeat it in every consumer."""
+    return lax.optimization_barrier(value)
+
+
 @jax.jit
 def threefry(key: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
     """The two random words that `key` gives to each pair of uint32 counters."""
@@ -44,7 +49,10 @@ def threefry(key: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Ar
 
 def split(key: ArrayLike, count: int = 2) -> Array:
     """`count` independent keys, one to a row."""
-    return jnp.stack(threefry(key, np.uint32(0), positions((count,))), axis=-1)
+    # Stacking the two words would compile the cipher once for each.
+    position = positions((count, 2))
+    high, low = threefry(key, np.uint32(0), position // 2)
+    return computed_once(jnp.where(position % 2 == 0, high, low))
 
 
 def positions(shape: Shape) -> Array:
@@ -68,7 +76,7 @@ def uniform_at(key: Array, position: Array, stream: ArrayLike) -> Array:
     info = np.finfo(widest(float))
     digits = info.nmant + 1
     odd = (word_at(key, position, stream) >> (info.bits - digits)) | 1
-    return odd.astype(widest(int)).astype(info.dtype) * 2.0**-digits
+    return computed_once(odd.astype(widest(int)).astype(info.dtype) * 2.0**-digits)
 
 
 def uniforms(key: Array, shape: Shape, stream: ArrayLike = 0) -> Array:

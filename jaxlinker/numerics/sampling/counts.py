@@ -13,16 +13,18 @@ from jax import Array, lax
 from jaxlinker.numerics.sampling.bits import Shape, exponentials, split, uniforms
 from jaxlinker.numerics.sampling.gammas import beta, gamma
 from jaxlinker.numerics.sampling.interface import sampler
-from jaxlinker.numerics.sampling.rejection import Uniform, sample_by_rejection
+from jaxlinker.numerics.sampling.rejection import SPARE_STREAM, Uniform, sample_by_rejection
 
 # Hörmann's hats hold from this mean on. Below it the distribution function is inverted.
 _LARGE_MEAN = 10
 _TERMS_PER_PASS = 6
 
 _HALF_LOG_2PI = math.log(2 * math.pi) / 2
-_STIRLING_ERRORS = np.array(
-    [math.lgamma(z) - (z - 0.5) * math.log(z) + z - _HALF_LOG_2PI for z in range(1, 17)]
-)
+# What Stirling's formula lacks of lgamma(z): exact up to z = 6, then a series good to 1e-13.
+_STIRLING_ERRORS = [
+    math.lgamma(z) - (z - 0.5) * math.log(z) + z - _HALF_LOG_2PI for z in range(1, 7)
+]
+_STIRLING_SERIES = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360
 
 
 def _log_weight(count: Array, mean: Array, deviation: Array) -> Array:
@@ -32,10 +34,12 @@ def _log_weight(count: Array, mean: Array, deviation: Array) -> Array:
     mean, where count * log(mean) - lgamma(count + 1) would lose every digit at 1e15.
     """
     inverse = 1 / (count + 1)
-    square = inverse * inverse
-    series = inverse * (1 / 12 - square * (1 / 360 - square * (1 / 1260 - square / 1680)))
-    table = jnp.asarray(_STIRLING_ERRORS, count.dtype).at[count.astype(np.int32)].get(mode="clip")
-    stirling_error = jnp.where(count < len(_STIRLING_ERRORS), table, series)
+    stirling_error = jnp.zeros_like(count)
+    for coefficient in reversed(_STIRLING_SERIES):
+        stirling_error = stirling_error * (inverse * inverse) + coefficient
+    stirling_error *= inverse
+    for small, exact in enumerate(_STIRLING_ERRORS):
+        stirling_error = jnp.where(count == small, exact, stirling_error)
     return deviation + 1 - (count + 0.5) * jnp.log1p((deviation + 1) / mean) - stirling_error
 
 
@@ -86,11 +90,10 @@ def _propose_poisson(uniform: Uniform, rate: Array) -> tuple[Array, Array]:
 @sampler(int)
 def poisson(key: Array, rate: Array, shape: Shape) -> Array:
     """Poisson draws."""
-    first, second = split(key)
     large = rate >= _LARGE_MEAN
     low, high = jnp.where(large, 0, rate), jnp.where(large, rate, _LARGE_MEAN)
-    few = _invert(uniforms(first, shape), jnp.exp(-low), lambda k: low * (1 / k))
-    many = sample_by_rejection(second, _propose_poisson, [high], shape, large)
+    few = _invert(uniforms(key, shape, SPARE_STREAM), jnp.exp(-low), lambda k: low * (1 / k))
+    many = sample_by_rejection(key, _propose_poisson, [high], shape, large)
     return jnp.where(rate >= 0, jnp.where(large, many, few), jnp.nan)
 
 
@@ -114,18 +117,17 @@ def _propose_binomial(uniform: Uniform, n: Array, p: Array, peak: Array) -> tupl
 @sampler(int)
 def binomial(key: Array, n: Array, p: Array, shape: Shape) -> Array:
     """The number of successes in `n` trials."""
-    first, second = split(key)
     rare = jnp.minimum(p, 1 - p)
     large = n * rare >= _LARGE_MEAN
 
     low = jnp.where(large, 0, rare)
     odds = low / (1 - low)
     none = jnp.exp(n * jnp.log1p(-low))
-    few = _invert(uniforms(first, shape), none, lambda k: odds * (n + 1 - k) * (1 / k))
+    few = _invert(uniforms(key, shape, SPARE_STREAM), none, lambda k: odds * (n + 1 - k) * (1 / k))
 
     trials, high = jnp.where(large, n, 2 * _LARGE_MEAN), jnp.where(large, rare, 0.5)
     peak = _log_binomial_weight(_floor_from(trials * high, high), trials, trials * high)
-    many = sample_by_rejection(second, _propose_binomial, [trials, high, peak], shape, large)
+    many = sample_by_rejection(key, _propose_binomial, [trials, high, peak], shape, large)
 
     count = jnp.where(large, many, few)
     return jnp.where((n >= 0) & (rare >= 0), jnp.where(p > 0.5, n - count, count), jnp.nan)

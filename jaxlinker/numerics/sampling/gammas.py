@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.numerics.sampling.bits import Shape, exponentials, split, to_normal
+from jaxlinker.numerics.sampling.bits import Shape, exponentials, to_normal
 from jaxlinker.numerics.sampling.interface import sampler
-from jaxlinker.numerics.sampling.rejection import Uniform, sample_by_rejection
+from jaxlinker.numerics.sampling.rejection import SPARE_STREAM, Uniform, sample_by_rejection
 
 
 def _propose(uniform: Uniform, alpha: Array) -> tuple[Array, Array]:
@@ -32,12 +32,11 @@ _implicit.defjvps(
 
 def gamma_factors(key: Array, alpha: Array, shape: Shape) -> tuple[Array, Array]:
     """Gamma draws as (m, e), meaning m * exp(e): with a tiny alpha the product underflows."""
-    first, second = split(key)
     # Gamma(a) is Gamma(a + 1) * U**(1/a), and Gamma(1) is exponential.
     small, unit = alpha < 1, alpha == 1
     raised = jnp.where(small, alpha + 1, alpha)
-    draw = sample_by_rejection(first, _propose, [lax.stop_gradient(raised)], shape, ~unit)
-    exponential = exponentials(second, shape)
+    draw = sample_by_rejection(key, _propose, [lax.stop_gradient(raised)], shape, ~unit)
+    exponential = exponentials(key, shape, SPARE_STREAM)
     draw = _implicit(jnp.broadcast_to(raised, shape), jnp.where(unit, exponential, draw))
     return jnp.where(alpha < 0, jnp.nan, draw), jnp.where(small, -exponential / abs(alpha), 0)
 
@@ -59,9 +58,8 @@ def log_gamma(key: Array, alpha: Array, shape: Shape) -> Array:
 @sampler()
 def beta(key: Array, a: Array, b: Array, shape: Shape) -> Array:
     """Beta draws."""
-    first, second = split(key)
-    x, x_exponent = gamma_factors(first, a, shape)
-    y, y_exponent = gamma_factors(second, b, shape)
+    both = jnp.stack([lax.broadcast_to_rank(p, len(shape)) for p in jnp.broadcast_arrays(a, b)])
+    (x, y), (x_exponent, y_exponent) = gamma_factors(key, both, (2, *shape))
     return 1 / (1 + y / x * jnp.exp(y_exponent - x_exponent))
 
 

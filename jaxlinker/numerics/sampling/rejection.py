@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlinker.numerics.sampling.bits import Shape, positions, uniform_at, widest
+from jaxlinker.numerics.sampling.bits import Shape, computed_once, positions, uniform_at, widest
 
 Uniform = Callable[[], Array]
 Proposal = Callable[..., tuple[Array, Array]]
@@ -23,7 +23,9 @@ Proposal = Callable[..., tuple[Array, Array]]
 # No sampler rejects more than four attempts in five, so only invalid parameters get this far.
 _MAX_ATTEMPTS = 256
 _STREAMS_PER_ATTEMPT = 4
-_MIN_LANES = 256
+# The first stream of a key that the attempts leave free. It saves a caller splitting the key.
+SPARE_STREAM = (_MAX_ATTEMPTS + 1) * _STREAMS_PER_ATTEMPT
+_LANE_BLOCK = 256
 # Under vmap every round copies the result, so the number of rounds must stay bounded.
 _MAX_ELEMENTS_PER_LANE = 64
 
@@ -50,10 +52,14 @@ def sample_by_rejection(
         # An element's draws follow from its own position, however the lanes are laid out.
         counter = position if lanes < size else positions((size,))
         streams = (attempts * _STREAMS_PER_ATTEMPT + slot for slot in itertools.count())
-        own = [p.at[position].get(mode="clip") if p.ndim and lanes < size else p for p in flat]
+        # Stored, because a gather would keep XLA from vectorising the whole proposal.
+        own = [
+            computed_once(p.at[position].get(mode="clip")) if p.ndim and lanes < size else p
+            for p in flat
+        ]
         candidate, rejected = propose(lambda: uniform_at(key, counter, next(streams)), *own)
         # One array for both results: XLA would compute the proposal again for a second one.
-        candidate = jnp.where(rejected, -jnp.inf, candidate)
+        candidate = computed_once(jnp.where(rejected, -jnp.inf, candidate))
         if lanes < size:
             draws = draws.at[position].set(candidate, mode="drop", unique_indices=True)
         else:
@@ -71,5 +77,4 @@ def _count_lanes(size: int) -> int:
     # An accelerator pays for each round, and hardly for its width.
     if jax.default_backend() != "cpu":
         return size
-    per_lane = min(max(size // _MIN_LANES, 1), _MAX_ELEMENTS_PER_LANE)
-    return -(-size // per_lane)
+    return min(size, _LANE_BLOCK * math.ceil(size / (_LANE_BLOCK * _MAX_ELEMENTS_PER_LANE)))

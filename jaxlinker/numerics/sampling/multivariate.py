@@ -1,0 +1,41 @@
+"""Draws of correlated normal vectors and matrices, and of stick-breaking weights."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlinker.numerics.sampling.bits import Shape, exponentials, normals
+from jaxlinker.numerics.sampling.interface import sampler
+
+
+def covariance_factor(covariance: Array, method: str) -> Array:
+    """A matrix A with A A' = `covariance`, by "cholesky", "svd" or "eigh" as NumPy does them."""
+    if method == "cholesky":
+        return jnp.linalg.cholesky(covariance, symmetrize_input=False)
+    if method == "svd":
+        vectors, values, _ = jnp.linalg.svd(covariance)
+    else:
+        values, vectors = jnp.linalg.eigh(covariance, symmetrize_input=False)
+    return vectors * jnp.sqrt(values)[..., None, :]
+
+
+@sampler(core_ndims=[1, 2])
+def multivariate_normal(key: Array, mean: Array, factor: Array, shape: Shape) -> Array:
+    """Normal vectors of covariance `factor` times its transpose."""
+    noise = normals(key, (*shape, factor.shape[-1]))
+    return mean + jnp.einsum("...ij,...j->...i", factor, noise, precision="highest")
+
+
+@sampler(core_ndims=[2, 2, 2])
+def matrix_normal(key: Array, mean: Array, rows: Array, columns: Array, shape: Shape) -> Array:
+    """Normal matrices, given factors of the covariance among `rows` and among `columns`."""
+    noise = normals(key, (*shape, rows.shape[-1], columns.shape[-1]))
+    return mean + jnp.einsum("...ij,...jk,...lk->...il", rows, noise, columns, precision="highest")
+
+
+@sampler(core_ndims=[1])
+def stick_breaking(key: Array, alpha: Array, shape: Shape) -> Array:
+    """The K + 1 pieces of a stick from which beta(1, alpha[..., k]) of the rest is broken off."""
+    log_kept = -exponentials(key, (*shape, alpha.shape[-1])) / alpha
+    whole = jnp.ones((*shape, 1), alpha.dtype)
+    left = jnp.concatenate([whole, jnp.exp(jnp.cumsum(log_kept, axis=-1))], axis=-1)
+    return left * jnp.concatenate([-jnp.expm1(log_kept), whole], axis=-1)

@@ -1,0 +1,74 @@
+"""Triangular systems. A right-hand side of one dimension is a vector; any other holds matrices."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import ad
+
+from jaxlinker.numerics.linalg import kernels
+from jaxlinker.numerics.linalg.deferred import deferred, tunable
+from jaxlinker.numerics.linalg.products import matmul
+from jaxlinker.numerics.linalg.stacks import band_offsets, promote, solve_stacks, triangle
+
+# The loop kernel passes over the right-hand side once for each row, so that must stay in cache.
+_MAX_LOOP_SIZE = 32
+_MAX_LOOP_ENTRIES = 2**15
+_MAX_INVERSE_BLOCK = 24
+
+
+def solve_triangular(a: Array, b: Array, *, lower: bool, unit_diagonal: bool = False) -> Array:
+    """Solve ``a @ x = b``, reading one triangle of ``a``."""
+    return solve_stacks(partial(_solve, lower=lower, unit_diagonal=unit_diagonal), *promote(a, b))
+
+
+def _solve(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
+    n = a.shape[-1]
+    if not tunable(a, b) or (
+        n > kernels.MAX_UNROLLED_WIDE and (n > _MAX_LOOP_SIZE or b.size > _MAX_LOOP_ENTRIES)
+    ):
+        return lax.linalg.triangular_solve(
+            a, b, left_side=True, lower=lower, unit_diagonal=unit_diagonal
+        )
+    if unit_diagonal:
+        a = jnp.where(band_offsets(a) == 0, 1, a)
+    return _small_solve.bind(a, b, lower=lower)
+
+
+def invert_lower(a: Array) -> Array:
+    """Invert the lower triangle of ``a``.
+
+    By halves, nearly all the work is in matrix products, which the CPU runs several times faster
+    than LAPACK's substitution. Both halves go through one call, so the program stays short.
+    """
+    n = a.shape[-1]
+    if not tunable(a) or n <= _MAX_INVERSE_BLOCK:
+        return solve_triangular(a, jnp.eye(n, dtype=a.dtype), lower=True)
+    half = (n + 1) // 2
+    top, left, bottom = a[..., :half, :half], a[..., half:, :half], a[..., half:, half:]
+    if n % 2:
+        bottom = jnp.pad(bottom, [(0, 0)] * (a.ndim - 2) + [(0, 1)] * 2)
+        bottom = bottom + jnp.diag(jnp.arange(half) == half - 1).astype(a.dtype)
+    top, bottom = invert_lower(jnp.stack([top, bottom]))
+    bottom = bottom[..., : n - half, : n - half]
+    left = -matmul(bottom, matmul(left, top))
+    return jnp.block([[top, jnp.zeros_like(left.mT)], [left, bottom]])
+
+
+def _jvp(primals: tuple, tangents: tuple, *, lower: bool) -> tuple[Array, Array]:
+    (a, b), (da, db) = primals, tangents
+    x = _small_solve.bind(a, b, lower=lower)
+    if not isinstance(da, ad.Zero):
+        change = matmul(triangle(da, lower=lower), x)
+        db = -change if isinstance(db, ad.Zero) else db - change
+    return x, _small_solve.bind(a, ad.instantiate_zeros(db), lower=lower)
+
+
+def _transpose(cotangent: Array, a: Array, _: Array, *, lower: bool) -> tuple[None, Array]:
+    cotangent = ad.instantiate_zeros(cotangent)
+    return None, _small_solve.bind(jnp.matrix_transpose(a), cotangent, lower=not lower)
+
+
+_small_solve = deferred("solve_triangular", kernels.substitute, solve_triangular)
+ad.primitive_jvps[_small_solve] = _jvp
+ad.primitive_transposes[_small_solve] = _transpose

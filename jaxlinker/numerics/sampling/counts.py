@@ -82,7 +82,8 @@ def _propose_poisson(uniform: Uniform, rate: Array) -> tuple[Array, Array]:
     b = 0.931 + 2.53 * jnp.sqrt(rate)
     offset, slope = _transformed(uniform(), -0.059 + 0.02483 * b, b)
     count = _floor_from(rate, offset + 0.43)
-    height = (1.1239 + 1.1328 / (b - 3.4)) * jnp.sqrt(2 * math.pi * rate)
+    # The published hat is up to 0.6% too low, at rates near 15.7.
+    height = 1.01 * (1.1239 + 1.1328 / (b - 3.4)) * jnp.sqrt(2 * math.pi * rate)
     weight = jnp.exp(_log_weight(count, rate, count - rate))
     return count, (count < 0) | (uniform() * height > weight * slope)
 

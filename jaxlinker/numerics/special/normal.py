@@ -1,0 +1,133 @@
+"""The error function, the normal distribution function, their inverses, and Owen's T."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import ndtri as _ndtri
+
+from jaxlinker.numerics.special.calculus import elementwise, widened, with_partials
+from jaxlinker.numerics.special.elementary import exp_square
+from jaxlinker.numerics.special.loops import cases, integrate, polynomial
+
+_ROOT_PI = math.sqrt(math.pi)
+_ROOT_HALF = math.sqrt(0.5)
+
+# The Chebyshev interpolant of (1 + 2x) erfcx(x) for x >= 0, in powers of (x - 4) / (x + 4).
+# fmt: off
+_ERFCX = (
+    9.655408225482863e-10, 1.5712153638319064e-09, -1.2544825403855518e-08, -1.6357383982124768e-08,
+    1.0683442926744586e-07, 7.111912428010423e-08, -8.218020654813044e-07, 2.980596055322769e-07,
+    5.707239573693257e-06, -1.1225140354449658e-05, -2.439811794207995e-05, 0.0001506231178516207,
+    -0.00019925700412184815, -0.0007577737141838885, 0.005031970032548695, -0.01619773397992426,
+    0.0371675155318432, -0.06633036582050367, 0.09373283499865172, -0.10103906603585294,
+    0.0680970542546862, 0.015379652102610162, -0.1396211168405625, 1.2329951186255526,
+)
+# fmt: on
+
+
+@elementwise
+def erf(x: Array) -> Array:
+    """The error function."""
+    return lax.erf(x)
+
+
+@elementwise
+def erfc(x: Array) -> Array:
+    """1 - erf(x)."""
+    return lax.erfc(x)
+
+
+def _erfcx_positive(x: Array) -> Array:
+    return 0.5 * polynomial(_ERFCX, 1 - 8 / (x + 4)) / (x + 0.5)
+
+
+@elementwise
+@with_partials(None)
+def erfcx(x: Array) -> Array:
+    """exp(x^2) erfc(x)."""
+    positive = _erfcx_positive(jnp.where(x < 0, -x, x))
+    return jnp.where(x < 0, 2 * exp_square(x, 1) - positive, positive)
+
+
+@elementwise
+@with_partials(lambda y, x: -_ROOT_PI / 2 * jnp.exp(y * y))
+def erfcinv(x: Array) -> Array:
+    """The inverse of erfc."""
+    return jnp.where((x < 0) | (x > 2), jnp.nan, -_ROOT_HALF * _ndtri(x / 2))
+
+
+@elementwise
+@with_partials(lambda y, x: _ROOT_PI / 2 * jnp.exp(y * y))
+def erfinv(x: Array) -> Array:
+    """The inverse of erf."""
+    # XLA's own form squares x, which costs it several digits near 1.
+    return jnp.where(abs(x) < 0.9, lax.erf_inv(x), jnp.sign(x) * erfcinv(1 - abs(x)))
+
+
+def _cdf_over_density(x: Array) -> Array:
+    return _ROOT_PI * _ROOT_HALF * erfcx(-_ROOT_HALF * x)
+
+
+def _upper_tail(x: Array) -> Array:
+    """The normal probability beyond x >= 0."""
+    return 0.5 * _erfcx_positive(_ROOT_HALF * x) * exp_square(x, -0.5)
+
+
+@elementwise
+@with_partials(lambda y, x: 1 / _cdf_over_density(x))
+def log_ndtr(x: Array) -> Array:
+    """The logarithm of the standard normal distribution function."""
+    lower = jnp.log(0.5 * _erfcx_positive(_ROOT_HALF * abs(x))) - 0.5 * x * x
+    return jnp.where(x < 0, lower, jnp.log1p(-_upper_tail(abs(x))))
+
+
+@widened
+@with_partials(lambda z, y: _cdf_over_density(z))
+def ndtri_exp(y: Array) -> Array:
+    """The inverse of log_ndtr."""
+    upper = y > -math.log(2)
+    z = _ndtri(jnp.where(upper, -jnp.expm1(y), jnp.exp(y)))
+
+    def newton(_: int, x: Array) -> Array:
+        scaled = _erfcx_positive(x)
+        return x - (x * x + y - jnp.log(scaled / 2)) * (_ROOT_PI / 2) * scaled
+
+    far = lax.fori_loop(0, 3, newton, jnp.sqrt(-y - 0.5 * jnp.log(-y) - math.log(2 * _ROOT_PI)))
+    return cases(
+        (y > 0, jnp.nan),
+        (y == -jnp.inf, y),
+        (y < -60, -far / _ROOT_HALF),
+        (upper, -z),
+        otherwise=z,
+    )
+
+
+def _owens_t_dh(value: Array, h: Array, a: Array) -> Array:
+    return -jnp.exp(-0.5 * h * h) * lax.erf(_ROOT_HALF * a * h) * (_ROOT_HALF / (2 * _ROOT_PI))
+
+
+def _owens_t_da(value: Array, h: Array, a: Array) -> Array:
+    return jnp.exp(-0.5 * h * h * (1 + a * a)) / (2 * math.pi * (1 + a * a))
+
+
+@widened
+@with_partials(_owens_t_dh, _owens_t_da)
+def owens_t(h: Array, a: Array) -> Array:
+    """Owen's T function."""
+    h, slope = abs(h), abs(a)
+    # Owen's identity trades a slope above 1 for its inverse.
+    steep = slope > 1
+    product = jnp.where(h == 0, 0, h * slope)
+    height = jnp.minimum(jnp.where(steep, product, h), 40)
+    # Past 8.6 standard deviations the integrand is below rounding.
+    end = jnp.minimum(jnp.where(steep, 1 / slope, slope), 8.6 / height)
+
+    def integrand(t: Array) -> Array:
+        x = end * t
+        return jnp.exp(-0.5 * (height * x) ** 2) / (1 + x * x)
+
+    integral = end * integrate(integrand, 28, jnp.array(True))
+    direct = exp_square(height, -0.5) * integral / (2 * math.pi)
+    near, far = _upper_tail(h), _upper_tail(product)
+    return jnp.sign(a) * jnp.where(steep, (near + far) / 2 - near * far - direct, direct)

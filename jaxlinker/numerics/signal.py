@@ -1,0 +1,80 @@
+"""Convolution of arrays of any rank."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy import signal
+
+
+def convolve(x: Array, kernel: Array, *, full: bool, fft: bool = False) -> Array:
+    """The "full" or else the "valid" convolution, in the promoted dtype.
+
+    Summed directly, an infinity or a NaN reaches only the entries that it contributes to.
+    """
+    dtype = jnp.result_type(x, kernel)
+    x, kernel = sorted((jnp.asarray(x, dtype), jnp.asarray(kernel, dtype)), key=lambda a: -a.size)
+    if kernel.size == 0:
+        raise ValueError("cannot convolve an empty array")
+    if not full and any(n < k for n, k in zip(x.shape, kernel.shape)):
+        raise ValueError(
+            "for 'valid' mode, one array must be at least as large as the other in every "
+            f"dimension; got shapes {x.shape} and {kernel.shape}"
+        )
+    mode = "full" if full else "valid"
+    inexact = jnp.issubdtype(dtype, jnp.inexact)
+    if fft:
+        wide = jnp.result_type(dtype, np.float32) if inexact else float
+        result = signal.fftconvolve(x.astype(wide), kernel.astype(wide), mode)
+        return (result if inexact else result.round()).astype(dtype)
+    # The CPU runs a loop of shifted sums faster than XLA's convolution of one channel.
+    if inexact and jax.default_backend() != "cpu":
+        padding = [(k - 1, k - 1) if full else (0, 0) for k in kernel.shape]
+        operands = x[None, None], jnp.flip(kernel)[None, None]
+        return lax.conv_general_dilated(*operands, [1] * x.ndim, padding, precision="highest")[0, 0]
+    return _full(x, kernel) if full else _valid(x, jnp.flip(kernel))
+
+
+def _for_each_offset(step: Callable, start: Any, shape: tuple[int, ...], values: Any = None) -> Any:
+    offsets = tuple(np.indices(shape, np.int32).reshape(len(shape), -1))
+    return lax.scan(lambda carry, inputs: step(carry, *inputs), start, (offsets, values))
+
+
+def _window(x: Array, offset: tuple[Array, ...], shape: tuple[int, ...]) -> Array:
+    return lax.dynamic_slice(x, offset, shape, allow_negative_indices=False)
+
+
+def _full(x: Array, kernel: Array) -> Array:
+    def add(total: Array, offset: tuple[Array, ...], weight: Array) -> tuple[Array, None]:
+        window = _window(total, offset, x.shape) + weight * x
+        return lax.dynamic_update_slice(total, window, offset, allow_negative_indices=False), None
+
+    zeros = jnp.zeros([n + k - 1 for n, k in zip(x.shape, kernel.shape)], x.dtype)
+    return _for_each_offset(add, zeros, kernel.shape, kernel.ravel())[0]
+
+
+def _valid(x: Array, weights: Array) -> Array:
+    shape = tuple(n - k + 1 for n, k in zip(x.shape, weights.shape))
+
+    # Without the checkpoints, reverse mode would store every window.
+    @jax.checkpoint
+    def term(offset: tuple[Array, ...], weight: Array) -> Array:
+        return weight * _window(x, offset, shape)
+
+    @jax.checkpoint
+    def entry(offset: tuple[Array, ...]) -> Array:
+        return (_window(x, offset, weights.shape) * weights).sum(dtype=x.dtype)
+
+    if math.prod(shape) < weights.size:
+        _, entries = _for_each_offset(lambda _, offset, __: (None, entry(offset)), None, shape)
+        return entries.reshape(shape)
+    return _for_each_offset(
+        lambda total, *inputs: (total + term(*inputs), None),
+        jnp.zeros(shape, x.dtype),
+        weights.shape,
+        weights.ravel(),
+    )[0]

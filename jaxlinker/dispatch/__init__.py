@@ -1,0 +1,15 @@
+"""The registry, what a lowering may ask of the linker, and the lowerings of native Ops."""
+
+from jaxlinker.dispatch import (  # noqa: F401  (importing registers them)
+    control,
+    creation,
+    elementwise,
+    indexing,
+    linalg,
+    reduction,
+    shape,
+)
+from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.dispatch.scope import read_size, require
+
+__all__ = ["Lowering", "jax_funcify", "read_size", "require"]

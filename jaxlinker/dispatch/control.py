@@ -1,0 +1,115 @@
+"""Lowerings of branches, loops and assertions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlinker.dispatch import checked, loops
+from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify, pack
+from jaxlinker.dispatch.scope import is_eager, require
+from jaxlinker.dispatch.values import as_new_shape, cast, to_device
+from jaxlinker.ops.control import Check, Cond, Scan, WhileLoop
+
+
+def around(
+    fn: Callable[..., Any], *inner: Any, offset: int = 0, static: Sequence[int] = ()
+) -> Lowering:
+    """Return the lowering of a node whose inputs, from `offset` on, are those of inner graphs."""
+    wanted = {offset + position for graph in inner for position in graph.wanted}
+    eager = any(graph.eager for graph in inner)
+    return Lowering(fn, static=static, peek=EVERY_INPUT, wanted=wanted, eager=eager)
+
+
+def truth(predicate: Any) -> Any:
+    """Return an array of one element as a boolean scalar."""
+    if np.size(predicate) != 1:
+        raise ValueError(f"a condition must have one element, got shape {np.shape(predicate)}")
+    return cast(predicate, bool).reshape(())
+
+
+@jax_funcify.register(Cond)
+def lower_cond(op: Any, link: Any) -> Lowering:
+    if_true, if_false = (link(g.inputs, g.outputs) for g in (op.if_true, op.if_false))
+
+    def cond(predicate: Any, *inputs: Any) -> Any:
+        branches = (lambda: if_true(*inputs)), (lambda: if_false(*inputs))
+        return pack(checked.cond(truth(predicate), *branches))
+
+    return around(cond, if_true, if_false, offset=1)
+
+
+def _carry(before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
+    """Return the carries after a step, in the dtypes that they came in with where those are set."""
+    result = []
+    for old, new in zip(to_device(list(before)), to_device(list(after))):
+        if not old.weak_type and jnp.result_type(old, new) != old.dtype:
+            raise TypeError(f"a carry starts as {old.dtype}, but a step returns {new.dtype}")
+        result.append(new if old.weak_type else cast(new, old.dtype))
+    return loops.same_shapes(list(before), result)
+
+
+@jax_funcify.register(Scan)
+def lower_scan(op: Scan, link: Any) -> Lowering:
+    body = link(op.body.inputs, op.body.outputs)
+    split = op.n_carries + op.n_sequences
+
+    def scan(*inputs: Any) -> Any:
+        counts, inputs = inputs[: op.counted], inputs[op.counted :]
+        init, sequences, fixed = (
+            inputs[: op.n_carries],
+            inputs[op.n_carries : split],
+            inputs[split:],
+        )
+        lengths = {as_new_shape(counts)} if counts else set()
+        lengths |= {np.shape(sequence)[:1] for sequence in sequences}
+        if len(lengths) != 1 or () in lengths:
+            raise ValueError(f"a scan needs one length for all sequences, got {sorted(lengths)}")
+
+        def step(carry: Sequence[Any], xs: Sequence[Any]) -> tuple[Any, Any]:
+            results = body(*carry, *xs, *fixed)
+            return _carry(carry, results[: op.n_carries]), results[op.n_carries :]
+
+        carry, stacked = loops.scan(step, list(init), sequences, *lengths.pop(), op.reverse)
+        return pack([*carry, *stacked])
+
+    return around(scan, body, offset=op.counted, static=[0] if op.counted else [])
+
+
+@jax_funcify.register(WhileLoop)
+def lower_while_loop(op: WhileLoop, link: Any) -> Lowering:
+    condition, body = (link(g.inputs, g.outputs) for g in (op.condition, op.body))
+
+    def while_loop(*inputs: Any) -> Any:
+        carry, fixed = to_device(list(inputs[: op.n_outputs])), inputs[op.n_outputs :]
+
+        def goes_on(carry: Sequence[Any]) -> Any:
+            return truth(condition(*carry, *fixed)[0])
+
+        def step(carry: Sequence[Any]) -> list[Any]:
+            return _carry(carry, body(*carry, *fixed))
+
+        if is_eager():
+            steps = 0
+            while steps != op.max_steps and goes_on(carry):
+                carry, steps = step(carry), steps + 1
+            return pack(carry)
+        if op.max_steps is None:
+            return pack(checked.while_loop(goes_on, step, carry))
+        # A Python scalar takes its dtype from the first step, before both branches must agree.
+        layouts = checked.layouts(step, carry)
+        carry = [cast(value, layout.dtype) for value, layout in zip(carry, layouts)]
+        return pack(checked.bounded_while_loop(goes_on, step, carry, op.max_steps))
+
+    return around(while_loop, condition, body)
+
+
+@jax_funcify.register(Check)
+def lower_check(op: Check) -> Lowering:
+    def check(x: jax.Array, condition: Any) -> jax.Array:
+        require(cast(condition, bool), op.error, op.message)
+        return x
+
+    return Lowering(check, peek=EVERY_INPUT)

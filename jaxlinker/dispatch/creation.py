@@ -1,0 +1,44 @@
+"""Lowerings of Ops that make arrays from sizes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlinker.dispatch.registry import Lowering, from_position, jax_funcify
+from jaxlinker.dispatch.values import as_new_shape, canonical, cast
+from jaxlinker.ops.creation import Arange, Eye, Full
+
+
+@jax_funcify.register(Eye)
+def lower_eye(op: Any) -> Lowering:
+    def eye(n: Any, m: Any, k: Any) -> jax.Array:
+        rows, columns = as_new_shape([n, m])
+        if jnp.ndim(k) or not jnp.issubdtype(jnp.result_type(k), jnp.integer):
+            raise TypeError("the diagonal must be an integer scalar")
+        offsets = jnp.arange(columns) - jnp.arange(rows)[:, None]
+        return cast(offsets == cast(k, "int64"), op.dtype or "float64")
+
+    return Lowering(eye, static=[0, 1], grows=True)
+
+
+@jax_funcify.register(Arange)
+def lower_arange(op: Any) -> Lowering:
+    def arange(*bounds: np.ndarray) -> Any:
+        start, stop, step = (bound.item() for bound in bounds)
+        dtype = np.dtype(op.dtype or np.result_type(start, stop, step))
+        if dtype.kind in "iu" and all(isinstance(n, int) for n in (start, stop, step)) and step:
+            count = len(range(start, stop, step))
+            return cast(start + step * jnp.arange(count), dtype)
+        return jnp.asarray(np.arange(start, stop, step, dtype), canonical(dtype))
+
+    return Lowering(arange, static=[0, 1, 2], grows=True)
+
+
+@jax_funcify.register(Full)
+def lower_full(op: Full) -> Lowering:
+    def full(value: jax.Array, *lengths: Any) -> jax.Array:
+        return jnp.broadcast_to(cast(value, op.dtype or value.dtype), as_new_shape(lengths))
+
+    return Lowering(full, static=from_position(1), grows=True)

@@ -1,0 +1,80 @@
+"""Lowerings of elementwise Ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+
+from jaxlinker.dispatch import masked
+from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.dispatch.scope import require
+from jaxlinker.dispatch.values import cast, is_known
+from jaxlinker.numerics import elementwise
+from jaxlinker.ops.elementwise import Cast, Conform, Elementwise
+
+# Exponents for which repeated multiplication is as exact as ``pow``, and much faster.
+_SMALL_EXPONENTS = range(-4, 9)
+
+
+def power(x: Any, y: Any) -> jax.Array:
+    """``numpy.power``, whose exponent may be known."""
+    dtype = jnp.result_type(x, y)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        require(y >= 0, ValueError, "Integers to negative integer powers are not allowed.")
+    if is_known(y) and np.size(y) == 1 and dtype.kind not in "bc":
+        exponent = np.asarray(y).item()
+        if exponent in _SMALL_EXPONENTS:
+            base = x if x.dtype == dtype else cast(x, dtype)
+            shape = np.broadcast_shapes(x.shape, np.shape(y))
+            return jax.lax.integer_pow(base, int(exponent)).reshape(shape)
+    return elementwise.power(x, y)
+
+
+# Every other name is a function of ``jax.numpy``.
+FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
+    "power": power,
+    "floor_divide": elementwise.floor_divide,
+    "sigmoid": lambda x: jax.nn.sigmoid(x * 1.0),
+    "erf": jax.scipy.special.erf,
+    "gammaln": jax.scipy.special.gammaln,
+}
+
+
+def broadcasting(fn: Callable[..., Any], **declared: Any) -> Lowering:
+    """Return the lowering of a function that works on each element."""
+
+    def apply(*inputs: Any) -> Any:
+        if len(inputs) > 1:
+            jnp.broadcast_shapes(*map(np.shape, inputs))  # A ValueError, as NumPy raises.
+        return fn(*inputs)
+
+    return Lowering(apply, masked=masked.elementwise(apply), **declared)
+
+
+@jax_funcify.register(Elementwise)
+def lower_elementwise(op: Elementwise) -> Lowering:
+    fn = FUNCTIONS.get(op.name) or getattr(jnp, op.name)
+    return broadcasting(fn, peek=[1] if fn is power else [])
+
+
+@jax_funcify.register(Cast)
+def lower_cast(op: Cast) -> Lowering:
+    return broadcasting(lambda x: cast(x, op.dtype))
+
+
+@jax_funcify.register(Conform)
+def lower_conform(op: Conform) -> Lowering:
+    def conform(x: jax.Array) -> jax.Array:
+        dtype = jax.dtypes.canonicalize_dtype(op.dtype)
+        fits = jnp.result_type(x, dtype) == dtype if x.weak_type else np.can_cast(x.dtype, dtype)
+        if x.ndim != op.ndim or not fits:
+            raise TypeError(
+                f"an update has dtype {x.dtype} and rank {x.ndim}, but its shared variable has "
+                f"dtype {op.dtype} and rank {op.ndim}"
+            )
+        return cast(x, dtype)
+
+    return Lowering(conform)

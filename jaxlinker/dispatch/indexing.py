@@ -1,0 +1,121 @@
+"""Lowerings of Ops that read, write and find elements."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlinker.dispatch import keys
+from jaxlinker.dispatch.masked import Masked, NoFixedShape
+from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, from_position, jax_funcify
+from jaxlinker.dispatch.scope import read_size
+from jaxlinker.dispatch.values import cast
+from jaxlinker.ops.indexing import ArgWhere, Index, IndexPut, Unique
+
+
+@jax_funcify.register(Index)
+def lower_index(op: Index) -> Lowering:
+    roles = [
+        role
+        for entry in op.pattern
+        for role in (entry.split(":") if entry not in ("new", "...") else [])
+        if role
+    ]
+
+    def index(x: Any, *inputs: Any) -> Any:
+        rest, key = iter(inputs), list[Any]()
+        for entry in op.pattern:
+            if ":" in entry:
+                key.append(keys.make_slice(*(next(rest) if b else None for b in entry.split(":"))))
+            else:
+                key.append(next(rest) if entry == "array" else None if entry == "new" else ...)
+        return keys.take(x if isinstance(x, jax.Array) else np.asarray(x), key)
+
+    bounds = [position for position, role in enumerate(roles, 1) if role != "array"]
+    return Lowering(index, static=bounds, peek=EVERY_INPUT)
+
+
+def _as_dtype_of(x: jax.Array, values: jax.Array) -> jax.Array:
+    kinds = [jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating]
+    have, want = (
+        next(i for i, kind in enumerate(kinds) if jnp.issubdtype(array.dtype, kind))
+        for array in (values, x)
+    )
+    if have > want and not (values.weak_type and have < 3):
+        raise TypeError(f"cannot write {values.dtype} values into a {x.dtype} array")
+    return cast(values, x.dtype)
+
+
+def masked_put(put: Any) -> Any:
+    """Return the masked form of ``put(x, values, *indices)``: only the values may be `Masked`."""
+
+    def masked(x: Any, values: Any, *indices: Any) -> Any:
+        if any(isinstance(other, Masked) for other in (x, *indices)):
+            raise NoFixedShape
+        return put(x, values, *indices)
+
+    return masked
+
+
+@jax_funcify.register(IndexPut)
+def lower_index_put(op: IndexPut) -> Lowering:
+    def index_put(x: jax.Array, values: Any, *indices: Any) -> jax.Array:
+        # PyTorch reads a uint8 index as a mask.
+        key = [i != 0 if getattr(i, "dtype", None) == np.uint8 else i for i in indices]
+        for position in op.whole:
+            key.insert(position, keys.WHOLE)
+        if isinstance(values, Masked):
+            values = replace(values, data=_as_dtype_of(x, values.data))
+        else:
+            values = _as_dtype_of(x, values)
+        return keys.put(x, key, values, op.accumulate)
+
+    return Lowering(index_put, peek=from_position(2), masked=masked_put(index_put))
+
+
+def nonzero(x: Any) -> tuple[jax.Array, ...]:
+    """``numpy.nonzero``."""
+    return jnp.nonzero(x, size=read_size(jnp.count_nonzero, x))
+
+
+@jax_funcify.register(ArgWhere)
+def lower_argwhere(op: ArgWhere) -> Lowering:
+    def argwhere(x: Any) -> jax.Array:
+        return jnp.stack(nonzero(np.reshape(x, np.shape(x) or 1)), axis=1)[:, : np.ndim(x)]
+
+    return Lowering(argwhere, peek=[0])
+
+
+def _sorted_runs(rows: jax.Array, equal_nan: bool) -> tuple[jax.Array, jax.Array]:
+    """Return the stable order of the rows, and whether each in that order starts a run."""
+    order = jnp.lexsort(rows.T[::-1]) if rows.size else jnp.arange(len(rows))
+    before, after = rows[order][:-1], rows[order][1:]
+    same = (before == after) | (equal_nan & jnp.isnan(before) & jnp.isnan(after))
+    return order, jnp.ones(len(rows), bool).at[1:].set(~same.all(axis=1))
+
+
+def unique(x: Any, axis: int | None, equal_nan: bool = True) -> tuple[jax.Array, ...]:
+    """``numpy.unique`` with the first positions, the inverse and the counts."""
+    lines = x.ravel() if axis is None else np.moveaxis(x, axis, 0)
+    rows = lines.reshape(len(lines), math.prod(lines.shape[1:]))
+    equal_nan &= axis is None or x.ndim == 1
+    size = read_size(lambda rows: _sorted_runs(rows, equal_nan)[1].sum(), rows)
+    order, starts = _sorted_runs(jnp.asarray(rows), equal_nan)
+    order = cast(order, "int64")
+    (first,) = jnp.nonzero(starts, size=size)
+    inverse = jnp.zeros_like(order).at[order].set(jnp.cumsum(starts) - 1)
+    values = jnp.asarray(lines)[order[first]]
+    return (
+        values if axis is None else jnp.moveaxis(values, 0, axis),
+        order[first],
+        inverse.reshape(x.shape) if axis is None else inverse,
+        jnp.diff(first, append=len(rows)),
+    )
+
+
+@jax_funcify.register(Unique)
+def lower_unique(op: Unique) -> Lowering:
+    return Lowering(lambda x: unique(x, op.axis), peek=[0])

@@ -1,0 +1,78 @@
+"""Telling values that are known at compile time from those that live on the device."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import DTypeLike
+
+_HOST_TYPES = (np.ndarray, np.generic, bool, int, float, complex)
+
+
+def is_known(value: Any) -> bool:
+    """Whether `value`, which may be a pytree, holds no JAX array."""
+    if isinstance(value, _HOST_TYPES):
+        return True
+    if isinstance(value, jax.Array):
+        return False
+    return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+
+
+def is_traced(value: Any) -> bool:
+    """Whether `value`, which may be a pytree, holds a tracer."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def to_host(value: Any) -> Any:
+    """Return `value`, which holds no tracer, with NumPy arrays for its arrays and numbers."""
+    arrays = (jax.Array, *_HOST_TYPES)
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, arrays) else x, value)
+
+
+def to_device(value: Any) -> Any:
+    """Return `value` with JAX arrays for its arrays and numbers."""
+    if isinstance(value, jax.Array):
+        return value
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, _HOST_TYPES) else x, value)
+
+
+def namespace(*values: Any) -> ModuleType:
+    """Return NumPy if all values are known, so that the result is too, and else ``jax.numpy``."""
+    return np if all(map(is_known, values)) else jnp
+
+
+def canonical(dtype: DTypeLike) -> np.dtype:
+    """Return `dtype`, or its 32-bit form if the caller of ``jax_fn`` has 64 bits off."""
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def cast(x: Any, dtype: DTypeLike) -> Any:
+    """Convert an array as NumPy's ``astype`` does. A known value stays known."""
+    if not isinstance(x, jax.Array):
+        return np.asarray(x).astype(dtype, copy=False)
+    target = canonical(dtype)
+    if x.dtype == target and not x.weak_type:
+        return x
+    if x.dtype.kind == "c" and target.kind != "c":
+        x = x != 0 if target.kind == "b" else x.real
+    return jax.lax.convert_element_type(x, target)
+
+
+def as_shape(parts: Sequence[Any]) -> tuple[int, ...]:
+    """Return known integer scalars and vectors as one tuple of lengths."""
+    arrays = [np.asarray(part) for part in parts]
+    for array in arrays:
+        if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+            raise TypeError(f"a length must be an integer, got {array.dtype} {array}")
+    return tuple(int(n) for array in arrays for n in array.ravel())
+
+
+def as_new_shape(parts: Sequence[Any]) -> tuple[int, ...]:
+    """Like `as_shape`, for an array to be made: no length may be negative."""
+    shape = as_shape(parts)
+    if any(n < 0 for n in shape):
+        raise ValueError(f"negative dimensions are not allowed, got shape {shape}")
+    return shape

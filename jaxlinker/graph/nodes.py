@@ -1,0 +1,97 @@
+"""Variables, the nodes that connect them, and graphs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlinker.graph.order import leaves, toposort
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A dtype's name, and a shape in which None stands for any length."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
+
+
+class Variable:
+    """A symbolic value. Its `type` is None where JAX infers it."""
+
+    def __init__(self, type: TensorType | None = None, name: str | None = None) -> None:
+        self.type = type
+        self.name = name
+        self.owner: Apply | None = None
+        self.serial = next(_serials)  # Tells what a loop's body built from what it found.
+
+    def __repr__(self) -> str:
+        if self.name is not None:
+            return self.name
+        return f"<{self.type or 'variable'}>" if self.owner is None else f"<{self.owner.op}>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.owner is None:
+            return super().__reduce_ex__(protocol)
+        return _only_output, (Graph([], [self]),)
+
+
+class Apply:
+    """One use of an Op. `source` says which line of the user's code built it."""
+
+    def __init__(
+        self, op: Any, inputs: Sequence[Any], outputs: Sequence[Any], source: str | None = None
+    ) -> None:
+        self.op = op
+        self.inputs = list(inputs)
+        self.outputs = list(outputs)
+        self.source = source
+        for output in outputs:
+            output.owner = self
+
+    def __repr__(self) -> str:
+        return f"{self.op}({', '.join(map(repr, self.inputs))})"
+
+
+class Graph:
+    """The nodes that lead from `inputs` to `outputs`."""
+
+    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self.inputs = list(inputs)
+        self.outputs = list(outputs)
+
+    def __repr__(self) -> str:
+        return f"<graph of {len(self.inputs)} inputs>"
+
+    def __reduce__(self) -> tuple[Callable[..., Graph], tuple[Any, ...]]:
+        # A flat table, because pickle would recurse once for each level of the graph.
+        roots = [*self.inputs, *leaves(self.outputs, self.inputs)]
+        number = {variable: i for i, variable in enumerate(roots)}
+        rows, count = [], len(roots)
+        for node in toposort(self.outputs, self.inputs):
+            made = [(type(v), v.type, v.name) for v in node.outputs]
+            rows.append((node.op, [number[v] for v in node.inputs], made, node.source))
+            for variable in node.outputs:
+                number.setdefault(variable, count)
+                count += 1
+        return _rebuild, (roots, len(self.inputs), rows, [number[v] for v in self.outputs])
+
+
+def _rebuild(roots: list[Any], n_inputs: int, rows: list[Any], outputs: list[int]) -> Graph:
+    variables = list(roots)
+    for op, inputs, made, source in rows:
+        results = [cls(declared, name) for cls, declared, name in made]
+        Apply(op, [variables[i] for i in inputs], results, source)
+        variables.extend(results)
+    return Graph(roots[:n_inputs], [variables[i] for i in outputs])
+
+
+def _only_output(graph: Graph) -> Variable:
+    return graph.outputs[0]

@@ -1,0 +1,114 @@
+"""A graph as a flat list of steps on numbered slots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from jaxlinker.dispatch.registry import Lowering
+from jaxlinker.linker.dialect import Dialect
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One node with its lowering.
+
+    `static`, `wanted` and `eager` start as the lowering declares them, and grow with what tracing
+    finds out. `sizes` are the slots that answer its calls of ``read_size``. A step that `measures`
+    runs the lowering only as far as the next such call, and outputs that size.
+    """
+
+    node: Any
+    lowering: Lowering
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    dtypes: tuple[str | None, ...]
+    static: frozenset[int]
+    wanted: frozenset[int]
+    eager: bool
+    declared: bool
+    has_inner_graph: bool
+    reference: Callable[[list[Any]], list[Any]] | None
+    sizes: tuple[int, ...] = ()
+    measures: bool = False
+    may_mask: bool = True
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return (*self.inputs, *self.sizes)
+
+    @property
+    def value_inputs(self) -> Sequence[int]:
+        """The slots whose values, and not only shapes, decide the outputs."""
+        skipped = self.lowering.shape_only
+        if not skipped:
+            return self.reads
+        return [slot for i, slot in enumerate(self.inputs) if i not in skipped]
+
+    @property
+    def static_inputs(self) -> list[int]:
+        return [*(self.inputs[i] for i in self.static), *self.sizes]
+
+    @property
+    def wanted_inputs(self) -> Sequence[int]:
+        return self.inputs if self.eager else [self.inputs[i] for i in self.wanted]
+
+
+def needed_slots(steps: Sequence[Step], wanted: Callable[[int], bool]) -> dict[int, Step]:
+    """Return the slots to work out on the host, each with the step that needs it.
+
+    `wanted` says which of the slots that steps merely prefer to know are to count.
+    """
+    needed: dict[int, Step] = {}
+    for step in reversed(steps):
+        cause = next((needed[slot] for slot in step.outputs if slot in needed), None)
+        if cause is not None:
+            needed.update(dict.fromkeys(step.value_inputs, cause))
+        needed.update(dict.fromkeys(step.static_inputs, step))
+        needed.update(dict.fromkeys(filter(wanted, step.wanted_inputs), step))
+    return needed
+
+
+def last_uses(steps: Sequence[Step], kept: Iterable[int]) -> list[list[int]]:
+    """Return, for each step, the slots that no later step reads."""
+    seen, result = set(kept), []
+    for step in reversed(steps):
+        dying = [slot for slot in dict.fromkeys(step.reads) if slot not in seen]
+        seen.update(dying)
+        result.append(dying)
+    return result[::-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Steps in order. The inputs are the first slots."""
+
+    dialect: Dialect
+    inputs: tuple[Any, ...]
+    constants: dict[int, Any]
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    n_slots: int
+
+    @cached_property
+    def needed(self) -> dict[int, Step]:
+        """The slots to work out on the host if the program cannot be cut into stages."""
+        return needed_slots(self.steps, lambda slot: True)
+
+    @cached_property
+    def dying(self) -> list[list[int]]:
+        return last_uses(self.steps, self.outputs)
+
+    def with_steps(self, changes: dict[Step, Step]) -> Program:
+        """Return the program with some steps replaced."""
+        return replace(self, steps=tuple(changes.get(step, step) for step in self.steps))
+
+    def with_size(self, step: Step) -> Program:
+        """Return the program with a step that measures one more size for `step`."""
+        slot, at = self.n_slots, self.steps.index(step)
+        measure = replace(step, outputs=(slot,), dtypes=(None,), measures=True, reference=None)
+        sized = replace(step, sizes=(*step.sizes, slot))
+        steps = (*self.steps[:at], measure, sized, *self.steps[at + 1 :])
+        return replace(self, steps=steps, n_slots=slot + 1)

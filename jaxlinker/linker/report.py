@@ -1,0 +1,54 @@
+"""Saying where in a graph something went wrong."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlinker.dispatch.masked import Masked
+from jaxlinker.dispatch.scope import Signal, with_context
+from jaxlinker.linker.dialect import Dialect
+
+
+def layout(value: Any) -> str:
+    """Return a value's dtype and shape in short, as in ``float32[2, 3]``."""
+    if isinstance(value, Masked):
+        return f"masked {layout(value.data)}"
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
+        return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+    return type(value).__name__
+
+
+def describe(dialect: Dialect, node: Any, values: Sequence[Any] = ()) -> str:
+    """Return lines that name a node, its inputs and the user's line that built it."""
+    made = [name for name in map(dialect.label, node.outputs) if name]
+    lines = [f"  in node {dialect.name(node)}" + (f" (for {', '.join(made)})" if made else "")]
+    if values:
+        shown = [
+            f"{name}: {layout(value)}" if (name := dialect.label(variable)) else layout(value)
+            for variable, value in zip(node.inputs, values)
+        ]
+        lines.append(f"  with inputs {', '.join(shown)}")
+    if source := dialect.source(node):
+        lines.append(f"  built at {source}")
+        path, _, number = source.partition("\n")[0].rpartition(":")
+        if number.isdigit() and (text := linecache.getline(path, int(number)).strip()):
+            lines.append(f"    {text}")
+    return "\n".join(lines)
+
+
+@contextmanager
+def located(dialect: Dialect, node: Any) -> Iterator[None]:
+    """Add the description of `node` to any error raised inside."""
+    try:
+        yield
+    except Signal:
+        raise
+    except Exception as error:
+        with_context(error, describe(dialect, node))
+        raise

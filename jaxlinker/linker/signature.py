@@ -1,0 +1,64 @@
+"""Hashable descriptions of arguments, which key the cache of compiled variants."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlinker.dispatch.values import to_device, to_host
+
+Signature = tuple[Any, ...]
+
+
+def signature(values: Sequence[Any]) -> Signature:
+    """Return the shapes, dtypes and placements of arrays or of pytrees of them."""
+    return tuple([(x.shape, x.dtype) if type(x) is np.ndarray else _entry(x) for x in values])
+
+
+def _entry(value: Any) -> Hashable:
+    if isinstance(value, jax.Array):
+        return (
+            value.shape,
+            value.dtype,
+            value.weak_type,
+            value.sharding if value.committed else None,
+        )
+    if isinstance(value, np.ndarray | np.generic):
+        return value.shape, value.dtype
+    if np.isscalar(value):
+        return _entry(to_device(value))
+    leaves, structure = jax.tree.flatten(value)
+    if leaves and leaves[0] is value:
+        raise TypeError(f"a {type(value).__name__} cannot be passed to compiled code")
+    return structure, signature(leaves)
+
+
+def abstract(entry: Any) -> Any:
+    """Return stand-ins for the value that one entry of a signature describes."""
+    if not isinstance(entry[0], tuple):
+        return jax.tree.unflatten(entry[0], map(abstract, entry[1]))
+    shape, dtype, weak_type, sharding = (*entry, False, None)[:4]
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    return jax.ShapeDtypeStruct(shape, dtype, weak_type=weak_type, sharding=sharding)
+
+
+class Frozen:
+    """A private copy of a value that is compiled in, which compares by its contents."""
+
+    def __init__(self, value: Any) -> None:
+        if type(value) is np.ndarray:
+            self.value = value.copy()
+            self._key: Any = value.shape, value.dtype, value.tobytes()
+        else:
+            self.value = jax.tree.map(np.copy, to_host(value))
+            leaves, structure = jax.tree.flatten(self.value)
+            self._key = structure, *((x.shape, x.dtype, x.tobytes()) for x in leaves)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Frozen) and self._key == other._key

@@ -1,0 +1,166 @@
+"""Branches, loops and assertions.
+
+A body is a Python function that is called once, on placeholders. What it reads from outside
+becomes a further input of the node, so every inner graph is closed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxlinker.graph import Apply, Graph, toposort
+from jaxlinker.ops.base import Constant, Op, Tensor, as_tensor
+
+
+@dataclass(frozen=True)
+class Cond(Op):
+    """Inputs: the predicate, then the inputs of both branches. Only one branch runs."""
+
+    if_true: Graph
+    if_false: Graph
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.if_true.outputs)
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Inputs: the length if `counted`, carries, sequences, then what every step reads.
+
+    `body` takes the last three groups and returns the carries and the values to stack.
+    """
+
+    body: Graph
+    n_carries: int
+    n_sequences: int
+    counted: bool = False
+    reverse: bool = False
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.body.outputs)
+
+
+@dataclass(frozen=True)
+class WhileLoop(Op):
+    """Inputs: the carries, then what every step reads. Both graphs take them all."""
+
+    condition: Graph
+    body: Graph
+    max_steps: int | None = None
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.body.outputs)
+
+
+@dataclass(frozen=True)
+class Check(Op):
+    """Returns its first input, and raises unless all of the second is true."""
+
+    error: type[Exception]
+    message: str
+
+
+def _detach(arguments: list[Tensor], outer: list[Tensor], outputs: list[Tensor]) -> Graph:
+    """Return a copy of a graph that has placeholders in the place of `outer`."""
+    copies = {v: Tensor(name=v.name) for v in outer}
+    for node in toposort(outputs, [*arguments, *outer]):
+        made = [Tensor(v.type, v.name) for v in node.outputs]
+        Apply(node.op, [copies.get(v, v) for v in node.inputs], made, node.source)
+        for old, new in zip(node.outputs, made):
+            copies.setdefault(old, new)
+    return Graph([*arguments, *(copies[v] for v in outer)], [copies.get(v, v) for v in outputs])
+
+
+def _trace(body: Callable[..., Any], *trees: Any) -> tuple[list[Tensor], list[Tensor], Any]:
+    """Call `body` on placeholders. Return them, the outer variables it reads, and its result."""
+    flat, structure = jax.tree.flatten(trees)
+    arguments = [Tensor() for _ in flat]
+    first_new = Tensor().serial
+    result = jax.tree.map(as_tensor, body(*jax.tree.unflatten(structure, arguments)))
+    # All that the body built belongs to it, so that a branch or a loop that never runs never fails.
+    outer, stack, seen = [], jax.tree.leaves(result), set(arguments)
+    while stack:
+        variable = stack.pop()
+        if variable not in seen and not isinstance(variable, Constant):
+            seen.add(variable)
+            if variable.serial < first_new or variable.owner is None:
+                outer.append(variable)
+            else:
+                stack.extend(variable.owner.inputs)
+    return arguments, outer, result
+
+
+def _graphs(*traces: tuple[list[Tensor], list[Tensor], Any]) -> tuple[list[Graph], list[Tensor]]:
+    """Return the closed graphs of bodies, which all take the same further inputs, and those."""
+    outer = list(dict.fromkeys(v for _, read, _ in traces for v in read))
+    return [_detach(args, outer, jax.tree.leaves(result)) for args, _, result in traces], outer
+
+
+def _require_same_structure(first: Any, second: Any, what: str) -> None:
+    if jax.tree.structure(first) != jax.tree.structure(second):
+        found = f"{jax.tree.structure(first)} and {jax.tree.structure(second)}"
+        raise TypeError(f"{what} must have the same structure, got {found}")
+
+
+def _apply(op: Op, inputs: Sequence[Any], like: Any) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(like), op.make_node(*inputs).outputs)
+
+
+def cond(
+    predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
+) -> Any:
+    """Return ``if_true(*operands)`` or ``if_false(*operands)``. Shapes may differ between them."""
+    first, second = _trace(if_true, *operands), _trace(if_false, *operands)
+    _require_same_structure(first[2], second[2], "the results of both branches")
+    graphs, outer = _graphs(first, second)
+    return _apply(Cond(*graphs), [predicate, *jax.tree.leaves(operands), *outer], first[2])
+
+
+def scan(
+    step: Callable[[Any, Any], Any],
+    init: Any,
+    xs: Any = None,
+    length: Any = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Loop ``carry, y = step(carry, x)`` over `xs`. Return the last carry and the stacked ys."""
+    carries, sequences = jax.tree.leaves(init), jax.tree.leaves(xs)
+    if length is None and not sequences:
+        raise TypeError("scan needs xs or length")
+    traced = _trace(step, init, xs)
+    result = traced[2]
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError("the step of a scan must return a pair: (carry, output)")
+    _require_same_structure(init, result[0], "the initial carry and the one that a step returns")
+    (body,), outer = _graphs(traced)
+    op = Scan(body, len(carries), len(sequences), length is not None, reverse)
+    counts = [] if length is None else [length]
+    return _apply(op, [*counts, *carries, *sequences, *outer], tuple(result))
+
+
+def while_loop(
+    condition: Callable[[Any], Any],
+    body: Callable[[Any], Any],
+    init: Any,
+    max_steps: int | None = None,
+) -> Any:
+    """Repeat ``carry = body(carry)`` while ``condition(carry)``.
+
+    With `max_steps` the loop stops after that many at the latest, and ``jax.grad`` works on it.
+    """
+    test, step = _trace(condition, init), _trace(body, init)
+    _require_same_structure(init, step[2], "the initial carry and the one that the body returns")
+    (first, second), outer = _graphs(test, step)
+    return _apply(WhileLoop(first, second, max_steps), [*jax.tree.leaves(init), *outer], init)
+
+
+def check(x: Any, condition: Any, message: str, error: type[Exception] = AssertionError) -> Tensor:
+    """Return `x`; a call that computes it raises `error` unless all of `condition` is true."""
+    return Check(error, message)(x, condition)

@@ -1,0 +1,77 @@
+"""Ops that work on each element, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from jaxlinker.graph import Apply
+from jaxlinker.ops.base import Op, Tensor, dtype_name
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """The NumPy or SciPy function `name`, which takes `arity` arrays."""
+
+    name: str
+    arity: int = 1
+
+    def make_node(self, *inputs: Any) -> Apply:
+        if len(inputs) != self.arity:
+            raise TypeError(f"{self.name} takes {self.arity} arguments, got {len(inputs)}")
+        return super().make_node(*inputs)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    """Conversion to `dtype`."""
+
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Conform(Op):
+    """The new value of a shared variable: cast if nothing is lost, and refused otherwise."""
+
+    dtype: str
+    ndim: int
+
+
+def _family(names: str, arity: int = 1) -> list[Any]:
+    return [Elementwise(name, arity) for name in names.split()]
+
+
+negative, abs, sign, square, sqrt = _family("negative abs sign square sqrt")
+exp, expm1, log, log1p, log2, log10 = _family("exp expm1 log log1p log2 log10")
+sin, cos, tan, arcsin, arccos, arctan = _family("sin cos tan arcsin arccos arctan")
+sinh, cosh, tanh, arcsinh, arccosh, arctanh = _family("sinh cosh tanh arcsinh arccosh arctanh")
+floor, ceil, trunc, round = _family("floor ceil trunc round")
+isnan, isinf, isfinite = _family("isnan isinf isfinite")
+real, imag, conj = _family("real imag conj")
+invert, logical_not = _family("invert logical_not")
+sigmoid, erf, gammaln = _family("sigmoid erf gammaln")
+add, subtract, multiply, divide = _family("add subtract multiply divide", 2)
+floor_divide, remainder, power = _family("floor_divide remainder power", 2)
+maximum, minimum, arctan2, logaddexp = _family("maximum minimum arctan2 logaddexp", 2)
+less, less_equal, greater, greater_equal = _family("less less_equal greater greater_equal", 2)
+equal, not_equal = _family("equal not_equal", 2)
+logical_and, logical_or, logical_xor = _family("logical_and logical_or logical_xor", 2)
+bitwise_and, bitwise_or, bitwise_xor = _family("bitwise_and bitwise_or bitwise_xor", 2)
+left_shift, right_shift = _family("left_shift right_shift", 2)
+(where,) = _family("where", 3)
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
+    """Limit `x` to the given bounds; None leaves a side open."""
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def astype(x: Any, dtype: DTypeLike) -> Tensor:
+    """Convert `x` to `dtype`."""
+    return Cast(dtype_name(dtype))(x)

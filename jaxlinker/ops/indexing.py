@@ -1,0 +1,94 @@
+"""Ops that read, write and find elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxlinker.ops.base import Op, Tensor
+
+
+@dataclass(frozen=True)
+class Index(Op):
+    """NumPy's ``x[key]``. Inputs: `x`, then the key's arrays and slice bounds in order.
+
+    Each entry of `pattern` is "array", "new", "..." or a slice such as "a::c", in which a letter
+    marks a bound that is given.
+    """
+
+    pattern: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class IndexPut(Op):
+    """``torch.index_put``. Inputs: `x`, the values, then the indices that are not None.
+
+    `whole` lists the positions, among all indices, of those that are None.
+    """
+
+    accumulate: bool = False
+    whole: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ArgWhere(Op):
+    """``numpy.argwhere``."""
+
+
+@dataclass(frozen=True)
+class Unique(Op):
+    """The sorted distinct values, where each first stands, the inverse, and the counts."""
+
+    axis: int | None = None
+
+    @property
+    def n_outputs(self) -> int:
+        return 4
+
+
+def _as_index(entry: Any) -> Any:
+    return np.zeros(0, "int64") if isinstance(entry, list | tuple) and not entry else entry
+
+
+def index(x: Any, key: Any) -> Tensor:
+    """Return ``x[key]`` by NumPy's rules; any part of the key may be symbolic."""
+    pattern, inputs = [], []
+    for entry in key if isinstance(key, tuple) else (key,):
+        if entry is None or entry is Ellipsis:
+            pattern.append("new" if entry is None else "...")
+        elif isinstance(entry, slice):
+            bounds = {"a": entry.start, "b": entry.stop, "c": entry.step}
+            pattern.append(":".join("" if v is None else k for k, v in bounds.items()))
+            inputs.extend(v for v in bounds.values() if v is not None)
+        else:
+            pattern.append("array")
+            inputs.append(_as_index(entry))
+    return Index(tuple(pattern))(x, *inputs)
+
+
+def index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Tensor:
+    """Return a copy of `x` with `values` written at `indices`, as ``torch.index_put`` does.
+
+    Each index is an integer array, a boolean mask, or None for a whole axis. With `accumulate`
+    the values are added, once for each time that a position is named.
+    """
+    if not isinstance(indices, list | tuple):
+        raise TypeError("indices must be a tuple with one entry for each axis, such as (rows,)")
+    if any(isinstance(entry, slice) or entry is Ellipsis for entry in indices):
+        raise TypeError("indices are arrays, masks or None for a whole axis, not slices")
+    whole = tuple(i for i, entry in enumerate(indices) if entry is None)
+    given = [_as_index(entry) for entry in indices if entry is not None]
+    return IndexPut(bool(accumulate), whole)(x, values, *given)
+
+
+def argwhere(x: Any) -> Tensor:
+    """Return the positions of the elements that are not zero, one row for each."""
+    return ArgWhere()(x)
+
+
+def unique(x: Any, axis: int | None = None) -> Tensor:
+    """Return the sorted distinct values of `x`."""
+    return Unique(axis)(x)[0]

@@ -1,0 +1,16 @@
+"""Matrix products."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlinker.ops.base import Op, Tensor
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """``numpy.matmul``."""
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    """Return ``a @ b``."""
+    return MatMul()(a, b)

@@ -1,0 +1,57 @@
+"""Ops that work along axes: reductions, running totals and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlinker.ops.base import Op, Tensor
+from jaxlinker.ops.shape import Axes, as_axes
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """The reduction `name` over `axis`, or over all axes for None."""
+
+    name: str
+    axis: tuple[int, ...] | None = None
+    keepdims: bool = False
+
+
+@dataclass(frozen=True)
+class AlongAxis(Op):
+    """The NumPy function `name` that maps each line along `axis` to one as long."""
+
+    name: str
+    axis: int | None
+
+
+def _reduction(name: str) -> Callable[..., Tensor]:
+    def reduce(x: Any, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+        return Reduce(name, None if axis is None else as_axes(axis), keepdims)(x)
+
+    return _named(reduce, name)
+
+
+def _along_axis(name: str, default: int | None) -> Callable[..., Tensor]:
+    def along(x: Any, axis: int | None = default) -> Tensor:
+        return AlongAxis(name, axis)(x)
+
+    return _named(along, name)
+
+
+def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"The symbolic form of NumPy's or SciPy's ``{name}``."
+    return function
+
+
+def _reductions(names: str) -> Sequence[Callable[..., Tensor]]:
+    return [_reduction(name) for name in names.split()]
+
+
+sum, prod, mean, var, std, logsumexp = _reductions("sum prod mean var std logsumexp")
+max, min, argmax, argmin, any, all = _reductions("max min argmax argmin any all")
+cumsum, cumprod = _along_axis("cumsum", None), _along_axis("cumprod", None)
+sort, argsort = _along_axis("sort", -1), _along_axis("argsort", -1)

@@ -1,5 +1,7 @@
 """Special functions of real arguments, under SciPy's names, differentiable in every argument."""
 
+from jaxlinker.numerics.special.airy import airy_ai
+from jaxlinker.numerics.special.bessel import j0, j1, jv, y0, y1
 from jaxlinker.numerics.special.elementary import expit, log1mexp, softplus
 from jaxlinker.numerics.special.gamma_family import (
     digamma,
@@ -8,6 +10,28 @@ from jaxlinker.numerics.special.gamma_family import (
     polygamma,
     trigamma,
     zeta,
+)
+from jaxlinker.numerics.special.hypergeometric import hyp2f1
+from jaxlinker.numerics.special.incomplete_beta import betainc, betaincinv
+from jaxlinker.numerics.special.incomplete_gamma import (
+    gammainc,
+    gammaincc,
+    gammainccinv,
+    gammaincinv,
+)
+from jaxlinker.numerics.special.modified_bessel import (
+    i0,
+    i0e,
+    i1,
+    i1e,
+    iv,
+    ive,
+    k0,
+    k0e,
+    k1,
+    k1e,
+    kv,
+    kve,
 )
 from jaxlinker.numerics.special.normal import (
     erf,
@@ -21,6 +45,9 @@ from jaxlinker.numerics.special.normal import (
 )
 
 __all__ = [
+    "airy_ai",
+    "betainc",
+    "betaincinv",
     "digamma",
     "erf",
     "erfc",
@@ -29,7 +56,27 @@ __all__ = [
     "erfinv",
     "expit",
     "gamma",
+    "gammainc",
+    "gammaincc",
+    "gammainccinv",
+    "gammaincinv",
     "gammaln",
+    "hyp2f1",
+    "i0",
+    "i0e",
+    "i1",
+    "i1e",
+    "iv",
+    "ive",
+    "j0",
+    "j1",
+    "jv",
+    "k0",
+    "k0e",
+    "k1",
+    "k1e",
+    "kv",
+    "kve",
     "log1mexp",
     "log_ndtr",
     "ndtri_exp",
@@ -37,5 +84,7 @@ __all__ = [
     "polygamma",
     "softplus",
     "trigamma",
+    "y0",
+    "y1",
     "zeta",
 ]

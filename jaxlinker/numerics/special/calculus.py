@@ -53,7 +53,7 @@ def with_partials(*partials: Kernel | None, variants: bool = False) -> Callable[
         def derivative(indices: tuple[int, ...]) -> Kernel:
             function = partial(kernel, varied=frozenset(indices)) if variants else kernel
             for index in indices:
-                function = partial(_forward, function, index)
+                function = partial(forward, function, index)
             traced_once = jax.jit(function)
 
             @jax.custom_jvp
@@ -85,7 +85,9 @@ def with_partials(*partials: Kernel | None, variants: bool = False) -> Callable[
     return decorate
 
 
-def _forward(function: Kernel, index: int, *args: Array) -> Array:
+def forward(function: Kernel, index: int, *args: Array) -> Array:
+    """The derivative of an elementwise function in one argument, by forward mode."""
+
     def along(x: Array) -> Array:
         return function(*args[:index], x, *args[index + 1 :])
 

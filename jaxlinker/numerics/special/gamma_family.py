@@ -2,11 +2,10 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.numerics.special.calculus import elementwise, widened, with_partials
+from jaxlinker.numerics.special.calculus import elementwise, forward, widened, with_partials
 from jaxlinker.numerics.special.elementary import is_pole, is_whole, parity, sincospi, sinpi_reduced
 from jaxlinker.numerics.special.loops import cases, polynomial
 
@@ -114,7 +113,7 @@ def digamma(x: Array) -> Array:
 @with_partials(lambda y, x: polygamma(2, x))
 def trigamma(x: Array) -> Array:
     """The second derivative of gammaln."""
-    slope = jax.jvp(_digamma, (x,), (jnp.ones_like(x),))[1]
+    slope = forward(_digamma, 0, x)
     return cases(
         (is_pole(x), jnp.inf), (abs(x) < 1e-9, 1 / (x * x)), (x > 1e17, 1 / x), otherwise=slope
     )

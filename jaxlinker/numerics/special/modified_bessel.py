@@ -1,0 +1,185 @@
+"""Modified Bessel functions. A final e marks the forms scaled by exp(-|x|) or exp(x)."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxlinker.numerics.special.bessel import (
+    at_origin,
+    continue_leftwards,
+    fold_order,
+    neighbours,
+    power_series,
+)
+from jaxlinker.numerics.special.calculus import elementwise, widened, with_partials
+from jaxlinker.numerics.special.debye import SMALLEST_RADIUS, debye_sums
+from jaxlinker.numerics.special.elementary import sincospi
+from jaxlinker.numerics.special.loops import Arrays, cases
+
+
+def _times_exp(factor: Array, exponent: Array, offset: Array | float = 0) -> Array:
+    """factor exp(exponent + offset), where the exponential alone may be out of range."""
+    # Adding a large offset would round the exponent, so it gets its own factor where that is safe.
+    safe = jnp.maximum(abs(exponent), abs(offset)) < -math.log(jnp.finfo(factor.dtype).tiny)
+    half = jnp.where(
+        safe, jnp.exp(exponent / 2) * jnp.exp(offset / 2), jnp.exp((exponent + offset) / 2)
+    )
+    return factor * half * half
+
+
+def _saddle(v: Array, x: Array) -> Arrays:
+    """For v >= 0: r = hypot(v, x), and where v t - x (cosh t - 1) peaks, and how high."""
+    r = jnp.hypot(v, x)
+    rise = v * (v / (r + x))
+    place = jnp.where(v > x * 1e30, jnp.log(2 * v) - jnp.log(x), jnp.log1p((v + rise) / x))
+    return r, place, v * place - rise
+
+
+def _first_kind(v: Array, x: Array, scaled: bool, varied: frozenset[int]) -> Array:
+    order, size = fold_order(v, varied), abs(x)
+    r, _, peak = _saddle(abs(order), size)
+    by_series = r < SMALLEST_RADIUS
+    series = power_series(order, size, 1, by_series) * (jnp.exp(-size) if scaled else 1)
+
+    even, odd = debye_sums((order / r) ** 2, r)
+    amplitude = lax.rsqrt(r) / math.sqrt(2 * math.pi)
+    growing = _times_exp(amplitude * (even + odd), -peak, 0 if scaled else size)
+    # A negative order adds a multiple of K.
+    weight = -2 * sincospi(order)[0] * amplitude * (even - odd)
+    decaying = _times_exp(weight, peak, -2 * size if scaled else -size)
+    value = cases(
+        (jnp.isnan(v + size) | jnp.isinf(x), jnp.nan),
+        (x == 0, at_origin(order)),
+        (jnp.isinf(v), 0),
+        (by_series, series),
+        (order < 0, growing + decaying),
+        otherwise=growing,
+    )
+    return continue_leftwards(value, v, x)
+
+
+@widened
+@with_partials(None, lambda y, v, x: iv(neighbours(v, x), x).mean(0), variants=True)
+def iv(v: Array, x: Array, *, varied: frozenset[int]) -> Array:
+    """The modified Bessel function of the first kind, of real order."""
+    return _first_kind(v, x, False, varied)
+
+
+def _ive_dx(value: Array, v: Array, x: Array) -> Array:
+    return ive(neighbours(v, x), x).mean(0) - jnp.sign(x) * value
+
+
+@widened
+@with_partials(None, _ive_dx, variants=True)
+def ive(v: Array, x: Array, *, varied: frozenset[int]) -> Array:
+    """iv(v, x) exp(-|x|)."""
+    return _first_kind(v, x, True, varied)
+
+
+def _second_kind(v: Array, x: Array, scaled: bool) -> Array:
+    """The integral of cosh(v t) exp(-x cosh t) over t > 0, by the trapezoidal rule."""
+    v = jnp.where(v < 0, -v, v)
+    # The grid and the scale are held still, so that derivatives are integrals on the same grid.
+    still = lax.stop_gradient(abs(v))
+    r, place, peak = _saddle(still, lax.stop_gradient(x))
+    drop = 42
+    spacing = 0.66 * lax.rsqrt(r + 10)
+    right = 2 * jnp.arcsinh(math.sqrt(drop / 2) * lax.rsqrt(r))
+    left = jnp.minimum(drop / still + jnp.sqrt(2 * drop / still), jnp.sqrt(2 * drop / x))
+    first = lax.stop_gradient(jnp.floor(jnp.maximum(place - left, 0) / spacing))
+    # Beyond this the exponent's rounding error swamps the integrand, and K is 0 or infinite.
+    resolved = peak < 0.01 / jnp.finfo(x.dtype).eps
+    needed = (x > 0) & (r < jnp.inf) & resolved
+    count = jnp.where(needed, jnp.ceil((place + right) / spacing) - first, 0)
+
+    def add_node(carry: Arrays) -> Arrays:
+        k, total = carry
+        t = (first + k) * spacing
+        sinh = jnp.sinh(t / 2)
+        height = jnp.exp(v * t - (2 * x * sinh) * sinh - peak) * (1 + jnp.exp(-2 * v * t))
+        return k - 1, total + jnp.where(k <= count, jnp.where(t == 0, 0.5, 1) * height, 0)
+
+    total = lax.while_loop(
+        lambda c: c[0] >= 0, add_node, (count.max(initial=0), jnp.zeros_like(r))
+    )[1]
+    value = _times_exp(jnp.where(resolved, total * spacing / 2, 1), peak, 0 if scaled else -x)
+    return cases(
+        (jnp.isnan(v) | ~(x >= 0), jnp.nan),
+        (x == 0, jnp.inf),
+        (v == jnp.inf, jnp.nan),
+        (x == jnp.inf, 0),
+        otherwise=value,
+    )
+
+
+@widened
+@with_partials(None, None)
+def kv(v: Array, x: Array) -> Array:
+    """The modified Bessel function of the second kind, of real order."""
+    return _second_kind(v, x, scaled=False)
+
+
+@widened
+@with_partials(None, None)
+def kve(v: Array, x: Array) -> Array:
+    """kv(v, x) exp(x)."""
+    return _second_kind(v, x, scaled=True)
+
+
+@elementwise
+def i0e(x: Array) -> Array:
+    """ive(0, x)."""
+    return lax.bessel_i0e(x)
+
+
+@elementwise
+def i1e(x: Array) -> Array:
+    """ive(1, x)."""
+    return lax.bessel_i1e(x)
+
+
+def _unscale(value: Array, x: Array) -> Array:
+    """value exp(|x|) in two factors, as the exponential overflows before the product does."""
+    half = jnp.exp(abs(x) / 2)
+    return value * half * half
+
+
+@elementwise
+@with_partials(lambda y, x: i1(x))
+def i0(x: Array) -> Array:
+    """iv(0, x)."""
+    return _unscale(i0e(x), x)
+
+
+def _i1_dx(value: Array, x: Array) -> Array:
+    near = abs(x) < 1e-4
+    return jnp.where(near, 0.5 + 3 / 16 * x * x, i0(x) - value / jnp.where(near, 1, x))
+
+
+@elementwise
+@with_partials(_i1_dx)
+def i1(x: Array) -> Array:
+    """iv(1, x)."""
+    return _unscale(i1e(x), x)
+
+
+def k0(x: ArrayLike) -> Array:
+    """kv(0, x)."""
+    return kv(0, x)
+
+
+def k1(x: ArrayLike) -> Array:
+    """kv(1, x)."""
+    return kv(1, x)
+
+
+def k0e(x: ArrayLike) -> Array:
+    """kve(0, x)."""
+    return kve(0, x)
+
+
+def k1e(x: ArrayLike) -> Array:
+    """kve(1, x)."""
+    return kve(1, x)

@@ -7,6 +7,7 @@ from jaxlinker.dispatch import (  # noqa: F401  (importing registers them)
     indexing,
     linalg,
     reduction,
+    seeds,
     shape,
 )
 from jaxlinker.dispatch.registry import Lowering, jax_funcify

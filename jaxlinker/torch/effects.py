@@ -1,0 +1,65 @@
+"""What a translation does besides returning values: it draws random keys and asserts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from jaxlinker import ops
+from jaxlinker.graph import Apply
+from jaxlinker.ops import Tensor
+from jaxlinker.ops.seeds import FoldIn
+
+
+class Effects:
+    """The random key of one graph, the number of keys drawn from it, and its assertions."""
+
+    def __init__(self, key: Tensor) -> None:
+        self.key = key
+        self.draws = 0
+        self.assertions: list[Apply] = []
+
+    def next_key(self) -> Tensor:
+        """Return the key for the next call, or for the next step of a loop."""
+        return FoldIn(0)(self.key)
+
+    def guarded(self, outputs: list[Any]) -> list[Any]:
+        """Return the outputs, of which the first now depends on every assertion."""
+        if not outputs:
+            return outputs
+        first = outputs[0]
+        for node in self.assertions:
+            condition = node.inputs[1]
+            made = Tensor(first.type)
+            first = Apply(node.op, [first, condition], [made], node.source).outputs[0]
+        return [first, *outputs[1:]]
+
+
+_effects: ContextVar[Effects] = ContextVar("effects")
+
+
+@contextmanager
+def recording(key: Tensor) -> Iterator[Effects]:
+    """Gather the effects of the translations that run inside."""
+    effects = Effects(key)
+    token = _effects.set(effects)
+    try:
+        yield effects
+    finally:
+        _effects.reset(token)
+
+
+def fresh_key() -> Tensor:
+    """Return a random key, as two uint32 words, that no other node and no other call has."""
+    effects = _effects.get()
+    effects.draws += 1
+    return FoldIn(effects.draws)(effects.key)
+
+
+def assert_that(condition: Any, message: str, error: type[Exception] = RuntimeError) -> None:
+    """Make a call raise `error` unless all of `condition` is true."""
+    node = ops.check(0, condition, message, error).owner
+    assert node is not None
+    _effects.get().assertions.append(node)

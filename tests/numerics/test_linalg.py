@@ -9,8 +9,7 @@ import pytest
 from jax.scipy import linalg as plain
 
 from jaxlinker.numerics import linalg
-from jaxlinker.numerics.linalg.positive import cholesky_diagonal, mahalanobis
-from jaxlinker.numerics.linalg.triangular import invert_lower
+from jaxlinker.numerics.linalg.gaussian import gaussian_terms
 
 slow = pytest.mark.slow
 
@@ -161,11 +160,6 @@ def test_cho_solve(lower):
     )
 
 
-def test_invert_lower_with_odd_halves():
-    a = positive((51, 51))
-    assert_close(jax.jit(invert_lower)(a), np.linalg.inv(np.tril(a)))
-
-
 @pytest.mark.parametrize(
     ("left", "right", "dtype"),
     [
@@ -210,25 +204,36 @@ def test_determinant_has_a_gradient_at_a_singular_matrix():
     assert_close(jax.jit(jax.grad(linalg.det))(a), np.array([[1.0, 0, 0], [3, 0, 0], [-2, 0, 0]]))
 
 
-def gaussian(a, b):
-    factor = linalg.cholesky(a)
-    return cholesky_diagonal(a, factor), mahalanobis(a, factor, b)
-
-
 def plain_gaussian(a, b):
     factor = plain_cholesky(a)
-    return jnp.diagonal(factor), (plain.solve_triangular(factor, b, lower=True) ** 2).sum(0)
+    white = plain.solve_triangular(factor, b, lower=True)
+    return jnp.log(jnp.diagonal(factor)).sum(), (white**2).sum(0)
 
 
 @pytest.mark.parametrize("n", [3, 35])
 def test_gaussian_terms(n):
-    assert_same(gaussian, plain_gaussian, positive((n, n)), normal((n, 2)))
+    a = np.tril(positive((n, n))) + np.triu(normal((n, n)), 1)
+    assert_same(gaussian_terms, plain_gaussian, a, normal((n, 2)))
 
 
+def test_gaussian_terms_of_a_nearly_singular_or_indefinite_matrix():
+    x = np.linspace(0, 1, 70)[:, None]
+    kernel, b = np.exp(-((x - x.T) ** 2)), np.sin(3 * x)
+    ours, reference = (
+        jax.jit(jax.value_and_grad(lambda s, f=f: sum(f(kernel + s * np.eye(70), b)).sum()))
+        for f in (gaussian_terms, plain_gaussian)
+    )
+    assert_close(ours(1e-9), reference(1e-9), 1e-5)
+    assert np.isnan(ours(-1e-9)).all()
+
+
+@slow
 def test_second_derivatives_and_vmap():
     def ours(a):
         x = linalg.solve(a, linalg.matmul(a.T, a))
-        return sum(term.sum() for term in gaussian(a, x)) + linalg.det(a) * linalg.slogdet(a)[1]
+        return (
+            sum(term.sum() for term in gaussian_terms(a, x)) + linalg.det(a) * linalg.slogdet(a)[1]
+        )
 
     def reference(a):
         terms = plain_gaussian(a, jnp.linalg.solve(a, a.T @ a))

@@ -1,9 +1,10 @@
-"""The Sylvester equation ``a @ x + x @ b = c``, for single matrices."""
+"""Sylvester and Riccati equations, for single matrices."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.numerics.linalg.general import solve
+from jaxlinker.numerics.linalg.general import inv, solve
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import adjoint, check_square, promote
 from jaxlinker.numerics.linalg.triangular import solve_triangular
@@ -13,6 +14,7 @@ MAX_DENSE_UNKNOWNS = 81
 
 
 def solve_sylvester(a: Array, b: Array, c: Array) -> Array:
+    """Solve ``a @ x + x @ b = c``."""
     a, b, c = promote(a, b, c)
     check_square(a)
     check_square(b)
@@ -50,3 +52,27 @@ def _bartels_stewart(left: tuple[Array, Array], right: tuple[Array, Array], c: A
     y = lax.fori_loop(0, len(s), solve_column, jnp.zeros_like(f))
     x = matmul(matmul(u, y), adjoint(v))
     return x if jnp.iscomplexobj(c) else x.real
+
+
+@jax.custom_jvp
+def riccati_solution(x: Array, a: Array, b: Array, q: Array, r: Array) -> Array:
+    """Return ``x``, the solution of a discrete algebraic Riccati equation, with its derivative."""
+    return x
+
+
+@riccati_solution.defjvp
+def _riccati_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    _, a, b, _, r = primals
+    _, da, db, dq, dr = tangents
+    x = riccati_solution(*primals)
+    weighted = matmul(adjoint(b), x)
+    gain = solve(r + matmul(weighted, b), matmul(weighted, a))
+    loop = adjoint(a - matmul(b, gain))
+    # The gain is optimal, so its own change drops out, which leaves a Lyapunov equation.
+    change = 2 * matmul(matmul(loop, x), da - matmul(db, gain))
+    change += dq + matmul(matmul(adjoint(gain), dr), gain)
+    identity = jnp.eye(len(a), dtype=a.dtype)
+    inverse = inv(identity + loop)
+    cayley = 2 * inverse - identity
+    right = matmul(matmul(inverse, change + adjoint(change)), adjoint(inverse))
+    return x, solve_sylvester(cayley, adjoint(cayley), right)

@@ -1,4 +1,4 @@
-"""Positive definite matrices: the Cholesky factor, and the terms of a Gaussian log density."""
+"""Positive definite matrices: the Cholesky factor and systems with it."""
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,13 @@ from jaxlinker.numerics.linalg.deferred import deferred, tunable
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import (
     adjoint,
-    band_offsets,
     check_square,
-    diagonal,
+    fold_weights,
     mirror,
     promote,
     solve_stacks,
 )
-from jaxlinker.numerics.linalg.triangular import invert_lower, solve_triangular
+from jaxlinker.numerics.linalg.triangular import solve_triangular
 
 # LAPACK is faster beyond the batched size; a single matrix up to the larger one is likely to be
 # in a loop, which a LAPACK call would split.
@@ -49,21 +48,9 @@ _cholesky = jax.custom_jvp(_factor)
 @_cholesky.defjvp
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     factor = _cholesky(*primals)
-    change = mirror(*tangents, lower=True)
-    if tunable(factor):
-        inverse = invert_lower(factor)
-        whitened = matmul(matmul(inverse, change), adjoint(inverse))
-    else:
-        whitened = solve_triangular(factor, change, lower=True)
-        whitened = solve_triangular(factor, adjoint(whitened), lower=True)
-    return factor, matmul(factor, _fold_weights(factor) * whitened / 2)
-
-
-def _fold_weights(a: Array) -> Array:
-    """How often each entry of a lower triangle occurs in the symmetric matrix: 2, 1 or 0."""
-    return (
-        (1 - jnp.sign(band_offsets(a))).astype(a.dtype).reshape((1,) * (a.ndim - 2) + a.shape[-2:])
-    )
+    half = solve_triangular(factor, mirror(*tangents, lower=True), lower=True)
+    whitened = solve_triangular(factor, adjoint(half), lower=True)
+    return factor, matmul(factor, fold_weights(factor) * whitened / 2)
 
 
 def cho_solve(factor: Array, b: Array, *, lower: bool = True) -> Array:
@@ -74,36 +61,3 @@ def cho_solve(factor: Array, b: Array, *, lower: bool = True) -> Array:
         return solve_triangular(adjoint(left), solve_triangular(left, b, lower=True), lower=False)
 
     return solve_stacks(solver, *promote(factor, b))
-
-
-@jax.custom_jvp
-def cholesky_diagonal(a: Array, factor: Array) -> Array:
-    """The diagonal of ``factor``, which must be ``cholesky(a)`` for a real ``a``.
-
-    Like ``mahalanobis`` it is differentiated straight to ``a``, at a third of the cost of going
-    through the factor.
-    """
-    return diagonal(factor)
-
-
-@cholesky_diagonal.defjvp
-def _cholesky_diagonal_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (a, factor), (da, _) = primals, tangents
-    inverse = invert_lower(factor)
-    result = cholesky_diagonal(a, factor)
-    return result, result / 2 * (matmul(inverse, _fold_weights(a) * da) * inverse).sum(-1)
-
-
-@jax.custom_jvp
-def mahalanobis(a: Array, factor: Array, b: Array) -> Array:
-    """``x @ inv(a) @ x`` for each column ``x`` of ``b``, given the real ``cholesky(a)``."""
-    return jnp.square(solve_triangular(factor, b, lower=True)).sum(-2)
-
-
-@mahalanobis.defjvp
-def _mahalanobis_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (a, factor, b), (da, _, db) = primals, tangents
-    white = solve_triangular(factor, b, lower=True)
-    solved = solve_triangular(factor.mT, white, lower=False)
-    change = 2 * db - matmul(_fold_weights(a) * da, solved)
-    return jnp.square(white).sum(-2), (solved * change).sum(-2)

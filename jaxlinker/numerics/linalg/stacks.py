@@ -29,6 +29,12 @@ def band_offsets(a: Array) -> Array:
     return columns - rows
 
 
+def fold_weights(a: Array) -> Array:
+    """How often each entry of a lower triangle occurs in the symmetric matrix: 2, 1 or 0."""
+    weights = (1 - jnp.sign(band_offsets(a))).astype(a.dtype)
+    return lax.expand_dims(weights, range(a.ndim - 2))
+
+
 def triangle(a: Array, *, lower: bool) -> Array:
     return jnp.tril(a) if lower else jnp.triu(a)
 

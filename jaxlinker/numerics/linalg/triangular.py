@@ -14,7 +14,6 @@ from jaxlinker.numerics.linalg.stacks import band_offsets, promote, solve_stacks
 # The loop kernel passes over the right-hand side once for each row, so that must stay in cache.
 _MAX_LOOP_SIZE = 32
 _MAX_LOOP_ENTRIES = 2**15
-_MAX_INVERSE_BLOCK = 24
 
 
 def solve_triangular(a: Array, b: Array, *, lower: bool, unit_diagonal: bool = False) -> Array:
@@ -33,26 +32,6 @@ def _solve(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
     if unit_diagonal:
         a = jnp.where(band_offsets(a) == 0, 1, a)
     return _small_solve.bind(a, b, lower=lower)
-
-
-def invert_lower(a: Array) -> Array:
-    """Invert the lower triangle of ``a``.
-
-    By halves, nearly all the work is in matrix products, which the CPU runs several times faster
-    than LAPACK's substitution. Both halves go through one call, so the program stays short.
-    """
-    n = a.shape[-1]
-    if not tunable(a) or n <= _MAX_INVERSE_BLOCK:
-        return solve_triangular(a, jnp.eye(n, dtype=a.dtype), lower=True)
-    half = (n + 1) // 2
-    top, left, bottom = a[..., :half, :half], a[..., half:, :half], a[..., half:, half:]
-    if n % 2:
-        bottom = jnp.pad(bottom, [(0, 0)] * (a.ndim - 2) + [(0, 1)] * 2)
-        bottom = bottom + jnp.diag(jnp.arange(half) == half - 1).astype(a.dtype)
-    top, bottom = invert_lower(jnp.stack([top, bottom]))
-    bottom = bottom[..., : n - half, : n - half]
-    left = -matmul(bottom, matmul(left, top))
-    return jnp.block([[top, jnp.zeros_like(left.mT)], [left, bottom]])
 
 
 def _jvp(primals: tuple, tangents: tuple, *, lower: bool) -> tuple[Array, Array]:

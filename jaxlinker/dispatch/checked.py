@@ -25,6 +25,7 @@ from jaxlinker.dispatch.scope import (
 )
 from jaxlinker.dispatch.values import is_traced
 from jaxlinker.errors import TracedValueError
+from jaxlinker.numerics import bounded
 
 
 class _Relay:
@@ -85,8 +86,19 @@ def scan(step: Callable[[Any, Any], Any], init: Any, xs: Any = None, **options: 
     return carry, ys
 
 
-def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
-    """``lax.while_loop``. A failed check ends the loop, which might not end otherwise."""
+def while_loop(
+    condition: Callable[[Any], Any],
+    body: Callable[[Any], Any],
+    init: Any,
+    max_steps: int | None = None,
+) -> Any:
+    """``lax.while_loop``. A failed check ends the loop, which might not end otherwise.
+
+    With `max_steps` it ends there at the latest, and ``jax.grad`` can differentiate it.
+    """
+    loop: Any = lax.while_loop
+    if max_steps is not None:
+        loop = partial(bounded.while_loop, max_steps=max_steps)
     relay = _Relay()
 
     def advance(carry: Any) -> Any:
@@ -102,23 +114,9 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
 
     running = condition(init)
     start = (init, running), None if relay.passed is None else relay.scope.status()
-    (carry, _), status = lax.while_loop(goes_on, checked_body, start)
+    (carry, _), status = loop(goes_on, checked_body, start)
     relay.hand_over(status)
     return carry
-
-
-def bounded_while_loop(
-    condition: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: int
-) -> Any:
-    """A while loop of at most `max_steps` that ``jax.grad`` can differentiate.
-
-    The step sits behind a conditional: masking it with ``where`` would give NaN gradients.
-    """
-
-    def step(carry: Any, _: None) -> Any:
-        return cond(condition(carry), lambda: body(carry), lambda: carry), None
-
-    return scan(step, init, length=max_steps)[0]
 
 
 def defer(error: Exception, avoided: Any) -> None:

@@ -101,7 +101,7 @@ def lower_while_loop(op: WhileLoop, link: Any) -> Lowering:
         # A Python scalar takes its dtype from the first step, before both branches must agree.
         layouts = checked.layouts(step, carry)
         carry = [cast(value, layout.dtype) for value, layout in zip(carry, layouts)]
-        return pack(checked.bounded_while_loop(goes_on, step, carry, op.max_steps))
+        return pack(checked.while_loop(goes_on, step, carry, op.max_steps))
 
     return around(while_loop, condition, body)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, pack
-from jaxlinker.dispatch.scope import Check, NeedsValue, Scope, current_scope, entering, is_eager
+from jaxlinker.dispatch.scope import Check, NeedsValue, Scope, current_scope, entering
 from jaxlinker.dispatch.values import canonical, cast, is_known, is_traced, to_device, to_host
 
 Layout = jax.ShapeDtypeStruct
@@ -136,95 +137,103 @@ class _Failures:
         return error
 
 
-def _callback(code: PythonCode, inputs: list[Any], layouts: list[Any]) -> tuple[Any, Any, Check]:
-    """Return a function of the traced inputs, those, and the check for its ticket.
-
-    The function returns the outputs and a ticket. In a direct call an exception is kept under a
-    ticket other than zero, since XLA would lose its class.
-    """
+def _split(inputs: list[Any]) -> tuple[list[Any], Callable[[Any], list[Any]]]:
+    """Return the JAX arrays among the inputs, and a function that puts others in their place."""
     flat, structure = jax.tree.flatten(inputs)
-    traced = [x for x in flat if not is_known(x)]
     known = [x if is_known(x) else None for x in flat]
-    input_layouts = [Layout(x.shape, x.dtype) for x in traced]
-    keeps_failures = current_scope().table is not None
-    failures = _Failures()
+
+    def merge(arrays: Any) -> list[Any]:
+        rest = iter(arrays)
+        return jax.tree.unflatten(structure, [next(rest) if x is None else x for x in known])
+
+    return [x for x in flat if not is_known(x)], merge
+
+
+def _call_back(
+    code: PythonCode, layouts: list[Any], failures: _Failures | None, inputs: list[Any]
+) -> list[Any]:
+    """Return the outputs of Python code, followed by a ticket that is zero if all went well.
+
+    An exception is kept in `failures` if there are any, since XLA would lose its class.
+    """
+    arrays, merge = _split(inputs)
+    input_layouts = [Layout(x.shape, x.dtype) for x in arrays]
     words = jax.tree.map(_words_layout, layouts)
 
     def on_host(*received: Any) -> tuple[Any, Any]:
-        arrays = map(_host_from_words, received, input_layouts)
-        values = jax.tree.unflatten(structure, [next(arrays) if x is None else x for x in known])
         try:
-            outputs = code.run(to_host(values))
+            outputs = code.run(to_host(merge(map(_host_from_words, received, input_layouts))))
             return jax.tree.map(_host_to_words, layouts, outputs), np.int32(0)
         except Exception as error:
-            if not keeps_failures:
+            if failures is None:
                 raise
-            ticket = failures.keep(error)
-            return jax.tree.map(lambda w: np.zeros(w.shape, w.dtype), words), np.int32(ticket)
+            zeros = jax.tree.map(lambda w: np.zeros(w.shape, w.dtype), words)
+            return zeros, np.int32(failures.keep(error))
 
-    def call(*arrays: jax.Array) -> tuple[Any, jax.Array]:
-        sent = map(_device_to_words, arrays)
-        expected = words, Layout((), np.int32)
-        outputs, ticket = jax.pure_callback(on_host, expected, *sent, vmap_method="sequential")
-        return jax.tree.map(_device_from_words, outputs, layouts), ticket
-
-    return call, traced, Check(failures.claim, "{value}", shows_value=True)
+    expected, sent = (words, Layout((), np.int32)), map(_device_to_words, arrays)
+    outputs, ticket = jax.pure_callback(on_host, expected, *sent, vmap_method="sequential")
+    return [*jax.tree.map(_device_from_words, outputs, layouts), ticket]
 
 
-def _differentiable(call: Any, code: PythonCode, inputs: list[Any]) -> Any:
-    """Give the function of `_callback` the Op's own gradient."""
-    flat, structure = jax.tree.flatten(inputs)
-    known = [x if is_known(x) else None for x in flat]
+def with_pullback(
+    compute: Callable[[list[Any]], list[Any]], pullback: Callable[..., Any], inputs: list[Any]
+) -> list[Any]:
+    """Return ``compute(inputs)``, with a gradient in the form of `PythonCode.pullback`."""
+    arrays, merge = _split(inputs)
+    places = [
+        [i for i in jax.tree.leaves(x) if type(i) is _Place]
+        for x in merge(map(_Place, range(len(arrays))))
+    ]
 
     def forward(*primals: Any) -> Any:
-        arrays = [primal.value for primal in primals]
-        result = call(*arrays)
-        return result, (arrays, result[0], [() if p.perturbed else None for p in primals])
+        values = [primal.value for primal in primals]
+        outputs = compute(merge(values))
+        moving = {i: None for i, primal in enumerate(primals) if primal.perturbed}
+        return outputs, (values, outputs, moving)
 
     def backward(saved: Any, cotangents: Any) -> tuple[Any, ...]:
-        arrays, outputs, perturbed = saved
-        if code.pullback is None:
-            raise NotImplementedError("an Op that runs as Python code defines no gradient")
-        rest = iter(arrays)
-        values = jax.tree.unflatten(structure, [next(rest) if x is None else x for x in known])
-        given = [None if isinstance(c, SymbolicZero) else c for c in cotangents[0]]
-        marks = iter(perturbed)
-        wanted = jax.tree.unflatten(structure, [x is None and next(marks) == () for x in known])
+        values, outputs, moving = saved
+        given = [None if isinstance(c, SymbolicZero) else c for c in cotangents]
+        wanted = [any(i in moving for i in own) for own in places]
         with entering(Scope()):
-            found = code.pullback(values, outputs, given, [any(jax.tree.leaves(w)) for w in wanted])
-        per_leaf = [
-            leaf
-            for value, cotangent in zip(values, found)
-            for leaf in (
-                [None] * len(jax.tree.leaves(value))
-                if cotangent is None
-                else jax.tree.leaves(cotangent)
-            )
-        ]
-        moving = [cotangent for cotangent, x in zip(per_leaf, known) if x is None]
-        return tuple(
-            None if c is None else cast(to_device(c), x.dtype) for c, x in zip(moving, arrays)
-        )
+            found = pullback(merge(values), outputs, given, wanted)
+        result: list[Any] = [None] * len(values)
+        for own, cotangent in zip(places, found):
+            for i, leaf in zip(own, jax.tree.leaves(cotangent)):
+                result[i] = cast(to_device(leaf), values[i].dtype) if i in moving else None
+        return tuple(result)
 
-    function = jax.custom_vjp(call)
+    function = jax.custom_vjp(lambda *values: compute(merge(values)))
     function.defvjp(forward, backward, symbolic_zeros=True)
-    return function
+    return function(*arrays)
+
+
+class _Place(int):
+    """The position of an array among those that `_split` found."""
 
 
 def fallback(code: PythonCode) -> Lowering:
     """Return a lowering that runs Python code, between stages if its shapes cannot be told."""
 
+    def pullback(inputs: Any, outputs: Any, cotangents: Any, wanted: Any) -> Any:
+        if code.pullback is None:
+            raise NotImplementedError("an Op that runs as Python code defines no gradient")
+        return code.pullback(inputs, outputs[:-1], cotangents[:-1], wanted)
+
     def run(*values: Any) -> Any:
-        inputs = list(values)
-        if is_eager():
+        inputs, scope = list(values), current_scope()
+        if scope.eager:
             return pack(code.run(to_host(inputs)))
+        direct = scope.table is not None
         layouts = code.layouts(inputs) if code.layouts else None
-        scope = current_scope()
-        if layouts is None and scope.table is not None:  # A direct call, which can be cut.
+        if layouts is None and direct:
             raise NeedsValue()
-        call, traced, check = _callback(code, inputs, layouts or _probe(code, inputs))
-        outputs, ticket = _differentiable(call, code, inputs)(*traced)
-        scope.record(ticket == 0, check, ticket)
+        failures = _Failures()
+        compute = partial(
+            _call_back, code, layouts or _probe(code, inputs), failures if direct else None
+        )
+        *outputs, ticket = with_pullback(compute, pullback, inputs)
+        scope.record(ticket == 0, Check(failures.claim, "{value}", shows_value=True), ticket)
         return pack(outputs)
 
     return Lowering(run, peek=EVERY_INPUT, eager=code.layouts is None, fallback=True)

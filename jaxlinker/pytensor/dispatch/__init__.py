@@ -1,0 +1,16 @@
+"""Lowerings of PyTensor's Ops. Those of PyMC's Ops are listed in `lookup.PYMC_MODULES`."""
+
+from jaxlinker.pytensor.dispatch import (  # noqa: F401  (importing registers them)
+    basic,
+    blockwise,
+    control,
+    elemwise,
+    extra_ops,
+    fft,
+    linalg,
+    math,
+    scalar,
+    shape,
+    signal,
+    subtensor,
+)

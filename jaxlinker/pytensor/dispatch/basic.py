@@ -1,0 +1,113 @@
+"""Lowerings of the Ops in ``pytensor.tensor.basic``."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pytensor.tensor import basic as ptb
+
+from jaxlinker.dispatch import keys
+from jaxlinker.dispatch.creation import lower_arange, lower_eye
+from jaxlinker.dispatch.indexing import nonzero
+from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, from_position, jax_funcify, pack
+from jaxlinker.dispatch.scope import require
+from jaxlinker.dispatch.shape import concatenate
+from jaxlinker.dispatch.values import as_new_shape, canonical, cast
+
+jax_funcify.register(ptb.Eye, lower_eye)
+jax_funcify.register(ptb.ARange, lower_arange)
+
+
+@jax_funcify.register(ptb.TensorFromScalar)
+@jax_funcify.register(ptb.ScalarFromTensor)
+def lower_identity(op: Any) -> Lowering:
+    return Lowering(lambda x: x, peek=[0], masked=lambda x: x)
+
+
+@jax_funcify.register(ptb.Alloc)
+def lower_alloc(op: Any, node: Any) -> Lowering:
+    def alloc(value: jax.Array, *lengths: Any) -> jax.Array:
+        shape = as_new_shape(lengths)
+        axes = zip(node.inputs[0].type.shape[::-1], value.shape[::-1], shape[::-1])
+        if any(declared is None and n == 1 and m != 1 for declared, n, m in axes):
+            raise ValueError(
+                f"Runtime broadcasting not allowed: shape {value.shape} would stretch to {shape}. "
+                "If that is meant, use `specify_broadcastable`."
+            )
+        return jnp.broadcast_to(value, shape)
+
+    return Lowering(alloc, static=from_position(1), grows=True)
+
+
+@jax_funcify.register(ptb.AllocEmpty)
+def lower_alloc_empty(op: Any) -> Lowering:
+    def alloc_empty(*lengths: Any) -> jax.Array:
+        return jnp.zeros(as_new_shape(lengths), canonical(op.dtype))
+
+    return Lowering(alloc_empty, static=EVERY_INPUT, grows=True)
+
+
+@jax_funcify.register(ptb.MakeVector)
+def lower_make_vector(op: Any) -> Lowering:
+    def make_vector(*items: jax.Array) -> jax.Array:
+        return jnp.array([cast(item, op.dtype) for item in items], canonical(op.dtype))
+
+    return Lowering(make_vector)
+
+
+@jax_funcify.register(ptb.Join)
+def lower_join(op: Any, node: Any) -> Lowering:
+    dtype = node.outputs[0].type.dtype
+    return Lowering(lambda *arrays: concatenate([cast(x, dtype) for x in arrays], op.axis))
+
+
+@jax_funcify.register(ptb.Split)
+def lower_split(op: Any) -> Lowering:
+    def split(x: jax.Array, sizes: np.ndarray) -> Any:
+        if len(sizes) != op.len_splits:
+            raise ValueError("Length of splits is not equal to n_splits")
+        if sizes.sum() != x.shape[op.axis]:
+            raise ValueError(f"Split sizes sum to {sizes.sum()}; expected {x.shape[op.axis]}")
+        if (sizes < 0).any():
+            raise ValueError("Split sizes cannot be negative")
+        return pack(jax.lax.split(x, sizes.tolist(), op.axis % x.ndim))
+
+    return Lowering(split, static=[1])
+
+
+@jax_funcify.register(ptb.Nonzero)
+def lower_nonzero(op: Any) -> Lowering:
+    return Lowering(lambda x: pack(nonzero(x)), peek=[0])
+
+
+@jax_funcify.register(ptb.ExtractDiag)
+def lower_extract_diag(op: Any) -> Lowering:
+    return Lowering(lambda x: jnp.diagonal(x, op.offset, op.axis1, op.axis2))
+
+
+@jax_funcify.register(ptb.PermuteRowElements)
+def lower_permute_row_elements(op: Any) -> Lowering:
+    def permute(x: jax.Array, order: jax.Array) -> jax.Array:
+        x, order = jnp.broadcast_arrays(x, order)
+        key = [*np.indices(x.shape, sparse=True)[:-1], order]
+        return keys.put(jnp.zeros_like(x), key, x) if op.inverse else keys.take(x, key)
+
+    return Lowering(permute)
+
+
+def bounded(index: Any, size: Any, mode: str, message: str) -> Any:
+    """Bring indices into ``range(size)`` by NumPy's mode "raise", "wrap" or "clip"."""
+    index = cast(index, "int64")
+    if mode == "raise":
+        require((index >= 0) & (index < size), ValueError, message, index)
+    return index % size if mode == "wrap" else jnp.clip(index, 0, size - 1)
+
+
+@jax_funcify.register(ptb.Choose)
+def lower_choose(op: Any, node: Any) -> Lowering:
+    def choose(index: Any, choices: Any) -> jax.Array:
+        index = bounded(index, len(choices), op.mode, "invalid entry {value} in choice array")
+        return jnp.choose(index, choices, mode="clip")
+
+    return Lowering(choose, peek=[0])

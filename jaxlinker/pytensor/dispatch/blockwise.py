@@ -1,0 +1,76 @@
+"""The lowering of Blockwise: its core Op under ``vmap``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.math import Dot
+
+from jaxlinker.dispatch import checked, loops
+from jaxlinker.dispatch.control import around
+from jaxlinker.dispatch.registry import Lowering, jax_funcify, pack
+from jaxlinker.dispatch.scope import NeedsValue, is_eager
+from jaxlinker.dispatch.values import is_known, to_device, to_host
+from jaxlinker.pytensor import lookup
+from jaxlinker.pytensor.dispatch.elemwise import common_shape
+from jaxlinker.pytensor.dispatch.math import lower_dot
+
+
+@jax_funcify.register(Blockwise)
+def lower_blockwise(op: Any, node: Any, link: Any) -> Lowering:
+    rank = op.batch_ndim(node)
+
+    def batch_shape(inputs: Sequence[Any]) -> tuple[int, ...]:
+        return common_shape([x.shape[:rank] for x in inputs], node.inputs)
+
+    if isinstance(op.core_op, Dot) and lookup.find(type(op.core_op)) is lower_dot:
+        dot = lower_dot(op, node)
+
+        def matmul(*inputs: Any) -> Any:
+            batch_shape(inputs)
+            return dot(*inputs)
+
+        return Lowering(matmul)
+
+    core_inputs = [pt.tensor(dtype=v.type.dtype, shape=v.type.shape[rank:]) for v in node.inputs]
+    core = link(core_inputs, op.core_op.make_node(*core_inputs).outputs)
+
+    def blockwise(*inputs: Any) -> Any:
+        shape = batch_shape(inputs)
+        if not (is_eager() and all(shape)):
+            try:
+                return pack(_mapped(core, inputs, shape))
+            except NeedsValue:
+                # The core's shapes may follow from batched values, if those are known.
+                if not all(shape) or not all(is_known(inputs[i]) for i in core.wanted):
+                    raise
+        return pack(_looped(core, to_host(inputs) if is_eager() else inputs, shape))
+
+    return around(blockwise, core)
+
+
+def _mapped(core: Any, inputs: Sequence[Any], shape: Sequence[int]) -> list[Any]:
+    """Map over one batch axis at a time. An input that is alike along it is not mapped."""
+    if not shape:
+        return core.trace(inputs)
+    mapped = [i for i, x in enumerate(inputs) if x.shape[0] != 1]
+
+    def inner(*rows: Any) -> list[Any]:
+        given = dict(zip(mapped, rows))
+        rest = [given[i] if i in given else x.reshape(x.shape[1:]) for i, x in enumerate(inputs)]
+        return _mapped(core, rest, shape[1:])
+
+    if not mapped:
+        return [y[None] for y in inner()]
+    return checked.vmap(inner)(*(to_device(inputs[i]) for i in mapped))
+
+
+def _looped(core: Any, inputs: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
+    rows = [
+        core(*(x[(*(i % n for i, n in zip(index, x.shape)), ...)] for x in inputs))
+        for index in np.ndindex(shape)
+    ]
+    return [jnp.reshape(y, (*shape, *y.shape[1:])) for y in loops.stack_steps(rows)]

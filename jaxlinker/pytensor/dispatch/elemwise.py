@@ -1,0 +1,114 @@
+"""Lowerings of Elemwise, DimShuffle and the reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from pytensor.scalar import basic as ps
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import MulWithoutZeros
+
+from jaxlinker.dispatch import masked
+from jaxlinker.dispatch.masked import Masked, NoFixedShape
+from jaxlinker.dispatch.registry import Lowering, call_factory, jax_funcify
+from jaxlinker.dispatch.values import cast
+from jaxlinker.pytensor import lookup
+
+
+def common_shape(shapes: Sequence[Sequence[int]], variables: Sequence[Any]) -> tuple[int, ...]:
+    """Broadcast leading shapes of one rank. Only a length that is declared to be 1 may stretch."""
+    result = jnp.broadcast_shapes(*map(tuple, shapes))
+    for shape, variable in zip(shapes, variables):
+        if any(
+            n != m and declared != 1 for n, m, declared in zip(shape, result, variable.type.shape)
+        ):
+            raise ValueError(
+                f"Runtime broadcasting not allowed: shape {tuple(shape)} would stretch to {result} "
+                "along an axis that is not declared to have length 1. If that is meant, use "
+                "`specify_broadcastable`."
+            )
+    return result
+
+
+@jax_funcify.register(Elemwise)
+def lower_elemwise(op: Any, node: Any, **keywords: Any) -> Any:
+    factory = lookup.find(type(op.scalar_op))
+    scalar = factory and call_factory(factory, op.scalar_op, node=node, **keywords)
+    if scalar is None or scalar is NotImplemented:
+        return NotImplemented
+
+    def elemwise(*inputs: Any) -> Any:
+        shape = common_shape([x.shape for x in inputs], node.inputs)
+        result = scalar(*inputs)
+        return jax.tree.map(
+            lambda y: y if jnp.shape(y) == shape else jnp.broadcast_to(y, shape), result
+        )
+
+    peek = getattr(scalar, "peek", ())
+    return Lowering(elemwise, peek=peek, masked=masked.elementwise(elemwise))
+
+
+@jax_funcify.register(DimShuffle)
+def lower_dimshuffle(op: Any) -> Lowering:
+    def dimshuffle(x: jax.Array) -> jax.Array:
+        if any(x.shape[axis] != 1 for axis in op.drop):
+            raise ValueError(f"cannot drop the axes {op.drop} of an array of shape {x.shape}")
+        shape = [1 if axis == "x" else x.shape[axis] for axis in op.new_order]
+        moved = x if list(op.shuffle) == sorted(op.shuffle) else x.transpose(*op.shuffle, *op.drop)
+        return moved.reshape(shape)
+
+    def masked_dimshuffle(x: Masked) -> Masked:
+        if x.axis in op.drop:
+            raise NoFixedShape
+        return Masked(dimshuffle(x.data), x.mask, op.new_order.index(x.axis))
+
+    return Lowering(dimshuffle, masked=masked_dimshuffle)
+
+
+def _product_without_zeros(x: jax.Array, axis: Any) -> jax.Array:
+    return jnp.where((x != 0).any(axis), jnp.where(x == 0, 1, x).prod(axis), 0)
+
+
+def _bitwise(function: Any) -> Any:
+    def reduce(x: jax.Array, axis: Any) -> jax.Array:
+        identity = ~jnp.zeros((), x.dtype) if function is jax.lax.bitwise_and else 0
+        return jax.lax.reduce(x, jnp.asarray(identity, x.dtype), function, axis)
+
+    return reduce
+
+
+# By scalar Op: the name that masked forms know it by, and the function.
+_REDUCTIONS: dict[type, tuple[str, Any]] = {
+    ps.Add: ("sum", lambda x, axis: x.any(axis) if x.dtype == bool else x.sum(axis, x.dtype)),
+    ps.Mul: ("prod", lambda x, axis: x.all(axis) if x.dtype == bool else x.prod(axis, x.dtype)),
+    ps.Maximum: ("max", jnp.max),
+    ps.Minimum: ("min", jnp.min),
+    ps.AND: ("all", _bitwise(jax.lax.bitwise_and)),
+    ps.OR: ("any", _bitwise(jax.lax.bitwise_or)),
+    ps.XOR: ("xor", _bitwise(jax.lax.bitwise_xor)),
+    MulWithoutZeros: ("product without zeros", _product_without_zeros),
+}
+
+
+@jax_funcify.register(CAReduce)
+def lower_reduce(op: Any, node: Any) -> Any:
+    if type(op.scalar_op) not in _REDUCTIONS:
+        return NotImplemented
+    name, function = _REDUCTIONS[type(op.scalar_op)]
+    dtype = op.acc_dtype or node.outputs[0].type.dtype
+    axes = tuple(range(node.inputs[0].type.ndim)) if op.axis is None else tuple(op.axis)
+    if has_initial := getattr(op, "initial", False):
+        function = partial(function, initial=op.initial_value(dtype))
+    if name in ("all", "any") and dtype == "bool":
+        function = getattr(jnp, name)
+    elif name in ("all", "any") or has_initial:
+        name = f"{name}, which has no masked form"
+
+    def reduce(x: jax.Array) -> jax.Array:
+        return function(cast(x, dtype), axes)
+
+    return Lowering(reduce, masked=masked.reduction(name, axes, reduce))

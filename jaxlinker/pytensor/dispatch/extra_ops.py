@@ -1,0 +1,117 @@
+"""Lowerings of the Ops in ``pytensor.tensor.extra_ops``."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pytensor.tensor import extra_ops
+
+from jaxlinker.dispatch.indexing import unique
+from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify, pack
+from jaxlinker.dispatch.scope import read_size, require
+from jaxlinker.dispatch.values import cast
+from jaxlinker.pytensor.dispatch.basic import bounded, lower_identity
+
+jax_funcify.register(extra_ops.CpuContiguous, lower_identity)
+
+
+@jax_funcify.register(extra_ops.SearchsortedOp)
+def lower_searchsorted(op: Any, node: Any) -> Lowering:
+    dtype = np.result_type(*(v.type.dtype for v in node.inputs[:2]))
+
+    def searchsorted(x: jax.Array, values: jax.Array, sorter: Any = None) -> jax.Array:
+        if sorter is not None:
+            if sorter.shape != x.shape:
+                raise ValueError("sorter.size must equal a.size")
+            x = x[bounded(sorter, len(x), "raise", "Sorter index {value} out of range.")]
+        return jnp.searchsorted(cast(x, dtype), cast(values, dtype), op.side)
+
+    return Lowering(searchsorted)
+
+
+@jax_funcify.register(extra_ops.CumOp)
+def lower_cumulative(op: Any, node: Any) -> Lowering:
+    function = jnp.cumsum if op.mode == "add" else jnp.cumprod
+    return Lowering(lambda x: function(cast(x, node.outputs[0].type.dtype), op.axis))
+
+
+@jax_funcify.register(extra_ops.Repeat)
+def lower_repeat(op: Any) -> Lowering:
+    def repeat(x: jax.Array, counts: Any) -> jax.Array:
+        length = x.shape[op.axis]
+        if counts.size not in (1, length):
+            raise ValueError(f"cannot repeat {length} elements by {counts.size} counts")
+        require(counts >= 0, ValueError, "repeats may not contain negative values.")
+        total = read_size(lambda n: jnp.broadcast_to(n, length).clip(0).sum(), counts)
+        spread = jnp.broadcast_to(cast(counts, "int64"), length)
+        return jnp.repeat(x, spread, op.axis, total_repeat_length=total)
+
+    return Lowering(repeat, peek=[1])
+
+
+@jax_funcify.register(extra_ops.Bartlett)
+def lower_bartlett(op: Any) -> Lowering:
+    return Lowering(lambda n: jnp.bartlett(max(int(n), 0)), static=[0], grows=True)
+
+
+@jax_funcify.register(extra_ops.FillDiagonal)
+@jax_funcify.register(extra_ops.FillDiagonalOffset)
+def lower_fill_diagonal(op: Any) -> Lowering:
+    def fill_diagonal(x: jax.Array, value: jax.Array, offset: Any = 0) -> jax.Array:
+        if x.ndim > 2 and len(set(x.shape)) > 1:
+            raise ValueError("All dimensions of input must be of equal length")
+        first, *others = jnp.indices(x.shape, int, sparse=True)
+        on_diagonal = jnp.ones(x.shape, bool)
+        for position in others:
+            on_diagonal &= position - first == offset
+        return jnp.where(on_diagonal, cast(value, x.dtype), x)
+
+    return Lowering(fill_diagonal)
+
+
+@jax_funcify.register(extra_ops.Unique)
+def lower_unique(op: Any) -> Lowering:
+    wanted = True, op.return_index, op.return_inverse, op.return_counts
+
+    def selected(x: Any) -> Any:
+        values, first, inverse, counts = unique(x, op.axis)
+        return pack(
+            [y for y, flag in zip((values, first, inverse.ravel(), counts), wanted) if flag]
+        )
+
+    return Lowering(selected, peek=[0])
+
+
+def _fastest_first(items: Any, order: str) -> list[Any]:
+    return list(items)[:: -1 if order == "C" else 1]
+
+
+@jax_funcify.register(extra_ops.UnravelIndex)
+def lower_unravel_index(op: Any) -> Lowering:
+    def unravel_index(index: Any, dims: Any) -> Any:
+        dims = cast(dims, "int64")
+        rest = bounded(index, dims.prod(), "raise", "index {value} is out of bounds for the array")
+        result = []
+        for n in _fastest_first(dims, op.order):
+            rest, position = jnp.divmod(rest, n)
+            result.append(position)
+        return pack(_fastest_first(result, op.order))
+
+    return Lowering(unravel_index, peek=[0, 1])
+
+
+@jax_funcify.register(extra_ops.RavelMultiIndex)
+def lower_ravel_multi_index(op: Any) -> Lowering:
+    def ravel_multi_index(*inputs: Any) -> Any:
+        *indices, dims = inputs
+        if len(dims) != len(indices):
+            raise ValueError(f"parameter multi_index must be a sequence of length {len(dims)}")
+        modes = [op.mode] * len(dims) if isinstance(op.mode, str) else op.mode
+        result, stride = 0, 1
+        for index, n, mode in _fastest_first(zip(indices, cast(dims, "int64"), modes), op.order):
+            position = bounded(index, n, mode, "invalid entry {value} in coordinates array")
+            result, stride = result + stride * position, stride * n
+        return result
+
+    return Lowering(ravel_multi_index, peek=EVERY_INPUT)

@@ -1,0 +1,149 @@
+"""Lowerings of scalar Ops. Each is a function of arrays that broadcasts, so Elemwise reuses it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pytensor.scalar import basic as ps
+from pytensor.scalar.loop import ScalarLoop
+from pytensor.tensor.math import MulWithoutZeros
+
+from jaxlinker.dispatch import checked
+from jaxlinker.dispatch.elementwise import power
+from jaxlinker.dispatch.registry import Lowering, jax_funcify, pack
+from jaxlinker.dispatch.scope import current_scope, require
+from jaxlinker.dispatch.values import cast, is_known
+from jaxlinker.numerics import elementwise
+
+
+def working_dtype(node: Any) -> np.dtype:
+    """Return the dtype that a node computes in: its output's, unless that is of a lower kind."""
+    result = np.dtype(node.outputs[0].type.dtype)
+    common = np.result_type(*(v.type.dtype for v in node.inputs))
+    return common if result.kind == "b" or (common.kind == "c" != result.kind) else result
+
+
+def register_functions(table: Mapping[type, Callable[..., Any]], **declared: Any) -> None:
+    """Lower each class of scalar Op to a function, whose inputs get the node's working dtype."""
+    for cls, function in table.items():
+
+        def lower(op: Any, node: Any, function: Callable[..., Any] = function) -> Lowering:
+            dtype = working_dtype(node)
+            return Lowering(lambda *xs: function(*(cast(x, dtype) for x in xs)), **declared)
+
+        jax_funcify.register(cls, lower)
+
+
+def _chain(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *inputs: functools.reduce(function, inputs)
+
+
+def _round_half_away(x: jax.Array) -> jax.Array:
+    return jnp.where(x < 0, jnp.ceil(x - 0.5), jnp.floor(x + 0.5))
+
+
+_SAME_NAME = """Abs Ceil Floor Trunc Reciprocal Log Log2 Log10 Log1p Exp Exp2 Expm1 Sqrt Cos ArcCos
+Sin ArcSin Tan ArcTan ArcTan2 Cosh ArcCosh Sinh ArcSinh Tanh ArcTanh Real Imag Conj IsNan IsInf
+Invert""".split()
+
+register_functions({getattr(ps, name): getattr(jnp, name.lower()) for name in _SAME_NAME})
+register_functions({ps.Pow: power}, peek=[1])
+register_functions(
+    {
+        ps.LT: operator.lt,
+        ps.GT: operator.gt,
+        ps.LE: operator.le,
+        ps.GE: operator.ge,
+        ps.EQ: operator.eq,
+        ps.NEQ: operator.ne,
+        ps.OR: _chain(operator.or_),
+        ps.XOR: _chain(operator.xor),
+        ps.AND: _chain(operator.and_),
+        ps.Add: _chain(operator.add),
+        ps.Mul: _chain(operator.mul),
+        ps.Maximum: _chain(jnp.maximum),
+        ps.Minimum: _chain(jnp.minimum),
+        ps.Sub: operator.sub,
+        ps.TrueDiv: operator.truediv,
+        ps.IntDiv: elementwise.floor_divide,
+        ps.Mod: jnp.remainder,
+        ps.Neg: operator.neg,
+        ps.Sqr: lambda x: x * x,
+        ps.Sign: lambda x: x if x.dtype == bool else jnp.sign(x),
+        ps.RoundHalfToEven: jnp.round,
+        ps.RoundHalfAwayFromZero: _round_half_away,
+        ps.Identity: lambda x: x,
+        ps.Clip: lambda x, low, high: jnp.where(x < low, low, jnp.where(x > high, high, x)),
+        ps.Complex: lambda real, imag: jax.lax.complex(*jnp.broadcast_arrays(real.real, imag.real)),
+        MulWithoutZeros: lambda x, y: jnp.where(x == 0, y, jnp.where(y == 0, x, x * y)),
+    }
+)
+
+
+@jax_funcify.register(ps.Cast)
+def lower_cast(op: Any) -> Lowering:
+    return Lowering(lambda x: cast(x, op.o_type.dtype))
+
+
+@jax_funcify.register(ps.Second)
+def lower_second(op: Any) -> Lowering:
+    return Lowering(lambda x, y: jnp.broadcast_to(y, jnp.broadcast_shapes(x.shape, y.shape)))
+
+
+@jax_funcify.register(ps.Switch)
+def lower_switch(op: Any, node: Any) -> Lowering:
+    dtype = node.outputs[0].type.dtype
+    return Lowering(lambda c, x, y: jnp.where(cast(c, bool), cast(x, dtype), cast(y, dtype)))
+
+
+@jax_funcify.register(ps.Composite)
+def lower_composite(op: Any, link: Any) -> Lowering:
+    inner = link(op.fgraph.inputs, op.fgraph.outputs)
+    return Lowering(lambda *inputs: pack(inner.trace(inputs)))
+
+
+@jax_funcify.register(ScalarLoop)
+def lower_scalar_loop(op: Any, link: Any) -> Lowering:
+    inner = link(op.fgraph.inputs, op.fgraph.outputs)
+    n_carries = len(op.fgraph.outputs) - op.is_while
+
+    def loop(repeat: Callable[..., Any], n_steps: Any, *inputs: jax.Array) -> list[jax.Array]:
+        """Step all elements together; those that are done keep their values."""
+        shape = jnp.broadcast_shapes(n_steps.shape, *(x.shape for x in inputs))
+
+        def active(state: Any) -> jax.Array:
+            return (state[0] < n_steps) & ~state[2]
+
+        def step(state: Any) -> Any:
+            i, carry, done = state
+            results, moves = inner.trace([*carry, *inputs[n_carries:]]), active(state)
+            carry = [jnp.where(moves, new, old) for new, old in zip(results, carry)]
+            return i + 1, carry, done | (moves & cast(results[-1], bool)) if op.is_while else done
+
+        carry = [
+            jnp.broadcast_to(cast(x, v.type.dtype), shape)
+            for x, v in zip(inputs[:n_carries], op.fgraph.outputs)
+        ]
+        start = jnp.zeros((), int), carry, jnp.zeros(shape, bool)
+        _, carry, done = repeat(lambda state: active(state).any(), step, start)
+        return [*carry, done] if op.is_while else carry
+
+    def scalar_loop(n_steps: Any, *inputs: jax.Array) -> Any:
+        if not op.is_while:
+            require(n_steps >= 0, ValueError, "ScalarLoop does not have a termination condition.")
+        run = functools.partial(loop, checked.while_loop, n_steps)
+        if is_known(n_steps) and current_scope().table is None:
+            # In the caller's trace a gradient may follow, and that needs a loop of fixed length.
+            limit = int(np.max(n_steps, initial=0))
+            bounded = functools.partial(checked.bounded_while_loop, max_steps=limit)
+            run = jax.custom_jvp(run)
+            run.defjvp(lambda xs, dxs: jax.jvp(functools.partial(loop, bounded, n_steps), xs, dxs))
+        return pack(run(*inputs))
+
+    return Lowering(scalar_loop, peek=[0])

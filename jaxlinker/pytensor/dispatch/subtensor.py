@@ -1,0 +1,93 @@
+"""Lowerings of reading and writing by index."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pytensor.tensor.subtensor import (
+    AdvancedIncSubtensor,
+    AdvancedSubtensor,
+    IncSubtensor,
+    Subtensor,
+)
+from pytensor.tensor.type_other import MakeSlice
+
+from jaxlinker.dispatch import keys
+from jaxlinker.dispatch.indexing import masked_put
+from jaxlinker.dispatch.masked import Masked
+from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, from_position, jax_funcify
+from jaxlinker.dispatch.values import cast
+
+
+def _bounds(entry: slice) -> tuple[Any, ...]:
+    return entry.start, entry.stop, entry.step
+
+
+def _static(op: Any, offset: int) -> list[int]:
+    """Return the positions of the inputs that are bounds of slices."""
+    slices = [entry for entry in op.idx_list if isinstance(entry, slice)]
+    return [offset + i for entry in slices for i in _bounds(entry) if i is not None]
+
+
+def _key(op: Any, indices: Sequence[Any]) -> list[Any]:
+    return [
+        keys.make_slice(*(None if i is None else indices[i] for i in _bounds(entry)))
+        if isinstance(entry, slice)
+        else indices[entry]
+        for entry in op.idx_list
+    ]
+
+
+@jax_funcify.register(Subtensor)
+@jax_funcify.register(AdvancedSubtensor)
+def lower_subtensor(op: Any) -> Lowering:
+    def subtensor(x: Any, *indices: Any) -> Any:
+        return keys.take(x, _key(op, indices))
+
+    return Lowering(subtensor, static=_static(op, 1), peek=EVERY_INPUT)
+
+
+def _refuse_runtime_broadcast(node: Any, x: Any, y: Any, index: Any) -> None:
+    """For one vector of indices, PyTensor lets values stretch only along declared axes."""
+    if node.op.idx_list == (0,) and index.ndim == 1 and index.dtype != bool:
+        axes = zip(node.inputs[1].type.shape[::-1], y.shape[::-1], (len(index), *x.shape[1:])[::-1])
+        if any(declared != 1 and n == 1 and m != 1 for declared, n, m in axes):
+            raise ValueError(
+                f"Runtime broadcasting not allowed: values of shape {y.shape} would stretch along "
+                "an axis that is not declared to have length 1. If that is meant, use "
+                "`specify_broadcastable`."
+            )
+
+
+@jax_funcify.register(IncSubtensor)
+@jax_funcify.register(AdvancedIncSubtensor)
+def lower_inc_subtensor(op: Any, node: Any) -> Lowering:
+    dtype, values_dtype = (v.type.dtype for v in node.inputs[:2])
+    adds = not op.set_instead_of_inc
+    # NumPy adds in the common dtype, and rounds the sum.
+    working = np.result_type(dtype, values_dtype) if adds else dtype
+
+    def inc_subtensor(x: jax.Array, y: Any, *indices: Any) -> jax.Array:
+        if isinstance(op, AdvancedIncSubtensor) and not isinstance(y, Masked):
+            _refuse_runtime_broadcast(node, x, y, indices[0])
+        key, x = _key(op, indices), cast(x, working)
+        y = replace(y, data=cast(y.data, working)) if isinstance(y, Masked) else cast(y, working)
+        if adds and getattr(op, "ignore_duplicates", False):
+            # Where a position is named twice, only its last value is added.
+            return x + keys.put(jnp.zeros_like(x), key, y)
+        return keys.put(x, key, y, adds)
+
+    return Lowering(
+        inc_subtensor,
+        static=_static(op, 2),
+        peek=from_position(2),
+        masked=masked_put(inc_subtensor),
+    )
+
+
+@jax_funcify.register(MakeSlice)
+def lower_make_slice(op: Any) -> Lowering:
+    return Lowering(keys.make_slice, static=EVERY_INPUT, eager=True)

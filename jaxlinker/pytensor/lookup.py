@@ -1,0 +1,71 @@
+"""Finding the lowering of a PyTensor Op, on our registry or on PyTensor's own."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from jaxlinker.dispatch.registry import call_factory, is_builtin, jax_funcify
+
+# Modules that lower PyMC's Ops. They import PyMC, so they wait until the user has.
+PYMC_MODULES = [
+    "jaxlinker.pytensor.dispatch.pymc_ops",
+]
+# PyMC's pass-throughs for Assert and CheckParameterValue would drop checks.
+_STOCK = ("pytensor.", "pymc.sampling.jax")
+_BEHAVIOUR = ("perform", "impl", "make_thunk")
+
+
+@functools.cache
+def _register_pymc() -> None:
+    users = {cls: f for cls, f in jax_funcify.registry.items() if not is_builtin(f)}
+    for name in PYMC_MODULES:
+        importlib.import_module(name)
+    for cls, factory in users.items():
+        jax_funcify.register(cls, factory)
+
+
+def _third_party(cls: type) -> Callable[..., Any] | None:
+    """Return what a user or another package put on PyTensor's registry for exactly `cls`."""
+    # Importing that module would turn 64 bits on for the whole process.
+    stock = sys.modules.get("pytensor.link.jax.dispatch.basic")
+    theirs = stock.jax_funcify.registry.get(cls) if stock else None
+    module = getattr(theirs, "__module__", None) or ""
+    if theirs is None or module.startswith(_STOCK):
+        return None
+
+    def factory(op: Any, node: Any, output_storage: Any) -> Any:
+        return call_factory(theirs, op, node=node, output_storage=output_storage, storage_map={})
+
+    factory.__module__ = module
+    return factory
+
+
+def find(op_class: type) -> Callable[..., Any] | None:
+    """Return the function that lowers Ops of a class, from the nearest base that has one.
+
+    A foreign subclass with Python code of its own does not inherit one of our lowerings, which
+    would compute what its base means.
+    """
+    if "pymc" in sys.modules:
+        _register_pymc()
+    redefined = False
+    for cls in op_class.__mro__[:-1]:
+        ours = jax_funcify.registry.get(cls)
+        if ours is not None and not is_builtin(ours):
+            return ours
+        if theirs := _third_party(cls):
+            return theirs
+        if ours is not None:
+            return None if redefined else ours
+        if not cls.__module__.startswith(("pytensor.", "pymc.")):
+            redefined |= any(method in vars(cls) for method in _BEHAVIOUR)
+    return None
+
+
+def supports(op_class: type) -> bool:
+    """Whether Ops of a PyTensor class have a lowering, and so need no Python fallback."""
+    return find(op_class) is not None

@@ -1,0 +1,33 @@
+"""Which of PyTensor's rewrites run before linking, and our own, which carry the tag "jaxlinker".
+
+Those tagged "jax" are chosen one by one: some import the stock lowerings, which changes JAX's
+precision, and some work around limits that the linker does not have.
+"""
+
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+
+from jaxlinker.pytensor.rewrites import (  # noqa: F401  (importing registers them)
+    inline,
+)
+
+REQUIRED = ("minimum_compile", "lazy_ifelse")
+EXCLUDED = (
+    # XLA fuses, allocates and calls BLAS itself.
+    "cxx_only",
+    "BlasOpt",
+    "fusion",
+    "inplace",
+    "local_careduce_fusion",
+    "scan_reduce_trace_prealloc",
+    # These factor with LAPACK's pivots and tridiagonal routines.
+    "reuse_decomposition_multiple_solves",
+    "scan_split_non_sequence_decomposition_and_solve",
+    # For a mode that asks for the tag "jax".
+    "jax_boolean_indexing_set_or_inc",
+    "jax_boolean_indexing_sum",
+    "jax_shape_parameter_as_tuple",
+    "jax_blockwise_unbatched_scalar_inputs",
+    "jax_size_parameter_as_tuple",
+    "jax_random_vars_rewrites",
+)
+QUERY = RewriteDatabaseQuery(include=["fast_run", "jaxlinker", "scan_save_mem_no_prealloc"])

@@ -1,0 +1,76 @@
+"""PyTensor's values in the form that lowerings take, and back. Both dispatch on the Type."""
+
+from functools import singledispatch
+from typing import Any
+
+import jax
+import numpy as np
+from pytensor.scalar import ScalarType
+from pytensor.tensor.random.type import RandomGeneratorType
+from pytensor.tensor.type import DenseTensorType, TensorType
+from pytensor.typed_list import TypedListType
+
+from jaxlinker.pytensor import generators
+
+
+def is_dense(type: Any) -> bool:
+    """Whether values of a Type are plain arrays."""
+    return isinstance(type, DenseTensorType | ScalarType)
+
+
+@singledispatch
+def to_value(type: Any, data: Any) -> Any:
+    """Return `data` as a NumPy array, or a pytree of them."""
+    return data
+
+
+@singledispatch
+def from_value(type: Any, value: Any) -> Any:
+    """Return a concrete value as PyTensor holds it, in memory of its own."""
+    return value
+
+
+@to_value.register(TensorType)
+@to_value.register(ScalarType)
+def _dense_to_value(type: Any, data: Any) -> Any:
+    return data if isinstance(data, jax.Array) else np.asarray(data, type.dtype)
+
+
+@from_value.register(TensorType)
+def _tensor_from_value(type: TensorType, value: Any) -> np.ndarray:
+    return np.array(value, type.dtype)
+
+
+@from_value.register(ScalarType)
+def _scalar_from_value(type: ScalarType, value: Any) -> np.generic:
+    return np.asarray(value, type.dtype)[()]
+
+
+@to_value.register(TypedListType)
+def _list_to_value(type: TypedListType, data: Any) -> list[Any]:
+    return [to_value(type.ttype, item) for item in data]
+
+
+@from_value.register(TypedListType)
+def _list_from_value(type: TypedListType, value: Any) -> list[Any]:
+    return [from_value(type.ttype, item) for item in value]
+
+
+@to_value.register(RandomGeneratorType)
+def _generator_to_value(type: RandomGeneratorType, data: Any) -> Any:
+    return generators.to_key(data) if isinstance(data, np.random.Generator) else data
+
+
+@from_value.register(RandomGeneratorType)
+def _generator_from_value(type: RandomGeneratorType, value: Any) -> np.random.Generator:
+    return generators.from_key(np.asarray(value), _DEFAULT_GENERATOR)
+
+
+_DEFAULT_GENERATOR = np.random.default_rng(0)
+
+
+def successor(type: Any, value: Any, previous: Any) -> Any:
+    """Like `from_value`, for what follows `previous`: a generator keeps its kind."""
+    if isinstance(previous, np.random.Generator):
+        return generators.from_key(np.asarray(value), previous)
+    return from_value(type, value)

@@ -1,0 +1,46 @@
+"""Sylvester and Riccati equations. Lyapunov equations are graphs around the first."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+from pytensor.graph.basic import Apply
+from pytensor.tensor.linalg.solvers.linear_control import TRSYL, SolveDiscreteARE, SolveSylvester
+
+from jaxlinker.dispatch import jax_funcify
+from jaxlinker.numerics.linalg import equations
+from jaxlinker.pytensor.dispatch.linalg.inputs import floats, has_schur
+
+
+def _can_solve(node: Apply) -> bool:
+    rows, columns = node.outputs[0].type.shape
+    return has_schur() or bool(rows and columns and rows * columns <= equations.MAX_DENSE_UNKNOWNS)
+
+
+@jax_funcify.register(SolveSylvester)
+def lower_solve_sylvester(op: SolveSylvester, node: Apply) -> Callable:
+    if not _can_solve(node):
+        return NotImplemented
+    return lambda *matrices: equations.solve_sylvester(*floats(*matrices))
+
+
+@jax_funcify.register(TRSYL)
+def lower_trsyl(op: TRSYL, node: Apply) -> Callable:
+    def trsyl(*matrices: Array) -> Array:
+        a, b, c = floats(*matrices)
+        # A real Schur form has blocks of two rows on its diagonal.
+        lowest = 0 if jnp.iscomplexobj(a) else -1
+        return equations.solve_sylvester(jnp.triu(a, lowest), jnp.triu(b, lowest), c)
+
+    return trsyl if _can_solve(node) else NotImplemented
+
+
+@jax_funcify.register(SolveDiscreteARE)
+def lower_solve_discrete_are(op: SolveDiscreteARE, link: Callable) -> Callable:
+    inner = link(op.inner_inputs, op.inner_outputs)
+
+    def solve(*matrices: Array) -> Array:
+        [x] = inner(*map(lax.stop_gradient, matrices))
+        return equations.riccati_solution(*floats(jnp.asarray(x), *matrices))
+
+    return solve

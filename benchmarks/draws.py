@@ -7,6 +7,7 @@ import argparse
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from jaxlinker.numerics import sampling
 
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
-CASES = [
+CASES: list[Any] = [
     ("gamma", 0.01),
     ("gamma", 0.5),
     ("gamma", 1.0),

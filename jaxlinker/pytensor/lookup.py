@@ -9,14 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxlinker.dispatch.registry import call_factory, is_builtin, jax_funcify
+from jaxlinker.pytensor.dispatch.random.base import lower_with_sample_fn
 
 # Modules that lower PyMC's Ops. They import PyMC, so they wait until the user has.
 PYMC_MODULES = [
     "jaxlinker.pytensor.dispatch.pymc_ops",
+    "jaxlinker.pytensor.dispatch.random.pymc_laws",
 ]
 # PyMC's pass-throughs for Assert and CheckParameterValue would drop checks.
 _STOCK = ("pytensor.", "pymc.sampling.jax")
-_BEHAVIOUR = ("perform", "impl", "make_thunk")
+_BEHAVIOUR = ("perform", "impl", "make_thunk", "rng_fn", "rng_fn_scipy")
 
 
 @functools.cache
@@ -28,19 +30,26 @@ def _register_pymc() -> None:
         jax_funcify.register(cls, factory)
 
 
-def _third_party(cls: type) -> Callable[..., Any] | None:
-    """Return what a user or another package put on PyTensor's registry for exactly `cls`."""
+def _added_to_stock(module: str, registry: str, cls: type) -> Any:
+    """Return what a user or another package put on a registry of PyTensor's for exactly `cls`."""
     # Importing that module would turn 64 bits on for the whole process.
-    stock = sys.modules.get("pytensor.link.jax.dispatch.basic")
-    theirs = stock.jax_funcify.registry.get(cls) if stock else None
-    module = getattr(theirs, "__module__", None) or ""
-    if theirs is None or module.startswith(_STOCK):
+    stock = sys.modules.get(f"pytensor.link.jax.dispatch.{module}")
+    theirs = getattr(stock, registry).registry.get(cls) if stock else None
+    return None if (getattr(theirs, "__module__", None) or "").startswith(_STOCK) else theirs
+
+
+def _third_party(cls: type) -> Callable[..., Any] | None:
+    """Return the lowering that PyTensor's own registries give for exactly `cls`, if any."""
+    if sampler := _added_to_stock("random", "jax_sample_fn", cls):
+        return functools.partial(lower_with_sample_fn, sampler)
+    theirs = _added_to_stock("basic", "jax_funcify", cls)
+    if theirs is None:
         return None
 
     def factory(op: Any, node: Any, output_storage: Any) -> Any:
         return call_factory(theirs, op, node=node, output_storage=output_storage, storage_map={})
 
-    factory.__module__ = module
+    factory.__module__ = getattr(theirs, "__module__", None) or ""
     return factory
 
 

@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
+_STRIDE = np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15)  # 2**64 over the golden ratio, made odd.
 
 
 def widest(kind: type) -> np.dtype:
@@ -53,6 +54,24 @@ def split(key: ArrayLike, count: int = 2) -> Array:
     position = positions((count, 2))
     high, low = threefry(key, np.uint32(0), position // 2)
     return computed_once(jnp.where(position % 2 == 0, high, low))
+
+
+def advance(key: Array) -> Array:
+    """The next key of a sequence that visits all 2**64. It may follow a draw from `key`.
+
+    Threefry is built to give unrelated draws for keys however close, so an addition is enough,
+    and it spares each draw of a graph the compilation of a `split`.
+    """
+    low = key[1] + _STRIDE[1]
+    return computed_once(jnp.stack([key[0] + _STRIDE[0] + (low < key[1]), low]))
+
+
+def seeded(seed: Array) -> Array:
+    """The key that a vector of non-negative integers stands for."""
+    seed = seed.astype(widest(np.uint64))
+    halves = (seed >> 16 >> 16).astype(np.uint32), seed.astype(np.uint32)
+    start = jnp.zeros(2, np.uint32)
+    return lax.scan(lambda key, pair: (jnp.stack(threefry(key, *pair)), None), start, halves)[0]
 
 
 def positions(shape: Shape) -> Array:

@@ -1,8 +1,11 @@
 """Draws of correlated normal vectors and matrices, and of stick-breaking weights."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlinker.numerics.linalg import cholesky, matmul
 from jaxlinker.numerics.sampling.bits import Shape, exponentials, normals
 from jaxlinker.numerics.sampling.interface import sampler
 
@@ -10,11 +13,14 @@ from jaxlinker.numerics.sampling.interface import sampler
 def covariance_factor(covariance: Array, method: str) -> Array:
     """A matrix A with A A' = `covariance`, by "cholesky", "svd" or "eigh" as NumPy does them."""
     if method == "cholesky":
-        return jnp.linalg.cholesky(covariance, symmetrize_input=False)
+        return cholesky(covariance)
     if method == "svd":
         vectors, values, _ = jnp.linalg.svd(covariance)
     else:
         values, vectors = jnp.linalg.eigh(covariance, symmetrize_input=False)
+        # The zero eigenvalues of a singular covariance come out with either sign.
+        rounding = values.shape[-1] * jnp.finfo(values.dtype).eps * values[..., -1:]
+        values = jnp.where(values < -rounding, values, jnp.maximum(values, 0))
     return vectors * jnp.sqrt(values)[..., None, :]
 
 
@@ -22,6 +28,8 @@ def covariance_factor(covariance: Array, method: str) -> Array:
 def multivariate_normal(key: Array, mean: Array, factor: Array, shape: Shape) -> Array:
     """Normal vectors of covariance `factor` times its transpose."""
     noise = normals(key, (*shape, factor.shape[-1]))
+    if math.prod(factor.shape[:-2]) == 1:
+        return mean + matmul(noise, factor.reshape(factor.shape[-2:]).T)
     return mean + jnp.einsum("...ij,...j->...i", factor, noise, precision="highest")
 
 

@@ -62,12 +62,12 @@ def _sort_positions(*keys: Array) -> Array:
     return lax.sort((*keys, index), num_keys=len(keys), is_stable=False)[-1].astype(widest(int))
 
 
-def subset(key: Array, n: int, count: int, shape: Shape = ()) -> Array:
+def subset(key: Array, n: int | np.ndarray, count: int, shape: Shape = ()) -> Array:
     """`count` distinct integers below `n` in random order, along a new last axis.
 
-    With `count` equal to `n` it is a permutation.
+    With `count` equal to `n` it is a permutation. An array `n` broadcasts to `shape`.
     """
-    if count * count > _COMPARISONS_PER_SORTED_ITEM * n:
+    if isinstance(n, int) and count * count > _COMPARISONS_PER_SORTED_ITEM * n:
         # 64 bits for each item, since a tie would leave two items in their first order.
         position, words = positions((*shape, n)), 8 // widest(int).itemsize
         keys = [word_at(key, position, stream) for stream in range(words)]
@@ -75,13 +75,15 @@ def subset(key: Array, n: int, count: int, shape: Shape = ()) -> Array:
 
     # Draw j is a rank among the n - j items left. Going backwards, each is put back in its place.
     order = np.arange(count)
-    ranks = _up_to(key, n - 1 - order, (*shape, count)).astype(widest(int))
+    ranks = _up_to(key, np.expand_dims(n, -1) - 1 - order, (*shape, count)).astype(widest(int))
 
     def put_back(chosen: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
         j, rank = draw
         return chosen + ((order > j) & (chosen >= rank[..., None])), None
 
-    return lax.scan(put_back, ranks, (order, jnp.moveaxis(ranks, -1, 0)), reverse=True)[0]
+    return lax.scan(
+        put_back, ranks, (jnp.asarray(order), jnp.moveaxis(ranks, -1, 0)), reverse=True
+    )[0]
 
 
 @sampler(int, core_ndims=[1])

@@ -1,0 +1,81 @@
+"""Permutations and draws without replacement, of the rows of an array or of a range."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from pytensor.tensor.random.basic import ChoiceWithoutReplacement, PermutationRV
+
+from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.dispatch.scope import require
+from jaxlinker.dispatch.values import as_new_shape, cast
+from jaxlinker.numerics import sampling
+from jaxlinker.numerics.sampling.bits import Shape
+from jaxlinker.pytensor.dispatch.random.base import ANY, AT_LEAST_ZERO, Law, lower_law
+
+
+def _population(items: Any, core_ndim: int) -> Any:
+    """Return the number of items: an int, unless it differs along the batch."""
+    if core_ndim:
+        return items.shape[-core_ndim]
+    if items.dtype.kind not in "iu":
+        raise ValueError(f"a scalar population must be an integer, got {items.dtype}")
+    lengths = np.unique(items)
+    return int(lengths[0]) if len(lengths) == 1 else items.astype("int64")
+
+
+def _take(items: Any, core_ndim: int, index: Array) -> Array:
+    """Return the items at the positions along the last axis of `index`."""
+    if not core_ndim:
+        return index
+    axis = index.ndim - 1
+    items = lax.broadcast_to_rank(jnp.asarray(items), axis + core_ndim)
+    return jnp.take_along_axis(items, index.reshape(index.shape + (1,) * (core_ndim - 1)), axis)
+
+
+@jax_funcify.register(PermutationRV)
+def lower_permutation(op: Any, node: Any) -> Lowering:
+    [core_ndim] = op.ndims_params
+
+    def permute(key: Array, items: Any, shape: Shape, dtype: Any) -> Array:
+        n = _population(items, core_ndim)
+        if np.ndim(n):
+            raise ValueError("a batch of permutations must share one length")
+        return _take(items, core_ndim, sampling.subset(key, max(n, 0), max(n, 0), shape))
+
+    return lower_law(op, node, Law(permute, x=ANY), static=[] if core_ndim else [0])
+
+
+def _check_weights(p: Any, n: Any, count: int) -> None:
+    if np.any(p.shape[-1] != n):
+        raise ValueError(f"p has {p.shape[-1]} entries for a population of {n}")
+    slack = math.sqrt(np.finfo(p.dtype if p.dtype.kind == "f" else float).eps)
+    total = cast(p, "float64").sum(axis=-1)
+    require(abs(total - 1) <= slack, ValueError, "the probabilities of a choice must sum to 1")
+    message = f"fewer than {count} entries of p are above 0"
+    require((p > 0).sum(axis=-1) >= count, ValueError, message)
+
+
+@jax_funcify.register(ChoiceWithoutReplacement)
+def lower_choice(op: Any, node: Any) -> Lowering:
+    core_ndim = op.ndims_params[0]
+
+    def choose(key: Array, items: Any, *rest: Any, shape: Shape, dtype: Any) -> Array:
+        *weights, lengths = rest
+        core_shape = as_new_shape([lengths[(0,) * (lengths.ndim - 1)]])
+        n, count = _population(items, core_ndim), math.prod(core_shape)
+        if np.any(count > n):
+            raise ValueError(f"cannot take {count} of {np.min(n)} items without replacement")
+        if weights:
+            _check_weights(weights[0], n, count)
+            index = sampling.weighted_order(key, *weights, shape=shape)[..., :count]
+        else:
+            index = sampling.subset(key, n, count, shape)
+        chosen = _take(items, core_ndim, index)
+        return chosen.reshape(*shape, *core_shape, *chosen.shape[index.ndim :])
+
+    rules = {"a": ANY, **({"p": [AT_LEAST_ZERO]} if op.has_p_param else {}), "size": ANY}
+    static = [len(rules) - 1] if core_ndim else [0, len(rules) - 1]
+    return lower_law(op, node, Law(choose, **rules), static)

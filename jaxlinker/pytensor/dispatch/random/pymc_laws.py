@@ -1,0 +1,115 @@
+"""PyMC's own random variables. Its other distributions are graphs of these and of PyTensor's."""
+
+import math
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from pymc.distributions import continuous, discrete, multivariate
+
+from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.dispatch.scope import require
+from jaxlinker.dispatch.values import cast
+from jaxlinker.numerics import sampling
+from jaxlinker.numerics.sampling.bits import Shape
+from jaxlinker.pytensor.dispatch.random.base import (
+    ABOVE_ZERO,
+    ANY,
+    AT_LEAST_ZERO,
+    POSITIVE,
+    WHOLE,
+    Law,
+    Rule,
+    lower_law,
+    register,
+)
+from jaxlinker.pytensor.dispatch.random.laws import floats
+
+_FINITE = Rule(lambda x: abs(x) < math.inf, "be finite")
+
+
+def _improper(name: str, key: Array, *params: Any, shape: Shape, dtype: Any) -> NoReturn:
+    raise NotImplementedError(f"Cannot sample from {name} variable")
+
+
+def _clipped_beta(key: Array, a: Any, b: Any, shape: Shape, dtype: Any) -> Array:
+    # PyMC's lower limit is subnormal, which XLA would flush to zero.
+    limits = jnp.finfo(dtype)
+    draws = sampling.beta(key, a, b, shape=shape, dtype=dtype)
+    return jnp.clip(draws, limits.tiny, 1 - limits.epsneg)
+
+
+def _truncated_normal(key: Array, *params: Any, **layout: Any) -> Array:
+    mu, sigma, lower, upper = floats(*params)
+    with np.errstate(all="ignore"):
+        valid = (lower - mu) / sigma < (upper - mu) / sigma
+    require(
+        valid, ValueError, "a truncated_normal draw needs finite mu and sigma, and lower < upper"
+    )
+    return sampling.truncated_normal(key, mu, sigma, lower, upper, **layout)
+
+
+def _shifted_wald(key: Array, mu: Any, lam: Any, alpha: Any, shape: Shape, dtype: Any) -> Array:
+    return sampling.wald(key, mu, lam, shape=shape) + alpha
+
+
+def _discrete_uniform(key: Array, lower: Any, upper: Any, **layout: Any) -> Array:
+    require(lower <= upper, ValueError, "lower of a discrete_uniform draw must not exceed upper")
+    return sampling.integers(key, lower, upper, **layout)
+
+
+def _car(key: Array, mu: Any, weights: Any, alpha: Any, tau: Any, _: Any, **layout: Any) -> Array:
+    weights = cast(jnp.asarray(weights), "float64").reshape(weights.shape[-2:])
+    precision = tau.reshape(()) * (jnp.diag(weights.sum(axis=0)) - alpha.reshape(()) * weights)
+    root = sampling.covariance_factor(precision, "cholesky")
+    message = "the precision of a CAR draw is not positive definite"
+    require(~jnp.isnan(root), np.linalg.LinAlgError, message)
+    # PyMC solves with the whole precision, not with its root, so its covariance is the square of
+    # the one in the density. The draws here follow PyMC's.
+    noise = sampling.normal(key, 0, 1, shape=(math.prod(layout["shape"]), len(root)))
+    deviations = jax.scipy.linalg.cho_solve((root, True), noise.T).T
+    return mu + deviations.reshape(*layout["shape"], len(root))
+
+
+def _stick_breaking(key: Array, alpha: Any, breaks: np.ndarray, **layout: Any) -> Array:
+    alphas = jnp.broadcast_to(alpha[..., None], (*alpha.shape, breaks.item()))
+    return sampling.stick_breaking(key, alphas, **layout)
+
+
+@jax_funcify.register(multivariate.StickBreakingWeightsRV)
+def lower_stick_breaking(op: Any, node: Any) -> Lowering:
+    return lower_law(op, node, Law(_stick_breaking, alpha=POSITIVE, K=AT_LEAST_ZERO), static=[1])
+
+
+LAWS = {
+    continuous.BetaClippedRV: Law(_clipped_beta, alpha=ABOVE_ZERO, beta=ABOVE_ZERO),
+    continuous.FlatRV: Law(partial(_improper, "flat")),
+    continuous.HalfFlatRV: Law(partial(_improper, "half_flat")),
+    continuous.InterpolatedRV: Law(sampling.piecewise_linear, x=ANY, pdf=ANY, cdf=ANY),
+    continuous.MoyalRV: Law(sampling.moyal, mu=ANY, sigma=AT_LEAST_ZERO),
+    continuous.PolyaGammaRV: Law(sampling.polya_gamma, h=POSITIVE, z=ANY),
+    continuous.RiceRV: Law(sampling.rice, b=AT_LEAST_ZERO, sigma=AT_LEAST_ZERO),
+    continuous.SkewNormalRV: Law(sampling.skew_normal, mu=ANY, sigma=AT_LEAST_ZERO, alpha=_FINITE),
+    continuous.SkewStudentTRV: Law(
+        sampling.skew_student_t, a=ABOVE_ZERO, b=ABOVE_ZERO, mu=ANY, sigma=AT_LEAST_ZERO
+    ),
+    continuous.TruncatedNormalRV: Law(
+        _truncated_normal, mu=ANY, sigma=AT_LEAST_ZERO, lower=ANY, upper=ANY
+    ),
+    continuous.WaldRV: Law(_shifted_wald, mu=POSITIVE, lam=POSITIVE, alpha=ANY),
+    discrete.DiscreteUniformRV: Law(_discrete_uniform, lower=WHOLE, upper=WHOLE),
+    multivariate.CARRV: Law(
+        _car,
+        mu=ANY,
+        W=ANY,
+        alpha=Rule(lambda x: abs(x) < 1, "lie strictly between -1 and 1"),
+        tau=ANY,
+        W_is_valid=Rule(lambda x: x, "hold: W must be a symmetric adjacency matrix"),
+    ),
+    multivariate.ICARRV: Law(partial(_improper, "ICAR"), W=ANY, sigma=ANY, zero_sum_stdev=ANY),
+    multivariate.MatrixNormalRV: Law(sampling.matrix_normal, mu=ANY, rowchol=ANY, colchol=ANY),
+}
+register(LAWS)

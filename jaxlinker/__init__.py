@@ -3,12 +3,14 @@
 from jaxlinker import ops
 from jaxlinker.dispatch import Lowering, jax_funcify, read_size, require
 from jaxlinker.errors import (
+    ExportError,
     FallbackWarning,
     MissingInputError,
+    RecompileWarning,
     TracedValueError,
     UnsupportedOpError,
 )
-from jaxlinker.linker import Function, function
+from jaxlinker.linker import Function, debug_nans, function
 from jaxlinker.ops import (
     Op,
     Tensor,
@@ -135,4 +137,5 @@ __all__ = [
     "right_shift", "round", "scalar", "scan", "shared", "sigmoid", "sign", "sin", "sinh", "sort",
     "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "tan", "tanh", "tensor",
     "transpose", "trunc", "unique", "var", "where", "while_loop", "zeros",
+    "ExportError", "RecompileWarning", "debug_nans",
 ]  # fmt: skip

@@ -1,6 +1,13 @@
 """The errors and warnings that are jaxlinker's own."""
 
-__all__ = ["FallbackWarning", "MissingInputError", "TracedValueError", "UnsupportedOpError"]
+__all__ = [
+    "ExportError",
+    "FallbackWarning",
+    "MissingInputError",
+    "RecompileWarning",
+    "TracedValueError",
+    "UnsupportedOpError",
+]
 
 
 class UnsupportedOpError(NotImplementedError):
@@ -17,3 +24,11 @@ class TracedValueError(TypeError):
 
 class FallbackWarning(UserWarning):
     """An Op has no lowering, so its Python code runs on the host."""
+
+
+class RecompileWarning(UserWarning):
+    """A function keeps being compiled again, because a shape or a size keeps changing."""
+
+
+class ExportError(ValueError):
+    """A function cannot be exported, or a file cannot be loaded."""

@@ -25,9 +25,10 @@ from jaxlinker.dispatch.scope import (
     with_context,
 )
 from jaxlinker.dispatch.values import cast, is_known, is_traced, to_device, to_host
-from jaxlinker.linker.dialect import Dialect
-from jaxlinker.linker.program import Step
-from jaxlinker.linker.report import describe
+from jaxlinker.linker import observe
+from jaxlinker.linker.limits import require_sane
+from jaxlinker.linker.program import Program, Step
+from jaxlinker.linker.report import describe, title
 from jaxlinker.linker.revise import Stuck, Unmask
 
 # Beyond this many elements XLA makes an array from its sizes faster than it loads a constant.
@@ -38,8 +39,10 @@ _ARRAYS = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 class Evaluation:
     """One run over some steps. `needed` holds the slots that must be worked out on the host."""
 
-    def __init__(self, dialect: Dialect, values: dict[int, Any], needed: Container[int]) -> None:
-        self.dialect = dialect
+    def __init__(self, program: Program, values: dict[int, Any], needed: Container[int]) -> None:
+        self.program = program
+        self.dialect = program.dialect
+        self.observer = observe.current.get()
         self.values = values
         self.needed = needed
         self.scope = current_scope()
@@ -50,13 +53,17 @@ class Evaluation:
         for step, dead in zip(steps, dying):
             inputs = [self.values[slot] for slot in step.inputs]
             try:
-                with jax.named_scope(self.dialect.name(step.node)):
+                with jax.named_scope(title(self.dialect, step.node)):
                     outputs = self._step(step, inputs)
+                if self.observer is not None:
+                    self.observer.saw(self.program, step, inputs, outputs)
             except (Stuck, Unmask):
                 raise
             except Exception as error:
                 raise self._failure(step, inputs, error) from error.__cause__
-            self.values.update(zip(step.outputs, outputs))
+            for slot, value in zip(step.outputs, outputs):
+                cut = slot in self.program.barriers and isinstance(value, jax.core.Tracer)
+                self.values[slot] = jax.lax.optimization_barrier(value) if cut else value
             for slot in dead:
                 del self.values[slot]
                 self._on_device.pop(slot, None)
@@ -75,7 +82,11 @@ class Evaluation:
             raise Unmask(origins)
         if self.scope.eager or (not origins and _folds(step, inputs, needed)):
             return self._on_host(step, inputs)
-        if any(is_traced(self.values[slot]) for slot in step.static_inputs):
+        if self.observer is not None:
+            resolve = self.observer.resolve
+            inputs = [resolve(x) if i in step.static else x for i, x in enumerate(inputs)]
+        static = [*(inputs[i] for i in step.static), *(self.values[slot] for slot in step.sizes)]
+        if static and is_traced(static):
             raise Stuck(step, inputs, None)
         function = step.lowering.masked if origins else step.lowering.fn
         outputs = self._call(step, function, inputs, self.scope)
@@ -107,7 +118,12 @@ class Evaluation:
             return [_measure(function, arguments, scope)]
         with entering(scope):
             result = function(*arguments)
-        return _typed(step, _as_outputs(step, result))
+        outputs = _typed(step, _as_outputs(step, result))
+        for value in outputs:
+            require_sane(value)
+        if self.observer is not None:
+            self.observer.called(step, function, arguments, outputs)
+        return outputs
 
     def _argument(self, step: Step, position: int, value: Any, scope: Scope) -> Any:
         if position in step.static:

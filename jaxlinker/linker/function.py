@@ -8,10 +8,13 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxlinker.dispatch.values import is_traced
 from jaxlinker.graph import Graph, leaves
-from jaxlinker.linker.routine import Cell, Routine
+from jaxlinker.linker import limits
+from jaxlinker.linker.executable import CACHED_VARIANTS
+from jaxlinker.linker.routine import Cell, Routine, store
 from jaxlinker.ops.arguments import coerce
 from jaxlinker.ops.base import Constant, Shared, Tensor, as_tensor
 from jaxlinker.ops.elementwise import Conform
@@ -47,6 +50,8 @@ class Function:
         vars(self).update(state, _lock=threading.RLock())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if limits.forked:
+            raise limits.fork_error()
         if is_traced((args, kwargs)):
             return self.jax_fn(*args, **kwargs)
         with jax.enable_x64(True):
@@ -68,14 +73,7 @@ class Function:
         if unknown := [name for name in values if name not in self._cells]:
             raise KeyError(f"the state has no {unknown}; it has {list(self._cells)}")
         with self._lock:
-            before = self.state
-            try:
-                for name, value in values.items():
-                    self._cells[name].set_value(value)
-            except BaseException:
-                for name in values:
-                    self._cells[name].set_value(before[name])
-                raise
+            store(self._cells, values, self.state)
 
     def apply(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """The pure function with explicit state. Return the outputs and the new state."""
@@ -100,10 +98,27 @@ class GraphFunction(Function):
         self._routine = routine
         self._structure = structure
         self._inputs = routine.graph.inputs[: len(routine.graph.inputs) - len(routine.cells)]
+        self._clean: set[Any] = set()
         self._labels = [
             f"argument {i}" + (f" ({v.name!r})" if v.name else "")
             for i, v in enumerate(self._inputs)
         ]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_clean": set()})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_clean": None}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Checking arguments costs as much as a small call, so each form is checked only once.
+        if kwargs or _forms(args) not in self._clean:
+            return super().__call__(*args, **kwargs)
+        routine = self._routine
+        if not routine.writes:
+            return self._structure.unflatten(routine.call(args))
+        with self._lock:
+            return self._structure.unflatten(routine.call(args))
 
     def _coerce(self, value: Any, variable: Any, label: str) -> Any:
         return coerce(value, variable.type, label)
@@ -112,6 +127,10 @@ class GraphFunction(Function):
         if kwargs or len(args) != len(self._inputs):
             args = self._by_position(args, dict(kwargs))
         arguments = list(map(self._coerce, args, self._inputs, self._labels))
+        if jax.config.jax_enable_x64 and all(map(_is_clean, args, arguments)):
+            if len(self._clean) > CACHED_VARIANTS:
+                self._clean.clear()
+            self._clean.add(_forms(args))
         return Bound(self._routine, arguments, self._structure.unflatten)
 
     def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -126,6 +145,21 @@ class GraphFunction(Function):
                 f"expected {len(self._inputs)} arguments ({names}), got {count}{problem}"
             )
         return args
+
+
+def _forms(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([(x.shape, x.dtype) if type(x) is np.ndarray else _form(x) for x in args])
+
+
+def _form(x: Any) -> Any:
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+        return x.shape, x.dtype, x.weak_type
+    return None
+
+
+def _is_clean(given: Any, coerced: Any) -> bool:
+    """Whether an argument is an array that can be passed on as it is."""
+    return given is coerced and _forms((given,)) != (None,)
 
 
 def state_names(variables: Sequence[Any]) -> dict[Any, str]:

@@ -12,6 +12,7 @@ from jaxlinker.errors import FallbackWarning, MissingInputError
 from jaxlinker.graph import toposort
 from jaxlinker.linker.dialect import Dialect
 from jaxlinker.linker.executable import Executable
+from jaxlinker.linker.history import History
 from jaxlinker.linker.program import Program, Step
 from jaxlinker.linker.report import describe, located
 
@@ -31,6 +32,7 @@ class Lowerer:
         self.allow_fallback = allow_fallback
         self.wide: str | None = None
         self.fallbacks: list[Any] = []
+        self.history = History()
         self._missing: list[Any] = []
         self._depth = 0
         self._links = 0
@@ -46,7 +48,7 @@ class Lowerer:
             self._depth -= 1
         if self._depth == 0:
             self._report()
-        return Executable(program, self.checks)
+        return Executable(program, self.checks, self.history)
 
     def _report(self) -> None:
         refused = [] if self.allow_fallback else [node.op for node in self.fallbacks]

@@ -10,6 +10,10 @@ from typing import Any
 from jaxlinker.dispatch.registry import Lowering
 from jaxlinker.linker.dialect import Dialect
 
+# XLA's time to fuse a chain grows faster than its length. Ordinary models are left whole.
+_LONG_CHAIN = 256
+_FUSED_DEPTH = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -100,6 +104,21 @@ class Program:
     @cached_property
     def dying(self) -> list[list[int]]:
         return last_uses(self.steps, self.outputs)
+
+    @cached_property
+    def barriers(self) -> frozenset[int]:
+        """The slots at which a long chain is cut, so that XLA does not fuse across them."""
+        total: dict[int, int] = {}
+        since: dict[int, int] = {}
+        cuts = []
+        for step in self.steps:
+            depth = 1 + max((total.get(slot, 0) for slot in step.value_inputs), default=0)
+            run = 1 + max((since.get(slot, 0) for slot in step.value_inputs), default=0)
+            total.update(dict.fromkeys(step.outputs, depth))
+            since.update(dict.fromkeys(step.outputs, run % _FUSED_DEPTH))
+            if run == _FUSED_DEPTH:
+                cuts.extend(step.outputs)
+        return frozenset(cuts if max(total.values(), default=0) > _LONG_CHAIN else ())
 
     def with_steps(self, changes: dict[Step, Step]) -> Program:
         """Return the program with some steps replaced."""

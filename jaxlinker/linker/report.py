@@ -24,6 +24,20 @@ def layout(value: Any) -> str:
     return type(value).__name__
 
 
+def size_in_bytes(count: float) -> str:
+    """Return a number of bytes in a handy unit."""
+    units = ["bytes", "kB", "MB", "GB", "TB", "PB", "EB"]
+    while count >= 1000 and len(units) > 1:
+        count, units = count / 1000, units[1:]
+    return f"{count:.3g} {units[0]}"
+
+
+def title(dialect: Dialect, node: Any) -> str:
+    """Return a node's Op, after the names that the user gave to its outputs."""
+    made = ", ".join(name for name in map(dialect.label, node.outputs) if name)
+    return f"{made} = {dialect.name(node)}" if made else dialect.name(node)
+
+
 def describe(dialect: Dialect, node: Any, values: Sequence[Any] = ()) -> str:
     """Return lines that name a node, its inputs and the user's line that built it."""
     made = [name for name in map(dialect.label, node.outputs) if name]

@@ -11,7 +11,9 @@ from jaxlinker.dispatch.scope import NeedsValue, Scope, entering
 from jaxlinker.dispatch.values import is_traced, to_device, to_host
 from jaxlinker.errors import TracedValueError
 from jaxlinker.graph import Graph
+from jaxlinker.linker import limits
 from jaxlinker.linker.dialect import NATIVE, Dialect
+from jaxlinker.linker.internals import restore_x64, swap_x64
 from jaxlinker.linker.lower import Lowerer
 
 
@@ -21,6 +23,17 @@ class Cell(Protocol):
     def get_value(self) -> Any: ...
 
     def set_value(self, value: Any) -> None: ...
+
+
+def store(cells: Mapping[str, Cell], values: Mapping[str, Any], before: Mapping[str, Any]) -> None:
+    """Set all of `values`, or none if one is refused or the process is interrupted."""
+    try:
+        for name, value in values.items():
+            cells[name].set_value(value)
+    except BaseException:
+        for name in values:
+            cells[name].set_value(before[name])
+        raise
 
 
 class Routine:
@@ -49,22 +62,31 @@ class Routine:
         options = self.lowerer.dialect, self.lowerer.checks, self.lowerer.allow_fallback
         return type(self), (self.graph, self.cells, self.writes, *options)
 
-    def run(self, values: Sequence[Any]) -> list[Any]:
-        """Compute the graph's outputs from concrete values of all its inputs, with checks."""
-        with jax.enable_x64(True):
-            return self.executable.run(values)
+    def run(self, values: Sequence[Any], to_numpy: bool = False) -> list[Any]:
+        """Compute the graph's outputs from concrete values of all its inputs, with checks.
+
+        The outputs are finished JAX arrays, or with `to_numpy` NumPy arrays that the caller owns,
+        which is faster than converting them.
+        """
+        previous = swap_x64(True)
+        try:
+            return self.executable.run(values, to_numpy)
+        finally:
+            restore_x64(previous)
 
     def call(self, arguments: Sequence[Any]) -> list[Any]:
         """Compute the outputs from the stored state, which changes only if all goes well."""
-        outputs = self.run([*arguments, *[cell.get_value() for cell in self.cells.values()]])
-        # JAX may still be reading the caller's NumPy arrays, and may yet fail.
-        jax.block_until_ready(outputs)
-        for name, value in zip(self.writes, outputs[self.n_outputs :]):
-            self.cells[name].set_value(value)
+        if not self.cells:
+            return self.run(arguments)
+        state = {name: cell.get_value() for name, cell in self.cells.items()}
+        outputs = self.run([*arguments, *state.values()])
+        store(self.cells, dict(zip(self.writes, outputs[self.n_outputs :])), state)
         return outputs[: self.n_outputs]
 
     def trace(self, values: Sequence[Any]) -> list[Any]:
         """Run the graph in the caller's trace and precision, without run-time checks."""
+        if limits.forked:
+            raise limits.fork_error()
         if self.lowerer.wide and not jax.config.jax_enable_x64:
             raise TypeError(
                 f"{self.lowerer.wide}, which JAX would narrow to 32 bits. Call this inside "

@@ -36,6 +36,11 @@ def _entry(value: Any) -> Hashable:
     return structure, signature(leaves)
 
 
+def is_numpy(entry: Any) -> bool:
+    """Whether an entry of a signature describes a NumPy array."""
+    return len(entry) == 2 and isinstance(entry[0], tuple)
+
+
 def abstract(entry: Any) -> Any:
     """Return stand-ins for the value that one entry of a signature describes."""
     if not isinstance(entry[0], tuple):

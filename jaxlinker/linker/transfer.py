@@ -1,0 +1,76 @@
+"""Cheap ways in and out of a compiled function, for small arrays.
+
+JAX spends some four microseconds on each NumPy argument and as much on each result, which is more
+than a small model computes for.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_SMALL_BYTES = 1 << 15
+_ALIGNMENT = 64
+
+# An argument's position, and NumPy's and JAX's views of one piece of memory.
+Box = tuple[int, np.ndarray, jax.Array]
+
+
+def is_cheap_to_copy(x: Any) -> bool:
+    """Whether copying an array costs less than handing it over."""
+    return 0 < math.prod(x.shape) * x.dtype.itemsize <= _SMALL_BYTES
+
+
+def make_boxes(layouts: Mapping[int, Any], sharding: Any) -> list[Box]:
+    """Return CPU arrays to copy arguments into. One call at a time may use them, until it ends."""
+    boxes = []
+    for position, layout in layouts.items():
+        memory = np.zeros(layout.size * layout.dtype.itemsize + _ALIGNMENT, np.uint8)
+        host = np.ndarray(layout.shape, layout.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+        with jax.core.eval_context():
+            device = jax.device_put(host, sharding, may_alias=True)
+        if len(device.devices()) == 1 and device.unsafe_buffer_pointer() == host.ctypes.data:
+            boxes.append((position, host, device))
+    return boxes
+
+
+class Packing:
+    """Joins small results of one width into one buffer, and parts them again in NumPy."""
+
+    def pack(self, results: Sequence[jax.Array]) -> list[jax.Array]:
+        """Return the buffers for `results`, while they are traced."""
+        groups = defaultdict(list)
+        for i, x in enumerate(results):
+            joins = x.dtype.kind in "biuf" and is_cheap_to_copy(x)
+            groups[x.dtype.itemsize if joins else -1 - i].append(i)
+        buffers, places = [], {}
+        for number, members in enumerate(groups.values()):
+            offset = 0
+            for i in members:
+                places[i] = results[i].shape, results[i].dtype, number, offset
+                offset += results[i].size * results[i].dtype.itemsize
+            buffers.append(_joined([results[i] for i in members]))
+        self.places = [places[i] for i in range(len(results))]
+        self.is_trivial = len(buffers) == len(results)
+        return buffers
+
+    def unpack(self, buffers: Sequence[jax.Array]) -> list[np.ndarray]:
+        """Return the results as arrays that the caller owns and may write to."""
+        copies = list(map(np.array, buffers))
+        if self.is_trivial:
+            return copies
+        return [np.ndarray(shape, dtype, copies[i], at) for shape, dtype, i, at in self.places]
+
+
+def _joined(arrays: list[jax.Array]) -> jax.Array:
+    if len(arrays) == 1:
+        return arrays[0]
+    word = np.dtype(f"uint{8 * arrays[0].dtype.itemsize}")
+    # The barrier keeps XLA from computing the parts inside the concatenation, where it is slower.
+    return jnp.concatenate([x.ravel().view(word) for x in jax.lax.optimization_barrier(arrays)])

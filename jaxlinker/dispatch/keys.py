@@ -219,3 +219,25 @@ def _pad_masks(x: Any, key: list[Any], values: Any) -> tuple[Any, ...]:
     assert first is not None
     checked[first] = jnp.where(used, checked[first], x.shape[first])
     return tuple(checked)
+
+
+def take_masked(x: Masked, key: Sequence[Any]) -> Any:
+    """Return ``x[key]`` for scalars and slices, where the mask is on the first axis."""
+    first, *rest = key
+    if x.axis != 0:
+        raise NoFixedShape
+    data, count = take(x.data, [WHOLE, *rest]), x.count
+    ranks = jnp.cumsum(x.mask) - 1
+    if not isinstance(first, slice):
+        index = cast(first, "int64")
+        message = "index {value} is out of bounds for axis 0"
+        require((index >= -count) & (index < count), IndexError, message, index)
+        row = jnp.argmax(ranks == jnp.where(index < 0, index + count, index))
+        return jax.lax.dynamic_index_in_dim(data, row, keepdims=False)
+    if first.step not in (None, 1):
+        raise NoFixedShape
+    mask = x.mask.ravel()
+    for bound, keeps in ((first.start, operator.ge), (first.stop, operator.lt)):
+        if bound is not None:
+            mask &= keeps(ranks, bound + count if bound < 0 else bound)
+    return masked.select(data, mask, 0)

@@ -14,7 +14,7 @@ from jaxlinker.dispatch.scope import NeedsValue, is_eager
 from jaxlinker.dispatch.values import canonical, is_known, to_device, to_host
 
 Step = Callable[[Any, Sequence[Any]], tuple[Any, Sequence[Any]]]
-_MOST_STEPS = 2**31 - 1
+MOST_STEPS = 2**31 - 1
 
 
 def scan(
@@ -119,7 +119,7 @@ def scan_until(
         ]
         return to_device((carry, rings, count + 1, stop))
 
-    limit = min([int(length) if is_known(length) else _MOST_STEPS, *map(len, sequences)])
+    limit = min([int(length) if is_known(length) else MOST_STEPS, *map(len, sequences)])
     start = init, list(map(last_rows, fronts, blank, sizes)), jnp.zeros((), int), np.False_
     carry, rings, count, _ = checked.while_loop(
         lambda state: (state[2] < length) & ~state[3], advance, to_device(start), limit

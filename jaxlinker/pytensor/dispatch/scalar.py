@@ -14,10 +14,10 @@ from pytensor.scalar import basic as ps
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.math import MulWithoutZeros
 
-from jaxlinker.dispatch import checked
+from jaxlinker.dispatch import checked, loops
 from jaxlinker.dispatch.elementwise import power
 from jaxlinker.dispatch.registry import Lowering, jax_funcify, pack
-from jaxlinker.dispatch.scope import current_scope, require
+from jaxlinker.dispatch.scope import require
 from jaxlinker.dispatch.values import cast, is_known
 from jaxlinker.numerics import elementwise
 
@@ -113,7 +113,7 @@ def lower_scalar_loop(op: Any, link: Any) -> Lowering:
     inner = link(op.fgraph.inputs, op.fgraph.outputs)
     n_carries = len(op.fgraph.outputs) - op.is_while
 
-    def loop(repeat: Callable[..., Any], n_steps: Any, *inputs: jax.Array) -> list[jax.Array]:
+    def loop(n_steps: Any, *inputs: jax.Array) -> list[jax.Array]:
         """Step all elements together; those that are done keep their values."""
         shape = jnp.broadcast_shapes(n_steps.shape, *(x.shape for x in inputs))
 
@@ -131,19 +131,13 @@ def lower_scalar_loop(op: Any, link: Any) -> Lowering:
             for x, v in zip(inputs[:n_carries], op.fgraph.outputs)
         ]
         start = jnp.zeros((), int), carry, jnp.zeros(shape, bool)
-        _, carry, done = repeat(lambda state: active(state).any(), step, start)
+        limit = int(np.max(n_steps, initial=0)) if is_known(n_steps) else loops.MOST_STEPS
+        _, carry, done = checked.while_loop(lambda state: active(state).any(), step, start, limit)
         return [*carry, done] if op.is_while else carry
 
     def scalar_loop(n_steps: Any, *inputs: jax.Array) -> Any:
         if not op.is_while:
             require(n_steps >= 0, ValueError, "ScalarLoop does not have a termination condition.")
-        run = functools.partial(loop, checked.while_loop, n_steps)
-        if is_known(n_steps) and current_scope().table is None:
-            # In the caller's trace a gradient may follow, and that needs a loop of fixed length.
-            limit = int(np.max(n_steps, initial=0))
-            bounded = functools.partial(checked.bounded_while_loop, max_steps=limit)
-            run = jax.custom_jvp(run)
-            run.defjvp(lambda xs, dxs: jax.jvp(functools.partial(loop, bounded, n_steps), xs, dxs))
-        return pack(run(*inputs))
+        return pack(loop(n_steps, *inputs))
 
     return Lowering(scalar_loop, peek=[0])

@@ -17,7 +17,7 @@ from pytensor.tensor.type_other import MakeSlice
 
 from jaxlinker.dispatch import keys
 from jaxlinker.dispatch.indexing import masked_put
-from jaxlinker.dispatch.masked import Masked
+from jaxlinker.dispatch.masked import Masked, NoFixedShape
 from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, from_position, jax_funcify
 from jaxlinker.dispatch.values import cast
 
@@ -47,7 +47,13 @@ def lower_subtensor(op: Any) -> Lowering:
     def subtensor(x: Any, *indices: Any) -> Any:
         return keys.take(x, _key(op, indices))
 
-    return Lowering(subtensor, static=_static(op, 1), peek=EVERY_INPUT)
+    def of_masked(x: Any, *indices: Any) -> Any:
+        if any(isinstance(index, Masked) for index in indices):
+            raise NoFixedShape
+        return keys.take_masked(x, _key(op, indices))
+
+    masked = of_masked if isinstance(op, Subtensor) and op.idx_list else None
+    return Lowering(subtensor, static=_static(op, 1), peek=EVERY_INPUT, masked=masked)
 
 
 def _refuse_runtime_broadcast(node: Any, x: Any, y: Any, index: Any) -> None:

@@ -1,0 +1,158 @@
+"""Results in which several entries meet at one position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlinker.numerics.sparse.arrays import (
+    first_members,
+    library,
+    pair_keys,
+    segment_count,
+    segment_sum,
+    stable_order,
+    take,
+)
+from jaxlinker.numerics.sparse.matrix import SparseMatrix
+
+
+@dataclass(frozen=True)
+class Merge:
+    """The distinct positions of some entries in canonical order, and the one of each entry.
+
+    Where the positions are traced there are as many as entries, and the surplus is at the end.
+    """
+
+    entries: SparseMatrix
+    keys: Any
+    slots: Any
+
+    @classmethod
+    def of(cls, entries: SparseMatrix) -> Merge:
+        """Merge entries, which need not be in the order of their major index."""
+        keys = entries.keys
+        xp = library(keys)
+        if xp is np:
+            return cls(entries, *np.unique(keys, return_inverse=True))
+        order = stable_order(keys)
+        ordered = take(keys, order)
+        starts = xp.diff(ordered, prepend=-1) != 0
+        ranks = xp.cumsum(starts, dtype=np.int32) - 1
+        last = entries.shape[0] * entries.shape[1] - 1
+        distinct = xp.full_like(keys, last).at[ranks].set(ordered)
+        return cls(entries, distinct, segment_sum(ranks, order, len(keys)))
+
+    def sums(self, part: slice = slice(None)) -> Any:
+        """Return the sum of a part of the entries at each position."""
+        return segment_sum(self.entries.data[part], self.slots[part], len(self.keys))
+
+    def matrix(self, data: Any) -> SparseMatrix:
+        """Return the matrix that stores `data` at the positions."""
+        entries, kept = self.entries, None
+        if entries.kept is not None or library(self.keys) is not np:
+            kept = segment_count(self.slots, len(self.keys), entries.kept) > 0
+        major, minor = (
+            index.astype(entries.major.dtype)
+            for index in divmod(self.keys, max(entries.limits[1], 1))
+        )
+        return SparseMatrix(data, major, minor, kept, entries.shape, entries.format)
+
+    def latest_first(self, counted: Any, wanted: Any = True) -> Any:
+        """Return the order in which SciPy's kernels for unsorted input emit the positions.
+
+        They thread a row's positions on a list as they first meet them, and then walk it back.
+        """
+        size, (n_major, n_minor) = len(self.slots), self.entries.limits
+        first = first_members(self.slots, len(self.keys), counted)
+        keys = pair_keys(self.keys // max(n_minor, 1), size - first, (n_major, size + 1))
+        return stable_order(keys * wanted)
+
+
+def counted(matrix: SparseMatrix, exact: bool) -> Any:
+    """Return the mask of the entries that decide the layout of a result, or None for all.
+
+    Counting spare entries too keeps a constant structure constant. It changes no value, but may
+    change the order within a row, so it is not `exact`.
+    """
+    return matrix.kept if exact or library(matrix.major, matrix.minor) is not np else None
+
+
+def sum_duplicates(matrix: SparseMatrix) -> SparseMatrix:
+    """Return the canonical form: sorted, with one entry at a position. Zeros stay stored."""
+    merge = Merge.of(matrix)
+    return merge.matrix(merge.sums())
+
+
+def is_last(slots: Any, length: int) -> Any:
+    """Return whether no later element has the same slot."""
+    from_end = first_members(slots[::-1], length)
+    return take(from_end, slots) == np.arange(len(slots))[::-1]
+
+
+def assigned(
+    values: Any, rows: Any, columns: Any, shape: tuple[int, int], format: str
+) -> SparseMatrix:
+    """Return an empty matrix after ``matrix[rows, columns] = values``. The last write wins."""
+    merge = Merge.of(SparseMatrix.from_entries(values, rows, columns, None, shape, format))
+    wins, data = is_last(merge.slots, len(merge.keys)), merge.entries.data
+    final = library(wins, data).where(wins, data, 0)
+    return merge.matrix(segment_sum(final, merge.slots, len(merge.keys)))
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    return library(*parts).concatenate(parts)
+
+
+def _joined_masks(matrices: Sequence[SparseMatrix]) -> Any:
+    if all(matrix.kept is None for matrix in matrices):
+        return None
+    return _joined([matrix.present for matrix in matrices])
+
+
+def _is_canonical(matrix: SparseMatrix, mask: Any) -> Any:
+    keys = matrix.keys
+    if library(keys) is np and (keys[1:] > keys[:-1]).all():
+        return np.True_
+    if mask is None:
+        return (keys[1:] > keys[:-1]).all()
+    xp = library(keys, mask)
+    seen = xp.where(mask, keys, -1)
+    highest = np.maximum.accumulate(seen) if xp is np else jax.lax.cummax(seen)
+    return (~mask[1:] | (keys[1:] > highest[:-1])).all()
+
+
+def combine(
+    operation: Callable[[Any, Any], Any], a: SparseMatrix, b: SparseMatrix, exact: bool
+) -> SparseMatrix:
+    """Apply an elementwise operation that maps two zeros to zero, and store no zero.
+
+    The operands have one shape and dtype. The result has the format of the first.
+    """
+    pair = a, b.as_format(a.format)
+    entries = jax.tree.map(lambda *parts: _joined(parts), *(replace(m, kept=None) for m in pair))
+    merge, split = Merge.of(entries), len(a.data)
+    data = operation(merge.sums(slice(split)), merge.sums(slice(split, None)))
+    result = merge.matrix(data)
+    pair = tuple(replace(m, kept=counted(m, exact)) for m in pair)  # type: ignore[assignment]
+    unsorted = ~(_is_canonical(pair[0], pair[0].kept) & _is_canonical(pair[1], pair[1].kept))
+    if library(unsorted) is not np or unsorted:
+        result = result.pick(merge.latest_first(_joined_masks(pair), unsorted))
+    return result.without_zeros()
+
+
+def stack(blocks: Sequence[SparseMatrix], axes: Sequence[int], format: str) -> SparseMatrix:
+    """Put each block after the one before it along `axes`: along both for a block diagonal."""
+    sizes = np.array([block.shape for block in blocks])
+    ends = np.where([0 in axes, 1 in axes], sizes.cumsum(0), sizes)
+    offsets = (ends - sizes).tolist()
+    rows, columns = (
+        _joined([b.coordinates[axis].astype(int) + at[axis] for b, at in zip(blocks, offsets)])
+        for axis in (0, 1)
+    )
+    data, shape = _joined([block.data for block in blocks]), tuple(ends[-1].tolist())
+    return SparseMatrix.from_entries(data, rows, columns, _joined_masks(blocks), shape, format)

@@ -1,0 +1,139 @@
+"""Lowerings of Ops that take or return a matrix as SciPy's arrays: data, indices and indptr."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from pytensor.sparse.basic import CSM, CSMGrad, CSMProperties
+from pytensor.sparse.math import StructuredDotGradCSC, StructuredDotGradCSR
+
+from jaxlinker.dispatch import masked
+from jaxlinker.dispatch.masked import Masked, NoFixedShape
+from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.dispatch.scope import current_scope, read_size, require
+from jaxlinker.dispatch.values import cast, is_known, is_traced
+from jaxlinker.numerics import sparse
+from jaxlinker.numerics.sparse import SparseMatrix
+from jaxlinker.numerics.sparse.matrix import oriented
+from jaxlinker.pytensor.dispatch.sparse.values import check_shapes, lowering, room, typed
+
+
+@dataclass(frozen=True, eq=False)
+class _Indices(Masked):
+    """The indices of a matrix with spare entries, which remember it and the indptr given out."""
+
+    source: Any = None
+
+
+@jax_funcify.register(CSMProperties)
+def lower_properties(op: Any) -> Lowering:
+    def properties(x: SparseMatrix) -> list[Any]:
+        indptr, shape = cast(x.indptr, "int32"), np.array(x.shape, "int32")
+        if is_traced(x.kept) and x.data.size and current_scope().may_mask:
+            data, minor = (
+                masked.select(jnp.asarray(a), x.kept, 0) for a in (x.data, cast(x.minor, "int32"))
+            )
+            indices = _Indices(minor.data, x.kept, 0, source=(x, minor.data, indptr))
+            return [data, indices, indptr, shape]
+        if x.kept is not None:
+            x = x.compacted(read_size(jnp.sum, x.kept))
+        return [x.data, x.minor, indptr, shape]
+
+    return lowering(properties)
+
+
+def _structure(indices: Any, indptr: Any, shape: tuple[int, int], format: str) -> SparseMatrix:
+    """Return a matrix of the checked structure, whose data means nothing."""
+    n_major, n_minor = oriented(shape, format)
+    if min(shape) < 0:
+        raise ValueError(f"the shape of a sparse matrix cannot be negative, got {shape}")
+    check_shapes(ValueError, "the shape of indptr", indptr.shape, (n_major + 1,))
+    if isinstance(indices, Masked):
+        matrix, own_indices, own_indptr = getattr(indices, "source", (None, None, None))
+        same = indices.data is own_indices and indptr is own_indptr
+        if not (same and (matrix.shape, matrix.format) == (shape, format)):
+            raise NoFixedShape
+        return matrix
+    indices, indptr = cast(indices, "int64"), cast(indptr, "int64")
+    require(indptr[0] == 0, ValueError, "indptr must start with 0, got {value}", indptr[0])
+    require(indptr[1:] >= indptr[:-1], ValueError, "indptr must not decrease")
+    message = f"indptr ends with {{value}}, but there are {len(indices)} entries"
+    require(indptr[-1] <= len(indices), ValueError, message, indptr[-1])
+    fits = (indices >= 0) & (indices < n_minor)
+    if not (is_known(fits) and fits.all()):
+        unused = np.arange(len(indices)) >= indptr[-1]
+        message = f"index {{value}} is out of bounds for a sparse axis of size {n_minor}"
+        require(fits | unused, ValueError, message, indices)
+    dtype = "int32" if max(*shape, len(indices)) < 2**31 else "int64"
+    arrays = np.zeros(len(indices), bool), cast(indices, dtype), cast(indptr, dtype)
+    return SparseMatrix.from_compressed(*arrays, shape, format)
+
+
+def _filled(structure: SparseMatrix, data: Any, indices: Any) -> SparseMatrix:
+    """Return a structure with the data that goes with its indices."""
+    if isinstance(data, Masked) or isinstance(indices, Masked):
+        if getattr(data, "mask", None) is not getattr(indices, "mask", None):
+            raise NoFixedShape
+        data, indices = data.data, indices.data
+    check_shapes(ValueError, "the shape of the data", data.shape, indices.shape)
+    return structure.with_data(data[: len(structure.major)]).keep(structure.kept)
+
+
+def _per_index(values: Any, structure: SparseMatrix, indices: Any) -> Any:
+    """Return a value for each entry of a structure as one for each of its indices."""
+    if isinstance(indices, Masked):
+        return masked.select(jnp.asarray(values), indices.mask, 0)
+    xp = np if is_known((values, structure.kept)) else jnp
+    return xp.pad(xp.where(structure.present, values, 0), (0, len(indices) - len(values)))
+
+
+def _read_shape(shape: Any) -> tuple[int, int]:
+    # Not a static input: that would compile in all of the matrix that the shape is taken from.
+    check_shapes(ValueError, "the shape of the shape", shape.shape, (2,))
+    return read_size(jnp.asarray, shape[0]), read_size(jnp.asarray, shape[1])
+
+
+def _either_form(function: Any) -> Lowering:
+    found = lowering(function)
+    return found.with_(masked=found.fn)
+
+
+@jax_funcify.register(CSM)
+def lower_csm(op: Any) -> Lowering:
+    def csm(data: Any, indices: Any, indptr: Any, shape: Any) -> SparseMatrix:
+        return _filled(_structure(indices, indptr, _read_shape(shape), op.format), data, indices)
+
+    return _either_form(csm)
+
+
+@jax_funcify.register(CSMGrad)
+def lower_csm_grad(op: Any) -> Lowering:
+    def csm_grad(_: Any, indices: Any, indptr: Any, shape: Any, *gradient: Any) -> Any:
+        size = _read_shape(shape)
+        # The Op is not told the format, and it matters only to masked indices of a square matrix.
+        format = "csr" if len(indptr) - 1 == size[0] else "csc"
+        if isinstance(indices, _Indices):
+            format = indices.source[0].format
+        x = _structure(indices, indptr, size, format)
+        g = _filled(_structure(gradient[1], gradient[2], size, format), *gradient[:2])
+        return _per_index(sparse.lookup(g, *x.coordinates), x, indices)
+
+    return _either_form(csm_grad)
+
+
+@jax_funcify.register(StructuredDotGradCSC)
+@jax_funcify.register(StructuredDotGradCSR)
+def lower_structured_dot_grad(op: Any, node: Any) -> Lowering:
+    format = "csc" if isinstance(op, StructuredDotGradCSC) else "csr"
+    dtype = np.result_type(*(v.type.dtype for v in node.inputs[2:]))
+
+    def structured_dot_grad(indices: Any, indptr: Any, b: Any, g: Any) -> Any:
+        if isinstance(b, Masked) or isinstance(g, Masked):
+            raise NoFixedShape
+        check_shapes(ValueError, "the gradient's number of columns", g.shape[1], b.shape[1])
+        a = _structure(indices, indptr, (g.shape[0], b.shape[0]), format)
+        values = sparse.sampled_product(typed(g, dtype), typed(b, dtype), *a.coordinates, room)
+        return _per_index(values, a, indices)
+
+    return _either_form(structured_dot_grad)

@@ -1,0 +1,104 @@
+"""Lowerings of Ops on typed lists, which are Python lists of values.
+
+A list's length and the shapes of its items are fixed at compile time.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pytensor.typed_list import basic
+
+from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify
+from jaxlinker.dispatch.scope import NeedsValue, read_size, require
+from jaxlinker.dispatch.values import is_traced, namespace
+from jaxlinker.numerics import sparse
+
+
+def _stacked(items: list[Any]) -> Any:
+    """Return items of one layout as one with a further axis, so that an index may be traced."""
+    layouts = [jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), item) for item in items]
+    if not items or any(layout != layouts[0] for layout in layouts):
+        raise NeedsValue([1], "the items of the list have different shapes")
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *items)
+
+
+def _item(stacked: Any, position: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[position], stacked)
+
+
+def get_item(items: list[Any], index: Any) -> Any:
+    if isinstance(index, slice):
+        return items[index]
+    n = len(items)
+    message = f"index {{value}} is out of range for a list of {n} items"
+    require((index >= -n) & (index < n), IndexError, message, index)
+    return _item(_stacked(items), index) if is_traced(index) else items[int(index)]
+
+
+def insert(items: list[Any], index: Any, item: Any) -> list[Any]:
+    if not is_traced(index):
+        return [*items[: int(index)], item, *items[int(index) :]]
+    n, stacked = len(items), _stacked([*items, item])
+    at = jnp.clip(jnp.where(index < 0, index + n, index), 0, n)
+    return [_item(stacked, jnp.where(i == at, n, i - (i > at))) for i in range(n + 1)]
+
+
+def _equal(a: Any, b: Any) -> Any:
+    """PyTensor's ``values_eq``."""
+    if isinstance(a, list):
+        return len(a) == len(b) and reduce(operator.and_, map(_equal, a, b), True)
+    if a.shape != b.shape:
+        return False
+    if isinstance(a, sparse.SparseMatrix):
+        return (sparse.combine(operator.sub, a, b, exact=False).data == 0).all()
+    # Once there is a NaN, PyTensor compares only where the NaNs are.
+    missing = a != a
+    return (a == b).all() | (missing.any() & (missing == (b != b)).all())
+
+
+def _matches(items: list[Any], item: Any) -> Any:
+    """Return for each item whether it is equal, and then True."""
+    flags = [*(_equal(x, item) for x in items), True]
+    return namespace(flags).asarray(flags)
+
+
+def index_of(items: list[Any], item: Any) -> Any:
+    position = _matches(items, item).argmax()
+    require(position < len(items), ValueError, "the item is not in the list")
+    return position
+
+
+def remove(items: list[Any], item: Any) -> list[Any]:
+    position = read_size(jnp.argmax, _matches(items, item))
+    return [*items[:position], *items[position + 1 :]]
+
+
+_FUNCTIONS: dict[type, Callable[..., Any]] = {
+    basic.Append: lambda items, item: [*items, item],
+    basic.Count: lambda items, item: _matches(items, item).sum() - 1,
+    basic.Extend: lambda items, more: [*items, *more],
+    basic.GetItem: get_item,
+    basic.Index: index_of,
+    basic.Insert: insert,
+    basic.MakeList: lambda *items: list(items),
+    basic.Remove: remove,
+    basic.Reverse: lambda items: items[::-1],
+}
+
+
+def _register(cls: type, function: Callable[..., Any]) -> None:
+    jax_funcify.register(cls, lambda op: Lowering(function, peek=EVERY_INPUT))
+
+
+for _row in _FUNCTIONS.items():
+    _register(*_row)
+
+
+@jax_funcify.register(basic.Length)
+def lower_length(op: Any) -> Lowering:
+    return Lowering(lambda items: np.array(len(items), "int64"), shape_only=[0])

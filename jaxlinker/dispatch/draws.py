@@ -1,0 +1,99 @@
+"""Lowerings of Ops that draw random values. Parameters that PyTorch refuses raise."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlinker.dispatch.registry import Lowering, from_position, jax_funcify
+from jaxlinker.dispatch.scope import require
+from jaxlinker.dispatch.values import as_new_shape, canonical, cast
+from jaxlinker.numerics import sampling
+from jaxlinker.ops.draws import Choice, Draw, Permutation
+
+
+def _uniform(key: Array, low: Any, high: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Draws below `high`, which rounding to a narrow dtype could otherwise reach."""
+    draws = sampling.uniform(key, low, high, shape=shape, dtype=dtype)
+    return jnp.where(draws == jnp.asarray(high, dtype), jnp.asarray(low, dtype), draws)
+
+
+def _integers(key: Array, low: Any, high: Any, **options: Any) -> Array:
+    return sampling.integers(key, low, high - 1, **options)
+
+
+def _exponential(key: Array, rate: Any, **options: Any) -> Array:
+    return sampling.exponential(key, 1 / rate, **options)
+
+
+def _gamma(key: Array, alpha: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Positive draws, however small `alpha` is."""
+    return jnp.maximum(sampling.gamma(key, alpha, shape=shape, dtype=dtype), jnp.finfo(dtype).tiny)
+
+
+def _dirichlet(key: Array, alpha: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Draws inside the simplex, where their log density is finite."""
+    draws, limits = sampling.dirichlet(key, alpha, shape=shape[:-1], dtype=dtype), jnp.finfo(dtype)
+    return jnp.clip(draws, limits.tiny, 1 - limits.epsneg)
+
+
+def _anything(*_: Any) -> bool:
+    return True
+
+
+# The sampler, the condition on its parameters, and that condition in words.
+_DISTRIBUTIONS: dict[str, tuple[Callable[..., Array], Callable[..., Any], str]] = {
+    "uniform": (_uniform, lambda low, high: low <= high, "low <= high"),
+    "integers": (_integers, lambda low, high: low < high, "low < high"),
+    "normal": (sampling.normal, lambda _, std: std >= 0, "std >= 0"),
+    "log_normal": (sampling.log_normal, lambda _, std: std > 0, "std > 0"),
+    "cauchy": (sampling.cauchy, lambda _, sigma: sigma > 0, "sigma > 0"),
+    "exponential": (_exponential, lambda rate: rate > 0, "rate > 0"),
+    "geometric": (sampling.geometric, lambda p: (p > 0) & (p < 1), "0 < p < 1"),
+    "bernoulli": (sampling.bernoulli, lambda p: (p >= 0) & (p <= 1), "0 <= p <= 1"),
+    "poisson": (sampling.poisson, lambda rate: rate >= 0, "rate >= 0"),
+    "binomial": (sampling.binomial, _anything, ""),
+    "gamma": (_gamma, _anything, ""),
+    "dirichlet": (_dirichlet, _anything, ""),
+}
+
+
+@jax_funcify.register(Draw)
+def lower_draw(op: Draw) -> Lowering:
+    sample, is_valid, rule = _DISTRIBUTIONS[op.name]
+
+    def draw(key: Array, shape: np.ndarray, *parameters: Any) -> Array:
+        require(is_valid(*parameters), RuntimeError, f"{op.name} draws need {rule}")
+        return sample(key, *parameters, shape=as_new_shape([shape]), dtype=canonical(op.dtype))
+
+    return Lowering(draw, static=[1], peek=from_position(2))
+
+
+@jax_funcify.register(Permutation)
+def lower_permutation(op: Permutation) -> Lowering:
+    def permutation(key: Array, length: np.ndarray) -> Array:
+        (n,) = as_new_shape([length])
+        return sampling.subset(key, n, n)
+
+    return Lowering(permutation, static=[1])
+
+
+@jax_funcify.register(Choice)
+def lower_choice(op: Choice) -> Lowering:
+    def choice(key: Array, weights: Array, count: np.ndarray) -> Array:
+        if weights.ndim not in (1, 2):
+            raise RuntimeError(f"weights must have one or two axes, got shape {weights.shape}")
+        if count < 1 or not (op.replacement or count <= weights.shape[-1]):
+            raise RuntimeError(f"cannot draw {count} of {weights.shape[-1]} categories")
+        weights = cast(weights, "float64")
+        total = weights.sum(-1, keepdims=True)
+        valid = (weights >= 0) & jnp.isfinite(weights) & (total > 0)
+        require(valid, RuntimeError, "weights must be finite, not negative and not all zero")
+        if not op.replacement and count > 1:
+            return sampling.weighted_order(key, weights)[..., : int(count)]
+        shape = (*weights.shape[:-1], int(count))
+        return sampling.categorical(key, (weights / total)[..., None, :], shape=shape)
+
+    return Lowering(choice, static=[2])

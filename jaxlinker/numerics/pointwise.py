@@ -1,0 +1,174 @@
+"""Elementwise functions with PyTorch's values at the edges and its choice of subgradients.
+
+The arguments of each function have one dtype.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlinker.numerics import elementwise, special
+
+
+def _is_integral(x: Array) -> bool:
+    return not jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+@jax.custom_jvp
+def _real_magnitude(x: Array) -> Array:
+    return abs(x)
+
+
+_real_magnitude.defjvps(lambda dx, _, x: dx * sign(x))
+
+
+def magnitude(x: Array) -> Array:
+    """``abs``, whose slope at zero is zero."""
+    return _real_magnitude(x) if jnp.issubdtype(x.dtype, jnp.floating) else abs(x)
+
+
+def sign(x: Array) -> Array:
+    """``x / abs(x)``, and zero for zero or a real NaN."""
+    if jnp.iscomplexobj(x):
+        x_or_one = jnp.where(x == 0, 1, x)
+        return jnp.where(x == 0, 0, x_or_one / abs(x_or_one))
+    return x if x.dtype == bool else jnp.where(jnp.isnan(x), 0, jnp.sign(x))
+
+
+def copysign(x: Array, y: Array) -> Array:
+    return jnp.where(jnp.signbit(y), -magnitude(x), magnitude(x))
+
+
+def atan2(y: Array, x: Array) -> Array:
+    """The angle of the point (x, y), whose slopes at the origin are zero."""
+    origin = (x == 0) & (y == 0)
+    at_origin = jnp.copysign(jnp.where(jnp.signbit(x), math.pi, jnp.zeros_like(y)), y)
+    return jnp.where(origin, at_origin, jnp.arctan2(y, jnp.where(origin, 1, x)))
+
+
+def angle(x: Array) -> Array:
+    if jnp.iscomplexobj(x):
+        return atan2(x.imag, x.real)
+    return lax.stop_gradient(jnp.where(jnp.isnan(x), x, (x < 0).astype(x.dtype) * math.pi))
+
+
+def at_least(x: Array, low: Array) -> Array:
+    """``maximum``, but a tie gives the whole gradient to `x`."""
+    return jnp.where((x < low) | jnp.isnan(low), low, x)
+
+
+def at_most(x: Array, high: Array) -> Array:
+    """``minimum``, but a tie gives the whole gradient to `x`."""
+    return jnp.where((x > high) | jnp.isnan(high), high, x)
+
+
+def fmax(x: Array, y: Array) -> Array:
+    return jnp.where((x >= y) | jnp.isnan(y), x, y)
+
+
+def fmin(x: Array, y: Array) -> Array:
+    return jnp.where((x <= y) | jnp.isnan(y), x, y)
+
+
+def trunc_divide(x: Array, y: Array) -> Array:
+    """The quotient, rounded towards zero."""
+    return lax.div(*jnp.broadcast_arrays(x, y)) if _is_integral(x) else jnp.trunc(x / y)
+
+
+def power(x: Array, y: Array) -> Array:
+    """``x ** y``. An integer to a negative power is rounded towards zero."""
+    if not jnp.issubdtype(x.dtype, jnp.signedinteger):
+        return elementwise.power(x, y)
+    return jnp.where((y < 0) & (abs(x) != 1), 0, elementwise.power(x, abs(y)))
+
+
+def norm_power(x: Array, p: Array) -> Array:
+    """``x ** p`` for the terms and the root of a norm: the slope at zero is zero."""
+    x_or_one = jnp.where(x == 0, 1, x)
+    return jnp.where(x == 0, jnp.where(p < 0, jnp.inf, 0).astype(x.dtype), x_or_one**p)
+
+
+def norm_sqrt(x: Array) -> Array:
+    """The square root in a norm: the slope at zero is zero."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def _times_logarithm(x: Array, logarithm: Array) -> Array:
+    return x * jnp.where((x == 0) & ~jnp.isfinite(logarithm), 0, logarithm)
+
+
+def xlogy(x: Array, y: Array) -> Array:
+    return jnp.where(jnp.isnan(y), y, _times_logarithm(x, jnp.log(y)))
+
+
+def xlog1py(x: Array, y: Array) -> Array:
+    return jnp.where(jnp.isnan(y), y, _times_logarithm(x, jnp.log1p(y)))
+
+
+def ldexp(x: Array, n: Array) -> Array:
+    return x * 2**n
+
+
+def ndtr(x: Array) -> Array:
+    return special.erfc(x * -math.sqrt(0.5)) / 2
+
+
+def spherical_j0(x: Array) -> Array:
+    return jnp.where(x == 0, 1, jnp.where(jnp.isinf(x), 0, jnp.sin(x) / x))
+
+
+def digamma(x: Array) -> Array:
+    """SciPy's function, but NaN at the negative poles and infinite at zero."""
+    return jnp.where(x == 0, jnp.copysign(jnp.inf, -x), special.digamma(x))
+
+
+def lerp(start: Array, end: Array, weight: Array) -> Array:
+    """Linear interpolation, from the nearer end so that both ends are exact."""
+    near = abs(weight) < 0.5
+    return jnp.where(near, start, end) + jnp.where(near, weight, weight - 1) * (end - start)
+
+
+def round_to(x: Array, power_of_ten: Array, divides: Array) -> Array:
+    """Round to a multiple of `power_of_ten` if `divides`, or else of its reciprocal."""
+    scale = lax.optimization_barrier(power_of_ten)
+    return jnp.where(divides != 0, jnp.round(x / scale) * scale, jnp.round(x * scale) / scale)
+
+
+@jax.custom_jvp
+def binary_cross_entropy(p: Array, target: Array) -> Array:
+    """Its logarithms stop at -100, and its slope in `p` stays finite at 0 and 1."""
+    return (target - 1) * jnp.maximum(jnp.log1p(-p), -100) - target * jnp.maximum(jnp.log(p), -100)
+
+
+binary_cross_entropy.defjvps(
+    lambda dp, _, p, target: dp * (p - target) / jnp.maximum(p * (1 - p), 1e-12),
+    lambda dt, _, p, target: (
+        dt * (jnp.maximum(jnp.log1p(-p), -100) - jnp.maximum(jnp.log(p), -100))
+    ),
+)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=[0])
+def logarithm(base: int, x: Array) -> Array:
+    """The logarithm to a base. It is exact at the powers of the base, where JAX's falls short."""
+    y = jnp.log(x) / math.log(base)
+    if jnp.iscomplexobj(x):
+        return y
+    whole = jnp.round(y)
+    return jnp.where(float(base) ** whole == x, whole, y)
+
+
+@logarithm.defjvp
+def _logarithm_jvp(base: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return logarithm(base, *primals), tangents[0] / (primals[0] * math.log(base))
+
+
+@jax.custom_jvp
+def nextafter(x: Array, y: Array) -> Array:
+    return jnp.nextafter(x, y)
+
+
+nextafter.defjvps(lambda dx, _, x, y: jnp.where(x == y, 0, dx), None)

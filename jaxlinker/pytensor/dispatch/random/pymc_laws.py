@@ -29,6 +29,7 @@ from jaxlinker.pytensor.dispatch.random.base import (
 from jaxlinker.pytensor.dispatch.random.laws import floats
 
 _FINITE = Rule(lambda x: abs(x) < math.inf, "be finite")
+_BOUNDED = Rule(lambda x: x != math.inf, "be finite", OverflowError)
 
 
 def _improper(name: str, key: Array, *params: Any, shape: Shape, dtype: Any) -> NoReturn:
@@ -100,7 +101,7 @@ LAWS = {
         _truncated_normal, mu=ANY, sigma=AT_LEAST_ZERO, lower=ANY, upper=ANY
     ),
     continuous.WaldRV: Law(_shifted_wald, mu=POSITIVE, lam=POSITIVE, alpha=ANY),
-    discrete.DiscreteUniformRV: Law(_discrete_uniform, lower=WHOLE, upper=WHOLE),
+    discrete.DiscreteUniformRV: Law(_discrete_uniform, lower=WHOLE, upper=[_BOUNDED, WHOLE]),
     multivariate.CARRV: Law(
         _car,
         mu=ANY,

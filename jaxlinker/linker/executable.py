@@ -50,7 +50,9 @@ class Executable:
     def __call__(self, *values: Any) -> list[Any]:
         return self.run(values) if current_scope().eager else self.trace(values)
 
-    def run(self, values: Sequence[Any], to_numpy: bool = False) -> list[Any]:
+    def run(
+        self, values: Sequence[Any], to_numpy: bool = False, key: Signature | None = None
+    ) -> list[Any]:
         """Compute the outputs from concrete values, compiling what is new."""
         if limits.forked:
             raise limits.fork_error()
@@ -60,11 +62,17 @@ class Executable:
             )
         observer = observe.current.get()
         staged = self.staged if observer is None else self._observed(observer)
-        key = signature(values), to_numpy, jax.default_device.value
+        key, device = key or signature(values), jax.default_device.value
         try:
-            return staged.runner(*key)(values)
+            return staged.runner(key, to_numpy, device)(values)
         except (Stuck, Unmask) as caught:
             pending = [caught]
+        return self._revise(staged, pending, (key, to_numpy, device), values)
+
+    def _revise(
+        self, staged: Staged, pending: list[Any], key: tuple[Any, ...], values: Sequence[Any]
+    ) -> list[Any]:
+        """Run a program that made the `pending` request, and keep the revision that works."""
 
         def attempt(program: Program) -> tuple[Staged, list[Any]]:
             if pending:
@@ -73,7 +81,7 @@ class Executable:
             return revised, revised.runner(*key)(values)
 
         revised, outputs = with_revisions(staged.program, attempt)[1]
-        if observer is None:
+        if (observer := observe.current.get()) is None:
             self.staged = revised
         else:
             observer.revisions[self] = revised
@@ -84,8 +92,11 @@ class Executable:
             observer.revisions[self] = Staged(self.staged.program, self.checks, None)
         return observer.revisions[self]
 
-    def trace(self, values: Sequence[Any]) -> list[Any]:
-        """Run the steps in the caller's trace. NumPy values count as known at compile time."""
+    def trace(self, values: Sequence[Any], keep_known: bool = False) -> list[Any]:
+        """Run the steps in the caller's trace. NumPy values count as known at compile time.
+
+        With `keep_known`, outputs that are known then stay NumPy values.
+        """
         outer = current_scope()
 
         def attempt(program: Program) -> list[Any]:
@@ -98,7 +109,7 @@ class Executable:
                 evaluation.run(program.steps, program.dying)
                 outputs = evaluation.results(program.outputs)
             outer.statuses.extend(scope.statuses)
-            return to_device(outputs)
+            return outputs if keep_known else to_device(outputs)
 
         self.traced_program, outputs = with_revisions(self.traced_program, attempt)
         return outputs

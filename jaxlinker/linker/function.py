@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxlinker.dispatch.values import is_traced
 from jaxlinker.graph import Graph, leaves
 from jaxlinker.linker import limits
 from jaxlinker.linker.executable import CACHED_VARIANTS
 from jaxlinker.linker.routine import Cell, Routine, store
+from jaxlinker.linker.signature import array_signature
 from jaxlinker.ops.arguments import coerce
 from jaxlinker.ops.base import Constant, Shared, Tensor, as_tensor
 from jaxlinker.ops.elementwise import Conform
@@ -104,21 +106,23 @@ class GraphFunction(Function):
             for i, v in enumerate(self._inputs)
         ]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_clean": set()})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_clean": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._routine, self._structure)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Checking arguments costs as much as a small call, so each form is checked only once.
-        if kwargs or _forms(args) not in self._clean:
+        key = array_signature(args)
+        if kwargs or key not in self._clean:
             return super().__call__(*args, **kwargs)
         routine = self._routine
-        if not routine.writes:
-            return self._structure.unflatten(routine.call(args))
-        with self._lock:
-            return self._structure.unflatten(routine.call(args))
+        if not routine.cells:
+            return self._restructure(routine.run(args, False, key))
+        with self._lock if routine.writes else nullcontext():
+            return self._restructure(routine.call(args))
+
+    @cached_property
+    def _restructure(self) -> Callable[[list[Any]], Any]:
+        return self._structure.unflatten
 
     def _coerce(self, value: Any, variable: Any, label: str) -> Any:
         return coerce(value, variable.type, label)
@@ -127,11 +131,12 @@ class GraphFunction(Function):
         if kwargs or len(args) != len(self._inputs):
             args = self._by_position(args, dict(kwargs))
         arguments = list(map(self._coerce, args, self._inputs, self._labels))
-        if jax.config.jax_enable_x64 and all(map(_is_clean, args, arguments)):
+        key = array_signature(args)
+        if jax.config.jax_enable_x64 and all(key) and all(map(operator.is_, args, arguments)):
             if len(self._clean) > CACHED_VARIANTS:
                 self._clean.clear()
-            self._clean.add(_forms(args))
-        return Bound(self._routine, arguments, self._structure.unflatten)
+            self._clean.add(key)
+        return Bound(self._routine, arguments, self._restructure)
 
     def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         rest, count = self._inputs[len(args) :], len(args) + len(kwargs)
@@ -145,21 +150,6 @@ class GraphFunction(Function):
                 f"expected {len(self._inputs)} arguments ({names}), got {count}{problem}"
             )
         return args
-
-
-def _forms(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple([(x.shape, x.dtype) if type(x) is np.ndarray else _form(x) for x in args])
-
-
-def _form(x: Any) -> Any:
-    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
-        return x.shape, x.dtype, x.weak_type
-    return None
-
-
-def _is_clean(given: Any, coerced: Any) -> bool:
-    """Whether an argument is an array that can be passed on as it is."""
-    return given is coerced and _forms((given,)) != (None,)
 
 
 def state_names(variables: Sequence[Any]) -> dict[Any, str]:

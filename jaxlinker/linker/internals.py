@@ -14,6 +14,11 @@ from jaxlib import xla_client
 swap_x64 = jax.enable_x64.swap_local
 restore_x64 = jax.enable_x64.set_local
 
+# Older XLA drops optimization barriers on the CPU before it fuses, which is what they should limit.
+KEEP_BARRIERS = (
+    {"xla_disable_hlo_passes": "cse_barrier_expander"} if jax.__version_info__ < (0, 12) else {}
+)
+
 
 def has_started() -> bool:
     """Whether JAX has started its threads. Every public way to ask would start them."""

@@ -15,6 +15,7 @@ from jaxlinker.linker import limits
 from jaxlinker.linker.dialect import NATIVE, Dialect
 from jaxlinker.linker.internals import restore_x64, swap_x64
 from jaxlinker.linker.lower import Lowerer
+from jaxlinker.linker.signature import Signature
 
 
 class Cell(Protocol):
@@ -62,22 +63,22 @@ class Routine:
         options = self.lowerer.dialect, self.lowerer.checks, self.lowerer.allow_fallback
         return type(self), (self.graph, self.cells, self.writes, *options)
 
-    def run(self, values: Sequence[Any], to_numpy: bool = False) -> list[Any]:
+    def run(
+        self, values: Sequence[Any], to_numpy: bool = False, key: Signature | None = None
+    ) -> list[Any]:
         """Compute the graph's outputs from concrete values of all its inputs, with checks.
 
         The outputs are finished JAX arrays, or with `to_numpy` NumPy arrays that the caller owns,
-        which is faster than converting them.
+        which is faster than converting them. `key` is the values' signature, if it is at hand.
         """
         previous = swap_x64(True)
         try:
-            return self.executable.run(values, to_numpy)
+            return self.executable.run(values, to_numpy, key)
         finally:
             restore_x64(previous)
 
     def call(self, arguments: Sequence[Any]) -> list[Any]:
         """Compute the outputs from the stored state, which changes only if all goes well."""
-        if not self.cells:
-            return self.run(arguments)
         state = {name: cell.get_value() for name, cell in self.cells.items()}
         outputs = self.run([*arguments, *state.values()])
         store(self.cells, dict(zip(self.writes, outputs[self.n_outputs :])), state)

@@ -18,6 +18,16 @@ def signature(values: Sequence[Any]) -> Signature:
     return tuple([(x.shape, x.dtype) if type(x) is np.ndarray else _entry(x) for x in values])
 
 
+def array_signature(values: Sequence[Any]) -> Signature:
+    """Like `signature`, with None for whatever is not a plain and concrete array."""
+    return tuple([(x.shape, x.dtype) if type(x) is np.ndarray else _concrete(x) for x in values])
+
+
+def _concrete(value: Any) -> Hashable:
+    is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return _entry(value) if is_concrete else None
+
+
 def _entry(value: Any) -> Hashable:
     if isinstance(value, jax.Array):
         return (

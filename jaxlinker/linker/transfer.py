@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _SMALL_BYTES = 1 << 15
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 # An argument's position, and NumPy's and JAX's views of one piece of memory.
 Box = tuple[int, np.ndarray, jax.Array]
@@ -27,12 +27,17 @@ def is_cheap_to_copy(x: Any) -> bool:
     return 0 < math.prod(x.shape) * x.dtype.itemsize <= _SMALL_BYTES
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return an array that XLA can read on the CPU without copying it."""
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
 def make_boxes(layouts: Mapping[int, Any], sharding: Any) -> list[Box]:
     """Return CPU arrays to copy arguments into. One call at a time may use them, until it ends."""
     boxes = []
     for position, layout in layouts.items():
-        memory = np.zeros(layout.size * layout.dtype.itemsize + _ALIGNMENT, np.uint8)
-        host = np.ndarray(layout.shape, layout.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+        host = aligned_zeros(layout.shape, layout.dtype)
         with jax.core.eval_context():
             device = jax.device_put(host, sharding, may_alias=True)
         if len(device.devices()) == 1 and device.unsafe_buffer_pointer() == host.ctypes.data:
@@ -62,7 +67,7 @@ class Packing:
 
     def unpack(self, buffers: Sequence[jax.Array]) -> list[np.ndarray]:
         """Return the results as arrays that the caller owns and may write to."""
-        copies = list(map(np.array, buffers))
+        copies = [*map(np.array, buffers)]
         if self.is_trivial:
             return copies
         return [np.ndarray(shape, dtype, copies[i], at) for shape, dtype, i, at in self.places]

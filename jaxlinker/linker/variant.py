@@ -70,13 +70,13 @@ class Variant:
         self.viewed = [i for i in copied if i not in self.boxed and not is_numpy(signature[i])]
         self.spare_boxes: list[list[Box]] = []
 
-        self.compiled = self._compile(traced, layouts)
+        self.compiled = self._compile(traced, layouts, on_cpu)
         self.launch = internals.launcher(self.compiled)
         self.table, self.has_status = traced.table, traced.has_status
         flat = traced.structure == jax.tree.structure([0] * len(traced.stage.outputs))
         self.structure = None if flat else traced.structure
 
-    def _compile(self, traced: Traced, layouts: list[Any]) -> Any:
+    def _compile(self, traced: Traced, layouts: list[Any], on_cpu: bool) -> Any:
         spread, packing = self.spread, self.packing
 
         def linked(*inputs: Any) -> list[jax.Array]:
@@ -85,13 +85,14 @@ class Variant:
                 results[-1] = jax.lax.with_sharding_constraint(results[-1], spread.replicated)
             return results if packing is None else packing.pack(results)
 
-        gathered = self.sharding
+        options: dict[str, Any] = {"compiler_options": internals.KEEP_BARRIERS} if on_cpu else {}
         if spread is not None:
             layouts = jax.tree.map(spread.layout, layouts)
-            gathered = None if packing is None else spread.replicated
+            options |= {} if packing is None else {"out_shardings": spread.replicated}
         elif self.sharding is not None:
             layouts = [placed(x, self.sharding) for x in layouts]
-        jitted = jax.jit(linked) if gathered is None else jax.jit(linked, out_shardings=gathered)
+            options |= {"out_shardings": self.sharding}
+        jitted = jax.jit(linked, **options)
         with jax.core.eval_context(), nullcontext() if spread is None else jax.set_mesh(None):
             return compile_lowered(jitted.lower(*layouts))
 
@@ -101,9 +102,10 @@ class Variant:
             boxes = self.spare_boxes.pop()
         except IndexError:
             boxes = make_boxes(self.boxed, self.sharding)
-        arguments = list(values) if self.spread is None else self.spread.inward(list(values))
-        for position in self.viewed:
-            arguments[position] = np.asarray(arguments[position])
+        arguments = [*values] if self.spread is None else self.spread.inward([*values])
+        if self.viewed:
+            for position in self.viewed:
+                arguments[position] = np.asarray(arguments[position])
         for position, host, device in boxes:
             host[...] = arguments[position]
             arguments[position] = device

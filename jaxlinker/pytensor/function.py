@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import pytensor
 from pytensor.compile.mode import Mode
+from pytensor.tensor.type import DenseTensorType
 
 from jaxlinker.dispatch.values import is_traced
 from jaxlinker.graph import TensorType
-from jaxlinker.linker.function import Bound, Function, GraphFunction, state_names
+from jaxlinker.linker.function import Function, GraphFunction, state_names
 from jaxlinker.linker.routine import Routine
 from jaxlinker.ops.arguments import coerce
 from jaxlinker.pytensor import rewrites
 from jaxlinker.pytensor.dialect import PYTENSOR, PyTensorGraph
 from jaxlinker.pytensor.linker import JaxlinkerLinker
+from jaxlinker.pytensor.resident import Resident
 from jaxlinker.pytensor.values import from_value, is_dense, successor, to_value
 
 
@@ -26,8 +29,12 @@ class SharedCell:
 
     def __init__(self, variable: Any) -> None:
         self.variable = variable
+        dense = isinstance(variable.type, DenseTensorType)
+        self.resident = Resident(variable.container.storage) if dense else None
 
     def get_value(self) -> Any:
+        if self.resident is not None:
+            return self.resident.read()
         return to_value(self.variable.type, self.variable.get_value(borrow=True))
 
     def set_value(self, value: Any) -> None:
@@ -35,8 +42,15 @@ class SharedCell:
         if is_dense(variable.type):
             with jax.enable_x64(True):
                 value = _coerce(value, variable, f"shared variable {variable}")
-        previous = variable.get_value(borrow=True)
-        variable.set_value(successor(variable.type, value, previous), borrow=True)
+        spread = isinstance(value, jax.Array) and len(value.devices()) > 1
+        # No process can hold the whole of an array that is spread over several.
+        if not spread or value.is_fully_addressable or value.is_fully_replicated:
+            previous = variable.get_value(borrow=True)
+            variable.set_value(successor(variable.type, value, previous), borrow=True)
+        if self.resident is not None:
+            self.resident.sharding = value.sharding if spread else None
+            if spread:
+                self.resident.stand_for(value)
 
 
 def _coerce(value: Any, variable: Any, label: str) -> Any:
@@ -57,18 +71,14 @@ class PyTensorFunction(GraphFunction):
     def _coerce(self, value: Any, variable: Any, label: str) -> Any:
         return _coerce(value, variable, label)
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
-        bound = super()._bind(args, kwargs)
-
-        def restructure(outputs: list[Any]) -> Any:
-            return bound.restructure(
-                [
-                    y if is_dense(v.type) or is_traced(y) else from_value(v.type, y)
-                    for v, y in zip(bound.routine.graph.outputs, outputs)
-                ]
-            )
-
-        return bound._replace(restructure=restructure)
+    @cached_property
+    def _restructure(self) -> Callable[[list[Any]], Any]:
+        types = [variable.type for variable in self._routine.graph.outputs]
+        if all(map(is_dense, types)):
+            return self._structure.unflatten
+        return lambda outputs: self._structure.unflatten(
+            [y if is_dense(t) or is_traced(y) else from_value(t, y) for t, y in zip(types, outputs)]
+        )
 
 
 class _RewritingOnly(JaxlinkerLinker):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-import jax
+import numpy as np
+from pytensor.compile import SharedVariable
 from pytensor.link.basic import Container
 from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.utils import map_storage
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.type import DenseTensorType
 
 from jaxlinker.dispatch.values import is_traced
 from jaxlinker.linker.routine import Routine
 from jaxlinker.pytensor import rewrites
 from jaxlinker.pytensor.dialect import PYTENSOR, PyTensorGraph
+from jaxlinker.pytensor.resident import Resident
 from jaxlinker.pytensor.values import is_dense, successor, to_value
 
 
@@ -46,32 +48,48 @@ class Machine:
         self.storage_map = storage_map
         self.jit_fn = JitFunction(fgraph)
         self.routine = self.jit_fn.routine
-        self.cells = [storage_map[variable] for variable in fgraph.inputs]
-        self.output_types = [variable.type for variable in fgraph.outputs]
         updated = fgraph.update_mapping or {}
         generators = [i for i, v in enumerate(fgraph.inputs) if isinstance(v.type, RandomType)]
-        # The input that each output follows on from, where that decides its form.
-        self.predecessors = [
-            updated.get(i, generators[0] if generators and isinstance(t, RandomType) else None)
-            for i, t in enumerate(self.output_types)
+        self.cells = [storage_map[variable] for variable in fgraph.inputs]
+        # Each cell, the dtype of an array that can go as it is, and how to read anything else.
+        self.readers = [
+            _reader(variable, cell, i in updated.values())
+            for i, (variable, cell) in enumerate(zip(fgraph.inputs, self.cells))
         ]
-        # Cells keep NumPy values, since functions of other modes read them.
-        self.stays_jax = [
-            returns_jax and is_dense(t) and i not in updated
-            for i, t in enumerate(self.output_types)
+        self.to_numpy = not returns_jax
+        # The outputs to convert, each with the input that it follows on from, if any. Cells keep
+        # NumPy values, since functions of other modes read them.
+        self.conversions = [
+            (
+                i,
+                t,
+                updated.get(i, generators[0] if generators and isinstance(t, RandomType) else None),
+            )
+            for i, t in enumerate(variable.type for variable in fgraph.outputs)
+            if not (
+                is_dense(t) and i not in updated if returns_jax else isinstance(t, DenseTensorType)
+            )
         ]
 
     def __call__(self) -> list[Any]:
-        inputs = [cell[0] for cell in self.cells]
-        outputs = self.routine.run(list(map(to_value, self.jit_fn.types, inputs)))
-        return self._convert(jax.block_until_ready(outputs), inputs)
-
-    def _convert(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-        plans = zip(outputs, self.output_types, self.predecessors, self.stays_jax)
-        return [
-            value if stays else successor(type, value, None if before is None else inputs[before])
-            for value, type, before, stays in plans
+        values = [
+            cell[0] if type(cell[0]) is np.ndarray and cell[0].dtype is dtype else read()
+            for cell, dtype, read in self.readers
         ]
+        outputs = self.routine.run(values, self.to_numpy)
+        for i, kind, before in self.conversions:
+            previous = None if before is None else self.cells[before][0]
+            outputs[i] = successor(kind, outputs[i], previous)
+        return outputs
+
+
+def _reader(variable: Any, cell: list[Any], is_updated: bool) -> tuple[list[Any], Any, Any]:
+    kind = variable.type
+    if not isinstance(kind, DenseTensorType):
+        return cell, None, lambda: to_value(kind, cell[0])
+    if isinstance(variable, SharedVariable) and kind.ndim and not is_updated:
+        return cell, None, Resident(cell).read
+    return cell, np.dtype(kind.dtype), lambda: to_value(kind, cell[0])
 
 
 class JaxlinkerLinker(JAXLinker):

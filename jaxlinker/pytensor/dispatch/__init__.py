@@ -14,5 +14,7 @@ from jaxlinker.pytensor.dispatch import (  # noqa: F401  (importing registers th
     scan,
     shape,
     signal,
+    sparse,
     subtensor,
+    typed_list,
 )

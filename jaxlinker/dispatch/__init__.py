@@ -2,11 +2,21 @@
 
 from jaxlinker.dispatch import (  # noqa: F401  (importing registers them)
     control,
+    counting,
     creation,
+    draws,
     elementwise,
+    fourier,
+    gradients,
     indexing,
     linalg,
+    losses,
+    matrices,
+    nn,
+    ordering,
+    pointwise,
     reduction,
+    scatter,
     seeds,
     shape,
 )

@@ -7,6 +7,4 @@ from jaxlinker.ops.base import Op
 
 @dataclass(frozen=True)
 class FoldIn(Op):
-    """The key numbered `number` among those that its input gives rise to."""
-
-    number: int
+    """Inputs: a key, and the number of one of the keys that it gives rise to."""

@@ -2,22 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table  # The public table has only the core ones.
 from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from jaxlinker.torch.registry import TRANSLATIONS
+
+_DETACH = torch.ops.aten.detach.default
+_GRAD_REGION = "wrap_with_set_grad_enabled"
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """Return the table that takes a program to the core operators and the translated ones."""
     table = torch.export.default_decompositions().materialize()
     return {operator: rule for operator, rule in table.items() if operator not in TRANSLATIONS}
+
+
+@contextmanager
+def _detached_regions(root: torch.fx.GraphModule) -> Iterator[None]:
+    """Detach what leaves each no_grad region, of which functionalisation keeps no trace."""
+    added = []
+    for module in root.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if getattr(node.target, "__name__", "") == _GRAD_REGION and not node.args[0]:
+                region = module.get_submodule(node.args[1].target)
+                end = region.graph.output_node()
+                for result in end.all_input_nodes:
+                    if isinstance(result.meta.get("val"), torch.Tensor) and _is_new(result):
+                        with region.graph.inserting_before(end):
+                            detached = region.graph.call_function(_DETACH, (result,))
+                        detached.meta.update(result.meta)
+                        end.replace_input_with(result, detached)
+                        added.append((region, detached, result))
+                region.recompile()
+    try:
+        yield
+    finally:
+        for region, detached, result in added:
+            detached.replace_all_uses_with(result)
+            region.graph.erase_node(detached)
+            region.recompile()
+
+
+def _is_new(node: torch.fx.Node) -> bool:
+    """Whether a region made a tensor, and did not merely write to one from outside."""
+    while _mutates(node.target) and isinstance(node.args[0], torch.fx.Node):
+        node = node.args[0]
+    return node.op != "placeholder"
+
+
+def functional(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Return a program without mutation, in core operators and translated ones."""
+    with _detached_regions(program.graph_module), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, at itself.
+        return program.run_decompositions(decompositions())
 
 
 def expand(node: torch.fx.Node) -> tuple[torch.fx.GraphModule, list[torch.fx.Node]] | None:
@@ -38,7 +84,7 @@ def expand(node: torch.fx.Node) -> tuple[torch.fx.GraphModule, list[torch.fx.Nod
         declined = result is NotImplemented
         return [] if declined else pytree.tree_leaves(result)
 
-    mode = detect_fake_mode([examples, node.meta.get("val")])
+    mode = detect_fake_mode([examples, node.meta.get("val")]) or FakeTensorMode()
     with mode, torch.no_grad():
         module = make_fx(call)(*examples)
         if any(_mutates(inner.target) for inner in module.graph.nodes):

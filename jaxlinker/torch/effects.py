@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from jaxlinker import ops
 from jaxlinker.graph import Apply
 from jaxlinker.ops import Tensor
+from jaxlinker.ops.base import as_tensor
 from jaxlinker.ops.seeds import FoldIn
 
 
@@ -23,13 +24,13 @@ class Effects:
 
     def next_key(self) -> Tensor:
         """Return the key for the next call, or for the next step of a loop."""
-        return FoldIn(0)(self.key)
+        return FoldIn()(self.key, 0)
 
     def guarded(self, outputs: list[Any]) -> list[Any]:
         """Return the outputs, of which the first now depends on every assertion."""
-        if not outputs:
+        if not (outputs and self.assertions):
             return outputs
-        first = outputs[0]
+        first = as_tensor(outputs[0])
         for node in self.assertions:
             condition = node.inputs[1]
             made = Tensor(first.type)
@@ -55,7 +56,16 @@ def fresh_key() -> Tensor:
     """Return a random key, as two uint32 words, that no other node and no other call has."""
     effects = _effects.get()
     effects.draws += 1
-    return FoldIn(effects.draws)(effects.key)
+    return FoldIn()(effects.key, effects.draws)
+
+
+def within(step: Any, body: Callable[..., list[Any]], *inputs: Any) -> list[Any]:
+    """Translate a branch or the body of a loop, which draws other keys at each `step`."""
+    outer = _effects.get()
+    with recording(FoldIn()(FoldIn()(outer.key, outer.draws + 1), step)) as inner:
+        outputs = inner.guarded(body(*inputs))
+    outer.draws += bool(inner.draws)
+    return outputs
 
 
 def assert_that(condition: Any, message: str, error: type[Exception] = RuntimeError) -> None:

@@ -7,16 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
+from jaxlinker import ops
 from jaxlinker.graph import Graph
-from jaxlinker.linker.routine import Routine
 from jaxlinker.ops import Tensor
 from jaxlinker.torch import types
-from jaxlinker.torch.decompose import decompositions
+from jaxlinker.torch.decompose import functional
 from jaxlinker.torch.effects import recording
-from jaxlinker.torch.state import KEY, State
+from jaxlinker.torch.routine import TorchRoutine
+from jaxlinker.torch.state import Slot, State
+from jaxlinker.torch.trees import Structure
 from jaxlinker.torch.walk import Walker, constant
 
 
@@ -28,59 +31,90 @@ class Linked:
     with Ellipsis for each that the routine computes.
     """
 
-    routine: Routine
+    routine: TorchRoutine
     passed: list[int]
     leaves: list[Any]
-    unflatten: Callable[[list[Any]], Any]
+    structure: Structure
 
     def restructure(self, outputs: list[Any]) -> Any:
         rest = iter(outputs)
-        return self.unflatten([next(rest) if leaf is ... else leaf for leaf in self.leaves])
+        return self.structure.build([next(rest) if x is ... else x for x in self.leaves])
 
 
-def link(program: torch.export.ExportedProgram, state: State, checks: bool) -> Linked:
-    """Translate and link a program whose parameters and buffers are in `state`."""
-    program = program.run_decompositions(decompositions())
+def _variable(name: str, slot: Slot) -> Tensor:
+    if slot.order is None:
+        return Tensor(slot.type, name)
+    variable = ops.transpose(Tensor(name=name), np.argsort(slot.order).tolist())
+    variable.type, variable.name = slot.type, name
+    return variable
+
+
+def link(
+    program: torch.export.ExportedProgram,
+    state: State,
+    checks: bool,
+    name_of: Callable[[torch.Tensor], str | None] = lambda tensor: None,
+) -> Linked:
+    """Translate and link a program whose parameters and buffers are in `state`.
+
+    `name_of` recognises those of them that the program holds as constants.
+    """
+    # Decomposing copies the constants that need gradients.
+    known = {target: name_of(tensor) for target, tensor in program.constants.items()}
+    program = functional(program)
     signature = program.graph_signature
-    placeholders = program.graph.find_nodes(op="placeholder")
     values: list[Any] = []
     arguments: list[Any] = []
     variables: dict[str, Tensor] = {}
-    for spec, node in zip(signature.input_specs, placeholders):
-        declared = types.type_of(node.meta.get("val"))
+    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder")):
+        target = known.get(spec.target) or spec.target
         if spec.kind is InputKind.USER_INPUT:
-            arguments.append(Tensor(declared, node.name) if declared else node.meta.get("val"))
+            declared = types.type_of(node.meta.get("val"))
+            arguments.append(Tensor(declared, node.name) if declared else spec.arg.value)
             values.append(arguments[-1])
-        elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
-            name = state.names[spec.target]
-            values.append(variables.setdefault(name, Tensor(declared, name)))
+        elif target in state.names:
+            name = state.names[target]
+            if name not in variables:
+                variables[name] = _variable(name, state.slots[name])
+            values.append(variables[name])
         elif spec.kind is InputKind.CONSTANT_TENSOR:
-            values.append(constant(program.constants[spec.target]))
+            values.append(constant(program.constants[target]))
+        elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+            raise NotImplementedError(f"{target!r} is not a plain tensor of the compiled module")
         else:
-            values.append(None)
+            values.append(None)  # A token or a script object, which no translation reads.
 
     walker = Walker()
-    with recording(Tensor(name=KEY)) as effects:
+    with recording(Tensor(name=state.key_name)) as effects:
         results = walker.run(program.graph_module, *values)
     walker.report()
 
-    leaves, updates = [], {}
+    leaves: list[Any] = []
+    updates: dict[str, Tensor] = {}
     for spec, value in zip(signature.output_specs, results):
         if spec.kind is OutputKind.USER_OUTPUT:
             leaves.append(value)
         elif spec.kind is OutputKind.USER_INPUT_MUTATION:
-            message = f"{spec.target!r} is changed in place, but the caller's array will not be"
-            warnings.warn(f"{message}: return it if its new value is needed", stacklevel=2)
+            message = f"The program changes its argument {spec.target!r} in place, but a call "
+            warnings.warn(f"{message}never does: return the new value to get it", stacklevel=2)
         elif spec.kind is not OutputKind.TOKEN:
-            updates[state.names[spec.target]] = value
+            name = _written_name(spec.target, state)
+            updates[name] = types.with_type(value, state.slots[name].type)
     if effects.draws:
         state.add_key()
-        variables[KEY], updates[KEY] = effects.key, effects.next_key()
+        variables[state.key_name], updates[state.key_name] = effects.key, effects.next_key()
 
     passed = [i for i, value in enumerate(arguments) if isinstance(value, Tensor)]
-    outputs = [*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *updates.values()]
-    graph = Graph([*(arguments[i] for i in passed), *variables.values()], effects.guarded(outputs))
-    cells = {name: state.cells[name] for name in variables}
-    routine = Routine(graph, cells, list(updates), checks=checks)
+    computed = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    inputs = [*(arguments[i] for i in passed), *variables.values()]
+    graph = Graph(inputs, effects.guarded([*computed, *updates.values()]))
+    cells = {name: state.slots[name] for name in variables}
+    routine = TorchRoutine(graph, cells, list(updates), checks=checks)
     template = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    return Linked(routine, passed, template, program.call_spec.out_spec.unflatten)
+    return Linked(routine, passed, template, Structure(program.call_spec.out_spec))
+
+
+def _written_name(target: str, state: State) -> str:
+    if target not in state.names:
+        raise NotImplementedError(f"the program changes {target!r}: register it as a buffer")
+    return state.names[target]

@@ -47,21 +47,28 @@ def _overloads(operator: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _keywords(translation: Translation) -> tuple[frozenset[str], bool]:
-    """Return the names of a function's parameters, and whether it takes any other keyword."""
+def _keywords(translation: Translation, n_positional: int) -> tuple[frozenset[str], bool]:
+    """Return the parameters that so many arguments leave open, and whether any keyword will do."""
     parameters = inspect.signature(translation).parameters.values()
-    return frozenset(p.name for p in parameters), any(p.kind is p.VAR_KEYWORD for p in parameters)
+    names = (
+        p.name for i, p in enumerate(parameters) if i >= n_positional or p.kind is p.KEYWORD_ONLY
+    )
+    return frozenset(names), any(p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def translate(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
-    """Call the translation of `operator`. Return NotImplemented if there is none for this call."""
+def translate(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **offered: Any) -> Any:
+    """Call the translation of `operator`, with those offered keywords that it names.
+
+    Return NotImplemented if there is none for this call.
+    """
     translation = TRANSLATIONS.get(operator)
     if translation is None:
         return NotImplemented
-    names, takes_any = _keywords(translation)
     positional, keywords = list(args), dict(kwargs)
-    schema = getattr(operator, "_schema", None)
-    for parameter in schema.arguments[len(args) :] if schema else ():
+    parameters = operator._schema.arguments[len(args) :] if hasattr(operator, "_schema") else []
+    count = len(args) + sum(not parameter.kwarg_only for parameter in parameters)
+    names, takes_any = _keywords(translation, count)
+    for parameter in parameters:
         name, default = parameter.name, parameter.default_value
         value = keywords.pop(name, None if name in _IGNORABLE else default)
         if not parameter.kwarg_only:
@@ -70,6 +77,5 @@ def translate(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out
             keywords[name] = value
         elif name not in _IGNORABLE and (type(value) is not type(default) or value != default):
             return NotImplemented
-    if "out" in names:
-        keywords["out"] = out
+    keywords.update({name: value for name, value in offered.items() if name in names})
     return translation(*positional, **keywords)

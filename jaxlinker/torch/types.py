@@ -128,3 +128,13 @@ def promote(*operands: Any) -> list[Tensor]:
     """Cast arguments to the dtype that PyTorch promotes them to."""
     common = result_type(*operands)
     return [cast(x, common) for x in operands]
+
+
+def with_type(value: Any, declared: TensorType, fresh: bool = False) -> Tensor:
+    """Return `value` as a tensor of the declared type."""
+    if isinstance(value, Tensor) and not is_number(value) and value.type == declared:
+        return value
+    if not (fresh and isinstance(value, Tensor) and value.type is None and value.owner):
+        value = ops.astype(value, declared.dtype)
+    value.type = declared
+    return value

@@ -15,12 +15,11 @@ from torch.utils import _pytree as pytree
 from jaxlinker import ops
 from jaxlinker.dispatch.scope import with_context
 from jaxlinker.errors import UnsupportedOpError
-from jaxlinker.graph import TensorType
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.base import building_at
 from jaxlinker.torch import types
 from jaxlinker.torch.decompose import expand
-from jaxlinker.torch.registry import translate
+from jaxlinker.torch.registry import TRANSLATIONS, translate
 from jaxlinker.torch.tensors import to_numpy
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -91,7 +90,8 @@ class Walker:
     ) -> Any:
         example = node.meta.get("val")
         try:
-            result = translate(node.target, args, kwargs, types.type_of(example))
+            out = types.type_of(example)
+            result = translate(node.target, args, kwargs, out=out, node=node, values=values)
         except Exception as error:
             with_context(error, f"  at {source_of([*self._expanding, node][0])}")
             raise
@@ -100,7 +100,7 @@ class Walker:
         nested = sum(outer.target is node.target for outer in self._expanding)
         # A decomposition may call its own operator in a simpler form, or in the same one for ever.
         expansion = expand(node) if nested < 2 else None
-        if expansion is None:
+        if expansion is None or not all(map(_may_follow, expansion[0].graph.nodes)):
             first = [*self._expanding, node][0]
             via = "" if first.target is node.target else f" (part of {first.target})"
             self._missing.setdefault(f"{node.target}{via}", {})[module_path(first)] = None
@@ -109,6 +109,11 @@ class Walker:
         outputs = self.run(expansion[0], *(values[source] for source in expansion[1]))
         self._expanding.pop()
         return outputs if isinstance(example, list | tuple) else [*outputs, None][0]
+
+
+def _may_follow(node: torch.fx.Node) -> bool:
+    """Whether a decomposition leads somewhere: below the primitives there is nothing."""
+    return getattr(node.target, "namespace", "") != "prims" or node.target in TRANSLATIONS
 
 
 def constant(tensor: torch.Tensor) -> Tensor:
@@ -140,14 +145,4 @@ def _typed(value: Any, example: Any, fresh: bool = False) -> Any:
         return list(map(_typed, value, example))
     if not isinstance(example, torch.Tensor):
         return value if types.is_number(value) else types.as_number(value, declared.dtype)
-    return with_type(value, declared, fresh)
-
-
-def with_type(value: Any, declared: TensorType, fresh: bool = False) -> Tensor:
-    """Return `value` as a tensor of the declared type."""
-    if isinstance(value, Tensor) and not types.is_number(value) and value.type == declared:
-        return value
-    if not (fresh and isinstance(value, Tensor) and value.type is None and value.owner):
-        value = ops.astype(value, declared.dtype)
-    value.type = declared
-    return value
+    return types.with_type(value, declared, fresh)

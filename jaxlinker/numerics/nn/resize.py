@@ -1,0 +1,86 @@
+"""Resizing images, one axis at a time.
+
+The positions to read and their weights are worked out on the host, in the dtype in which PyTorch
+does that, so that both round to the same side.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlinker.numerics.nn.dense import working_dtype
+
+
+def cubic(distance: Any, slope: float = -0.75) -> Any:
+    """Return Keys' cubic kernel, which has `slope` at distance one, for distances up to two."""
+    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+    far = ((slope * distance - 5 * slope) * distance + 8 * slope) * distance - 4 * slope
+    return near * (distance <= 1) + far * (distance > 1)
+
+
+# The reach and the kernel of each method that smooths as it shrinks.
+_ANTIALIASED: dict[str, tuple[int, Callable[[Any], Any]]] = {
+    "linear_aa": (1, lambda distance: 1 - distance),
+    "cubic_aa": (2, lambda distance: cubic(distance, -0.5)),
+    "lanczos_aa": (3, lambda distance: np.sinc(distance) * np.sinc(distance / 3)),
+}
+
+
+def resize(
+    x: Array,
+    lengths: Sequence[int],
+    *,
+    method: str,
+    scales: Sequence[float | None],
+    align_corners: bool,
+) -> Array:
+    """``torch.nn.functional.interpolate``."""
+    real = np.float64 if x.dtype == np.float64 else np.float32
+    result = x
+    for axis, new, scale in reversed(list(zip(range(-len(lengths), 0), lengths, scales))):
+        old = x.shape[axis]
+        if align_corners:
+            step = real(old - 1) / real(new - 1) if new > 1 else real(0)
+        else:
+            step = real(1 / scale) if scale else real(old) / real(new)
+        numbers = np.arange(new, dtype=real)
+        if method.startswith("nearest"):
+            source = step * (numbers + real(0.5 * (method == "nearest_exact")))
+            result = jnp.take(result, np.minimum(source.astype(int), old - 1), axis)
+        elif new != old or method == "cubic":
+            taps = _smoothing if method in _ANTIALIASED else _interpolating
+            positions, weights = taps(method, numbers, step, old, align_corners)
+            read = jnp.take(result.astype(working_dtype(x)), positions.clip(0, old - 1), axis)
+            weights = weights.astype(real).reshape(weights.shape + (1,) * (-axis - 1))
+            result = (read * weights).sum(axis)
+    return result.astype(x.dtype)
+
+
+def _interpolating(
+    method: str, numbers: np.ndarray, step: Any, length: int, align_corners: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    source = step * numbers if align_corners else step * (numbers + 0.5) - 0.5
+    source = (np.maximum(source, 0) if method == "linear" else source)[:, None]
+    left = np.minimum(np.floor(source), length - 1)
+    offsets = np.arange(2) if method == "linear" else np.arange(-1, 3)
+    distance = np.abs(np.clip(source - left, 0, 1) - offsets)
+    return left.astype(int) + offsets, 1 - distance if method == "linear" else cubic(distance)
+
+
+def _smoothing(
+    method: str, numbers: np.ndarray, step: Any, length: int, align_corners: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    reach, kernel = _ANTIALIASED[method]
+    stretch = max(step, 1)
+    centres = step * (numbers[:, None] + 0.5)
+    starts = np.maximum((centres - reach * stretch + 0.5).astype(int), 0)
+    ends = np.minimum((centres + reach * stretch + 0.5).astype(int), length)
+    positions = starts + np.arange(2 * math.ceil(reach * stretch) + 1)
+    distance = np.abs(positions - centres + 0.5) / stretch
+    weights = np.where((positions < ends) & (distance < reach), kernel(distance), 0)
+    totals = weights.sum(1, keepdims=True)
+    return np.minimum(positions, ends - 1), weights / np.where(totals == 0, 1, totals)

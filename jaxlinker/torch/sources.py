@@ -1,0 +1,207 @@
+"""Where the program for a call comes from: a new export, or one that was given."""
+
+from __future__ import annotations
+
+import copy
+import math
+import pickle
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+from jaxlinker.torch.arguments import Call, Reader
+from jaxlinker.torch.types import SYMBOLIC, name_of
+
+
+def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def _copy_with(module: torch.nn.Module, make: Callable[[str, Any], Any]) -> torch.nn.Module:
+    """Return a deep copy of a module, with other tensors for its parameters and buffers."""
+    memo = {}
+    for name, old in _tensors(module).items():
+        new = make(name, old)
+        is_parameter = isinstance(old, torch.nn.Parameter)
+        memo[id(old)] = torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
+    for inner in module.modules():
+        for value in vars(inner).values():
+            # What autograd made, such as a normalised weight, refuses to be copied.
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo.setdefault(id(value), value.detach().clone())
+    return copy.deepcopy(module, memo)
+
+
+def export(module: torch.nn.Module, call: Call, device: Any) -> torch.export.ExportedProgram:
+    """Export a module for arguments of these shapes, and these Python values."""
+
+    # Fresh tensors, because export would take one that is passed twice for a single argument.
+    def example(x: Any, name: str | None) -> Any:
+        if name is None:
+            return x
+        if isinstance(x, torch.Tensor):
+            return torch.empty_like(x)
+        return torch.empty(x.shape, dtype=getattr(torch, name), device=device)
+
+    # Where gradients are off already, export leaves no trace of a no_grad region.
+    with torch.inference_mode(False), torch.enable_grad():
+        args, kwargs = call.spec.unflatten(map(example, call.leaves, call.dtypes))
+        return torch.export.export(module, args, kwargs, strict=False)
+
+
+class Blueprint:
+    """A module as it was when it was compiled, without its weights, to export it again."""
+
+    def __init__(self, module: torch.nn.Module, device: torch.device) -> None:
+        self._device = device
+        self._devices = {name: tensor.device for name, tensor in _tensors(module).items()}
+        self._originals = {name: weakref.ref(tensor) for name, tensor in _tensors(module).items()}
+        self._module: torch.nn.Module | None = None
+        self._lost = ""
+        try:
+            self._module = _copy_with(module, lambda _, x: torch.empty_like(x, device="meta"))
+        except (TypeError, RuntimeError, copy.Error):  # It holds a lock, a file or the like.
+            self._module, self._devices = module, {}
+
+    def __deepcopy__(self, memo: Any) -> Blueprint:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_originals": {}}
+        try:
+            pickle.dumps(self._module)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            state.update(_module=None, _lost=str(error))
+        return state
+
+    def export(self, call: Call) -> torch.export.ExportedProgram:
+        """Export the module for a call."""
+        module = self._module
+        if module is None:
+            raise ValueError(
+                "these arguments need a new export, but this function was pickled without its "
+                f"module, which cannot be pickled: {self._lost}"
+            )
+        if devices := self._devices:
+            module = _copy_with(module, lambda name, x: torch.empty_like(x, device=devices[name]))
+        return export(
+            module, call._replace(leaves=list(map(self._moved, call.leaves))), self._device
+        )
+
+    def _moved(self, x: Any) -> Any:
+        return torch.empty_like(x, device=self._device) if isinstance(x, torch.Tensor) else x
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        """Return the name of one of the original's tensors, which a closure may still reach."""
+        return next((name for name, held in self._originals.items() if held() is tensor), None)
+
+
+def _expression(length: Any) -> Any:
+    return length.node.expr if isinstance(length, torch.SymInt) else length
+
+
+class Contract:
+    """The arguments that an ExportedProgram is right for."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
+        examples = [
+            getattr(spec.arg, "value", node.meta.get("val"))
+            for spec, node in nodes
+            if spec.kind is InputKind.USER_INPUT
+        ]
+        dtypes = [name_of(x.dtype) if isinstance(x, torch.Tensor) else None for x in examples]
+        self.reader = Reader(program.call_spec.in_spec, dtypes)
+        self._expected = [
+            tuple(map(_expression, x.shape)) if name else _expression(x)
+            for x, name in zip(examples, dtypes)
+        ]
+        self._dynamic = [type(x) in SYMBOLIC for x in examples]
+        self._ranges = {
+            symbol: tuple(int(n) if n.is_Integer else math.inf * (1 if n > 0 else -1) for n in ends)
+            for symbol, bounds in program.range_constraints.items()
+            for ends in [(bounds.lower, bounds.upper)]
+        }
+        # What the traced code assumed beyond ranges, as Python expressions. No public API has it.
+        self._guards = list(program._guards_code)
+        signature = program.module_call_graph[0].signature
+        self._names = (signature and signature.forward_arg_names) or []
+
+    def check(self, call: Call) -> None:
+        """Raise unless the program holds for a call."""
+        advice = "Export it again, with dynamic_shapes for what changes, or compile the module."
+        if call.spec != self.reader.spec:
+            shown = [s.unflatten(["*"] * s.num_leaves) for s in (call.spec, self.reader.spec)]
+            raise TypeError(f"(args, kwargs) is {shown[0]}, but the program takes {shown[1]}")
+        symbols: dict[Any, int] = {}
+        for position, (x, expected) in enumerate(zip(call.leaves, self._expected)):
+            found, meant = call.dtypes[position], self.reader.dtypes[position]
+            label = call.label(position)
+            if found != meant:
+                kinds = [f"an array of {name}" if name else "no array" for name in (found, meant)]
+                raise TypeError(f"{label} is {kinds[0]}, but the program takes {kinds[1]}")
+            if meant is not None:
+                fits = len(x.shape) == len(expected)
+                fits = fits and all(self._fits(n, m, symbols) for n, m in zip(x.shape, expected))
+                problem = f"has shape {tuple(x.shape)}"
+            elif self._dynamic[position]:
+                fits, problem = type(x) is int and self._fits(x, expected, symbols), f"is {x!r}"
+            else:
+                fits, problem = repr(x) == repr(expected), f"is {x!r}"
+            if not fits:
+                limits = "".join(self._limits(expected, symbols))
+                raise ValueError(
+                    f"{label} {problem}, but the program was exported for {expected!r}{limits}. "
+                    + advice
+                )
+        if (guard := self._failed_guard(call)) is not None:
+            raise ValueError(f"the program holds only if {guard.replace('L[', '[')}. {advice}")
+
+    def _fits(self, length: int, expected: Any, symbols: dict[Any, int]) -> bool:
+        if isinstance(expected, int):
+            return length == expected
+        rest = expected.subs(symbols)
+        if len(rest.free_symbols) == 1:
+            (symbol,) = rest.free_symbols
+            unknown = sympy.Dummy(integer=True)
+            roots = sympy.solve(rest.subs(symbol, unknown) - length, unknown)
+            if not roots:
+                return False
+            symbols[symbol] = int(max(roots))
+        elif not rest.free_symbols and rest != length:
+            return False
+        low, high = self._range(expected)
+        return low <= length <= high
+
+    def _range(self, expression: Any) -> tuple[float, float]:
+        low, high = self._ranges.get(expression, (-math.inf, math.inf))
+        return 0 if 0 < low <= 2 else low, high  # Export claims two for "any", as PyTorch knows.
+
+    def _limits(self, expected: Any, symbols: dict[Any, int]) -> list[str]:
+        entries = expected if isinstance(expected, tuple) else (expected,)
+        ranged = [
+            n for n in dict.fromkeys(entries) if isinstance(n, sympy.Expr) and not n.is_number
+        ]
+        limits = [f", {self._range(n)[0]} <= {n} <= {self._range(n)[1]}" for n in ranged]
+        bound = [s for s in symbols if any(s in n.free_symbols for n in ranged)]
+        return limits + [f", {symbol} = {symbols[symbol]}" for symbol in bound]
+
+    def _failed_guard(self, call: Call) -> str | None:
+        leaves = [
+            x if name is None else torch.empty(x.shape, device="meta")
+            for x, name in zip(call.leaves, call.dtypes)
+        ]
+        args, kwargs = call.spec.unflatten(leaves)
+        named = {"args": args, "kwargs": kwargs, "flat_args": leaves, **kwargs}
+        named.update(zip(self._names, args))
+        for name, value in zip(self._names, args):
+            stem, _, number = name.rpartition("_")
+            if number.isdigit() and stem not in self._names:  # One of ``*stem``.
+                named[stem] = (*named[stem], value) if int(number) else (value,)
+        scope = {**SYMPY_INTERP, "math": math, "inf": math.inf, "L": named}
+        return next((guard for guard in self._guards if not eval(guard, scope)), None)

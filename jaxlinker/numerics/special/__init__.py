@@ -1,7 +1,7 @@
 """Special functions of real arguments, under SciPy's names, differentiable in every argument."""
 
 from jaxlinker.numerics.special.airy import airy_ai
-from jaxlinker.numerics.special.bessel import j0, j1, jv, y0, y1
+from jaxlinker.numerics.special.bessel import jv
 from jaxlinker.numerics.special.elementary import expit, log1mexp, softplus
 from jaxlinker.numerics.special.gamma_family import (
     digamma,
@@ -19,20 +19,21 @@ from jaxlinker.numerics.special.incomplete_gamma import (
     gammainccinv,
     gammaincinv,
 )
-from jaxlinker.numerics.special.modified_bessel import (
+from jaxlinker.numerics.special.low_order_bessel import (
     i0,
     i0e,
     i1,
     i1e,
-    iv,
-    ive,
+    j0,
+    j1,
     k0,
     k0e,
     k1,
     k1e,
-    kv,
-    kve,
+    y0,
+    y1,
 )
+from jaxlinker.numerics.special.modified_bessel import iv, ive, kv, kve
 from jaxlinker.numerics.special.normal import (
     erf,
     erfc,

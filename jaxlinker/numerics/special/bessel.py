@@ -1,17 +1,15 @@
-"""Bessel functions of the first and second kinds."""
+"""The Bessel function J of real order, and what it shares with the modified one."""
 
 import math
-from functools import cache
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxlinker.numerics.special.calculus import widened, with_partials
 from jaxlinker.numerics.special.debye import debye_sums
 from jaxlinker.numerics.special.elementary import is_whole, parity, sincospi
 from jaxlinker.numerics.special.gamma_family import gamma
-from jaxlinker.numerics.special.loops import Arrays, cases, converge, polynomial
+from jaxlinker.numerics.special.loops import Arrays, cases, converge
 
 _SERIES_END = 4
 _LONGEST_RECURRENCE = 1e6
@@ -116,74 +114,3 @@ def jv(v: Array, x: Array, *, varied: frozenset[int]) -> Array:
         otherwise=recurred,
     )
     return continue_leftwards(value * jnp.where(order == v, 1, parity(v)), v, x)
-
-
-@cache
-def _taylor(n: int) -> tuple[list[float], list[float]]:
-    """The power series in J_n and in Y_n (DLMF 10.2.2 and 10.8.1), in x^2 / 4."""
-
-    def psi(k: int) -> float:
-        return math.fsum([-np.euler_gamma, *(1 / j for j in range(1, k + 1))])
-
-    terms = {k: (-1) ** k / (math.factorial(k) * math.factorial(k + n)) for k in range(17, -1, -1)}
-    return list(terms.values()), [term * (psi(k) + psi(k + n)) for k, term in terms.items()]
-
-
-@cache
-def _hankel(n: int) -> tuple[list[float], list[float]]:
-    """Hankel's P and Q beyond the series' range, as polynomials in 8 / x - 1.
-
-    They interpolate Hankel's integral, which the trapezoidal rule gives to rounding error.
-    """
-    s = np.arange(-56, 57) / 8
-    weights = np.exp(-s * s) * s ** (2 * n)
-    nodes = np.polynomial.chebyshev.chebpts1(19)
-    values = (1 + 1j * np.outer(nodes + 1, s * s) / (4 * _SERIES_END)) ** (n - 0.5) - 1
-    fit = np.polynomial.polynomial.polyfit(nodes, values @ weights / weights.sum(), len(nodes) - 1)
-    fit[0] += 1
-    return fit.real[::-1].tolist(), fit.imag[::-1].tolist()
-
-
-def _whole_order(n: int, x: Array) -> tuple[Array, Array]:
-    """J_n and Y_n for n = 0 or 1, and x >= 0."""
-    first, second = ((x / 2) ** n * polynomial(terms, x * x / 4) for terms in _taylor(n))
-    second = (2 * jnp.log(x / 2) * first - second - (2 / x if n else 0)) / math.pi
-
-    p, q = (polynomial(terms, 2 * _SERIES_END / x - 1) for terms in _hankel(n))
-    sine, cosine = jnp.sin(x), jnp.cos(x)
-    real, imaginary = (sine - cosine, -sine - cosine) if n else (sine + cosine, sine - cosine)
-    amplitude = lax.rsqrt(x) / math.sqrt(math.pi)
-    near = x < _SERIES_END
-    return (
-        jnp.where(near, first, amplitude * (p * real - q * imaginary)),
-        cases((x == 0, -jnp.inf), (near, second), otherwise=amplitude * (p * imaginary + q * real)),
-    )
-
-
-@widened
-@with_partials(lambda y, x: -j1(x))
-def j0(x: Array) -> Array:
-    """jv(0, x)."""
-    return _whole_order(0, abs(x))[0]
-
-
-@widened
-@with_partials(None)
-def j1(x: Array) -> Array:
-    """jv(1, x)."""
-    sign = jnp.where(x < 0, -1, 1)
-    return sign * _whole_order(1, sign * x)[0]
-
-
-@widened
-@with_partials(lambda y, x: -y1(x))
-def y0(x: Array) -> Array:
-    """The Bessel function of the second kind, of order 0."""
-    return _whole_order(0, x)[1]
-
-
-@widened
-@with_partials(lambda y, x: y0(x) - y / x)
-def y1(x: Array) -> Array:
-    """The Bessel function of the second kind, of order 1."""
-    return _whole_order(1, x)[1]

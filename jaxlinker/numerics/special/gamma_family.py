@@ -115,7 +115,7 @@ def trigamma(x: Array) -> Array:
     """The second derivative of gammaln."""
     slope = forward(_digamma, 0, x)
     return cases(
-        (is_pole(x), jnp.inf), (abs(x) < 1e-9, 1 / (x * x)), (x > 1e17, 1 / x), otherwise=slope
+        (is_pole(x), jnp.inf), (abs(x) < 1e-9, (1 / x) ** 2), (x > 1e17, 1 / x), otherwise=slope
     )
 
 

@@ -1,10 +1,9 @@
-"""Modified Bessel functions. A final e marks the forms scaled by exp(-|x|) or exp(x)."""
+"""Modified Bessel functions of real order. A final e marks scaling by exp(-|x|) or exp(x)."""
 
 import math
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jaxlinker.numerics.special.bessel import (
     at_origin,
@@ -13,7 +12,7 @@ from jaxlinker.numerics.special.bessel import (
     neighbours,
     power_series,
 )
-from jaxlinker.numerics.special.calculus import elementwise, widened, with_partials
+from jaxlinker.numerics.special.calculus import widened, with_partials
 from jaxlinker.numerics.special.debye import SMALLEST_RADIUS, debye_sums
 from jaxlinker.numerics.special.elementary import sincospi
 from jaxlinker.numerics.special.loops import Arrays, cases
@@ -126,60 +125,3 @@ def kv(v: Array, x: Array) -> Array:
 def kve(v: Array, x: Array) -> Array:
     """kv(v, x) exp(x)."""
     return _second_kind(v, x, scaled=True)
-
-
-@elementwise
-def i0e(x: Array) -> Array:
-    """ive(0, x)."""
-    return lax.bessel_i0e(x)
-
-
-@elementwise
-def i1e(x: Array) -> Array:
-    """ive(1, x)."""
-    return lax.bessel_i1e(x)
-
-
-def _unscale(value: Array, x: Array) -> Array:
-    """value exp(|x|) in two factors, as the exponential overflows before the product does."""
-    half = jnp.exp(abs(x) / 2)
-    return value * half * half
-
-
-@elementwise
-@with_partials(lambda y, x: i1(x))
-def i0(x: Array) -> Array:
-    """iv(0, x)."""
-    return _unscale(i0e(x), x)
-
-
-def _i1_dx(value: Array, x: Array) -> Array:
-    near = abs(x) < 1e-4
-    return jnp.where(near, 0.5 + 3 / 16 * x * x, i0(x) - value / jnp.where(near, 1, x))
-
-
-@elementwise
-@with_partials(_i1_dx)
-def i1(x: Array) -> Array:
-    """iv(1, x)."""
-    return _unscale(i1e(x), x)
-
-
-def k0(x: ArrayLike) -> Array:
-    """kv(0, x)."""
-    return kv(0, x)
-
-
-def k1(x: ArrayLike) -> Array:
-    """kv(1, x)."""
-    return kv(1, x)
-
-
-def k0e(x: ArrayLike) -> Array:
-    """kve(0, x)."""
-    return kve(0, x)
-
-
-def k1e(x: ArrayLike) -> Array:
-    """kve(1, x)."""
-    return kve(1, x)

@@ -15,6 +15,7 @@ from jaxlinker.pytensor.dispatch import (  # noqa: F401  (importing registers th
     shape,
     signal,
     sparse,
+    special,
     subtensor,
     typed_list,
 )

@@ -6,11 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pymc.distributions.dist_math import SplineWrapper
+from pymc.distributions.dist_math import I0e, I1e, SplineWrapper
 from pymc.math import BatchedDiag
 
 from jaxlinker.dispatch.registry import Lowering, jax_funcify
 from jaxlinker.dispatch.scope import require
+from jaxlinker.numerics import special
+from jaxlinker.pytensor.dispatch.special import register_real_function
+
+register_real_function(I0e, special.i0e)
+register_real_function(I1e, special.i1e)
 
 
 @jax_funcify.register(BatchedDiag)

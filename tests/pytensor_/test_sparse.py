@@ -2,20 +2,20 @@ import warnings
 
 import jax
 import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.sparse as ps
+import pytensor.tensor as pt
 import pytest
+import scipy.sparse
+from pytensor.compile.mode import Mode, get_mode
+from pytensor.sparse.linalg import block_diag
 
-pytensor = pytest.importorskip("pytensor")
-
-import pytensor.sparse as ps  # noqa: E402
-import pytensor.tensor as pt  # noqa: E402
-import scipy.sparse  # noqa: E402
-from pytensor.compile.mode import Mode  # noqa: E402
-from pytensor.sparse.linalg import block_diag  # noqa: E402
-
-import jaxlinker as jl  # noqa: E402
-from jaxlinker.pytensor import link  # noqa: E402
+import jaxlinker as jl
+from jaxlinker.pytensor import link
 
 pytestmark = pytest.mark.filterwarnings("error::jaxlinker.FallbackWarning")
+AS_WRITTEN = Mode(get_mode("JAXLINKER").linker, None)
 FORMATS = {"csr": scipy.sparse.csr_matrix, "csc": scipy.sparse.csc_matrix}
 
 
@@ -56,8 +56,9 @@ def assert_same(found, expected, label=""):
 
 def compare(inputs, outputs, *calls):
     """Compare with the Python mode, down to the order of the stored entries."""
-    mode = Mode(pytensor.compile.mode.get_mode("JAXLINKER").linker, None)
-    function = pytensor.function(inputs, list(outputs.values()), mode, on_unused_input="ignore")
+    function = pytensor.function(
+        inputs, list(outputs.values()), AS_WRITTEN, on_unused_input="ignore"
+    )
     for arguments in calls:
         for (label, output), found in zip(outputs.items(), function(*arguments)):
             assert_same(found, python_mode(inputs, output, arguments), label)
@@ -222,8 +223,7 @@ def test_constants_fold(family, format):
     *matrices, x, v, i = arguments(format, "messy", seed=4)
     constants = [*map(ps.as_sparse, matrices), *map(pt.constant, (x, v, i))]
     outputs = family(*constants)
-    mode = Mode(pytensor.compile.mode.get_mode("JAXLINKER").linker, None)
-    function = pytensor.function([], list(outputs.values()), mode)
+    function = pytensor.function([], list(outputs.values()), AS_WRITTEN)
     inputs = variables(format)
     for (label, output), found in zip(family(*inputs).items(), function()):
         assert_same(found, python_mode(inputs, output, [*matrices, x, v, i]), label)
@@ -400,7 +400,6 @@ def test_results_own_their_memory():
 
 
 def test_car_with_sparse_neighbours_under_jit_and_grad():
-    pm = pytest.importorskip("pymc")
     ring = np.roll(np.eye(7), 1, 0) + np.roll(np.eye(7), -1, 0)
     x, alpha = pt.dvector("x"), pt.dscalar("alpha")
     sparse, dense = (
@@ -412,4 +411,6 @@ def test_car_with_sparse_neighbours_under_jit_and_grad():
         function = jax.value_and_grad(link([x, alpha], sparse).jax_fn, (0, 1))
         found = jax.tree.leaves(jax.jit(function)(*values))
     for result, output in zip(found, [dense, *pytensor.grad(dense, [x, alpha])]):
-        np.testing.assert_allclose(result, python_mode([x, alpha], output, values))
+        np.testing.assert_allclose(
+            result, pytensor.function([x, alpha], output, "FAST_COMPILE")(*values)
+        )

@@ -1,16 +1,14 @@
 import jax
 import numpy as np
+import pytensor
+import pytensor.sparse as ps
+import pytensor.tensor as pt
 import pytest
+import scipy.sparse
+from pytensor.compile.mode import Mode
+from pytensor.typed_list import TypedListType, make_list
 
-pytensor = pytest.importorskip("pytensor")
-
-import pytensor.sparse as ps  # noqa: E402
-import pytensor.tensor as pt  # noqa: E402
-import scipy.sparse  # noqa: E402
-from pytensor.compile.mode import Mode  # noqa: E402
-from pytensor.typed_list import TypedListType, make_list  # noqa: E402
-
-from jaxlinker.pytensor import link  # noqa: E402
+from jaxlinker.pytensor import link
 
 pytestmark = pytest.mark.filterwarnings("error::jaxlinker.FallbackWarning")
 VECTORS = TypedListType(pt.dvector)

@@ -88,14 +88,15 @@ def _per_index(values: Any, structure: SparseMatrix, indices: Any) -> Any:
     return xp.pad(xp.where(structure.present, values, 0), (0, len(indices) - len(values)))
 
 
-def _read_shape(shape: Any) -> tuple[int, int]:
-    # Not a static input: that would compile in all of the matrix that the shape is taken from.
-    check_shapes(ValueError, "the shape of the shape", shape.shape, (2,))
-    return read_size(jnp.asarray, shape[0]), read_size(jnp.asarray, shape[1])
+def _read_shape(shape: np.ndarray) -> tuple[int, int]:
+    if len(shape) != 2:
+        raise ValueError(f"the shape of a sparse matrix has two lengths, got {shape}")
+    return int(shape[0]), int(shape[1])
 
 
-def _either_form(function: Any) -> Lowering:
-    found = lowering(function)
+def _either_form(function: Any, **fields: Any) -> Lowering:
+    """Return a lowering whose function takes `Masked` inputs as well."""
+    found = lowering(function, **fields)
     return found.with_(masked=found.fn)
 
 
@@ -104,7 +105,7 @@ def lower_csm(op: Any) -> Lowering:
     def csm(data: Any, indices: Any, indptr: Any, shape: Any) -> SparseMatrix:
         return _filled(_structure(indices, indptr, _read_shape(shape), op.format), data, indices)
 
-    return _either_form(csm)
+    return _either_form(csm, static=[3])
 
 
 @jax_funcify.register(CSMGrad)
@@ -119,7 +120,7 @@ def lower_csm_grad(op: Any) -> Lowering:
         g = _filled(_structure(gradient[1], gradient[2], size, format), *gradient[:2])
         return _per_index(sparse.lookup(g, *x.coordinates), x, indices)
 
-    return _either_form(csm_grad)
+    return _either_form(csm_grad, static=[3])
 
 
 @jax_funcify.register(StructuredDotGradCSC)

@@ -8,9 +8,12 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
 from jaxlinker.pytensor.rewrites import (  # noqa: F401  (importing registers them)
     inline,
+    linalg,
+    sparse,
+    switch_gradient,
 )
 
-REQUIRED = ("minimum_compile", "lazy_ifelse")
+REQUIRED = ("minimum_compile", "lazy_ifelse", "jaxlinker_sparse_shape")
 EXCLUDED = (
     # XLA fuses, allocates and calls BLAS itself.
     "cxx_only",
@@ -22,6 +25,14 @@ EXCLUDED = (
     # These factor with LAPACK's pivots and tridiagonal routines.
     "reuse_decomposition_multiple_solves",
     "scan_split_non_sequence_decomposition_and_solve",
+    # These let an index out of range pass, or shapes that do not broadcast.
+    "local_elemwise_alloc",
+    "local_advanced_subtensor_remove_broadcastable_index",
+    "local_advanced_inc_subtensor_remove_broadcastable_index",
+    # This reads the wrong row of a slice of length one with a negative step.
+    "local_dimshuffle_subtensor",
+    # A mask has forms of fixed shape, and its positions have none.
+    "bool_idx_to_nonzero",
     # For a mode that asks for the tag "jax".
     "jax_boolean_indexing_set_or_inc",
     "jax_boolean_indexing_sum",

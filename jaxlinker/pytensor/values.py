@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from pytensor.scalar import ScalarType
-from pytensor.tensor.random.type import RandomGeneratorType
+from pytensor.tensor.random.type import AbstractRandomGeneratorType
 from pytensor.tensor.type import DenseTensorType, TensorType
 from pytensor.typed_list import TypedListType
 
@@ -56,13 +56,13 @@ def _list_from_value(type: TypedListType, value: Any) -> list[Any]:
     return [from_value(type.ttype, item) for item in value]
 
 
-@to_value.register(RandomGeneratorType)
-def _generator_to_value(type: RandomGeneratorType, data: Any) -> Any:
+@to_value.register(AbstractRandomGeneratorType)
+def _generator_to_value(type: AbstractRandomGeneratorType, data: Any) -> Any:
     return generators.to_key(data) if isinstance(data, np.random.Generator) else data
 
 
-@from_value.register(RandomGeneratorType)
-def _generator_from_value(type: RandomGeneratorType, value: Any) -> np.random.Generator:
+@from_value.register(AbstractRandomGeneratorType)
+def _generator_from_value(type: AbstractRandomGeneratorType, value: Any) -> np.random.Generator:
     return generators.from_key(np.asarray(value), _DEFAULT_GENERATOR)
 
 

@@ -21,7 +21,7 @@ from jaxlinker.pytensor import rewrites
 from jaxlinker.pytensor.dialect import PYTENSOR, PyTensorGraph
 from jaxlinker.pytensor.linker import JaxlinkerLinker
 from jaxlinker.pytensor.resident import Resident
-from jaxlinker.pytensor.values import from_value, is_dense, successor, to_value
+from jaxlinker.pytensor.values import from_value, is_dense, is_named, successor, to_value
 
 
 class SharedCell:
@@ -55,6 +55,8 @@ class SharedCell:
 
 def _coerce(value: Any, variable: Any, label: str) -> Any:
     declared = variable.type
+    if is_named(declared) and hasattr(value, "dims"):  # An xarray, whose axes go by name.
+        value = value.transpose(*declared.dims).values
     if is_dense(declared):
         return coerce(value, TensorType(declared.dtype, getattr(declared, "shape", ())), label)
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):

@@ -1,5 +1,6 @@
 """PyTensor's values in the form that lowerings take, and back. Both dispatch on the Type."""
 
+import sys
 from functools import singledispatch
 from typing import Any
 
@@ -13,21 +14,27 @@ from pytensor.typed_list import TypedListType
 from jaxlinker.pytensor import generators
 
 
+def is_named(type: Any) -> bool:
+    """Whether a Type is that of an xtensor, whose module is slow to import: it loads xarray."""
+    module = sys.modules.get("pytensor.xtensor.type")
+    return module is not None and isinstance(type, module.XTensorType)
+
+
 def is_dense(type: Any) -> bool:
     """Whether values of a Type are plain arrays."""
-    return isinstance(type, DenseTensorType | ScalarType)
+    return isinstance(type, DenseTensorType | ScalarType) or is_named(type)
 
 
 @singledispatch
 def to_value(type: Any, data: Any) -> Any:
     """Return `data` as a NumPy array, or a pytree of them."""
-    return data
+    return _dense_to_value(type, data) if is_named(type) else data
 
 
 @singledispatch
 def from_value(type: Any, value: Any) -> Any:
     """Return a concrete value as PyTensor holds it, in memory of its own."""
-    return value
+    return _tensor_from_value(type, value) if is_named(type) else value
 
 
 @to_value.register(TensorType)

@@ -10,7 +10,6 @@ from jaxlinker.dispatch import (  # noqa: F401  (importing registers them)
     gradients,
     indexing,
     linalg,
-    losses,
     matrices,
     nn,
     ordering,

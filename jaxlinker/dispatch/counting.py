@@ -14,6 +14,7 @@ from jaxlinker.dispatch.registry import Lowering, jax_funcify
 from jaxlinker.dispatch.scope import read_size, require
 from jaxlinker.dispatch.values import canonical, cast
 from jaxlinker.numerics.ordering import bisect
+from jaxlinker.numerics.pointwise import divide
 from jaxlinker.ops import counting as ops
 
 
@@ -68,7 +69,7 @@ def lower_bin_edges(op: ops.BinEdges) -> Lowering:
         require(valid, RuntimeError, "the range of a histogram must be finite and in order")
         margin = jnp.where(low == high, op.margin, jnp.zeros_like(low))
         low, high, steps = low - margin, high + margin, np.arange(bins + 1).astype(x.dtype)
-        width = (high - low) / lax.optimization_barrier(jnp.asarray(bins, x.dtype))
+        width = divide(high - low, jnp.asarray(bins, x.dtype))
         first_half = np.arange(bins + 1) < (bins + 1) // 2
         return jnp.where(first_half, low + width * steps, high - width * steps[::-1])
 
@@ -80,9 +81,7 @@ def lower_histogram(op: ops.Histogram) -> Lowering:
     def locate(x: Array, edges: Array) -> Array:
         bins = len(edges) - 1
         if op.linear:
-            # The barrier keeps XLA from multiplying by a rounded reciprocal.
-            span = lax.optimization_barrier(jnp.broadcast_to(edges[-1] - edges[0], x.shape))
-            found = ((x - edges[0]) * bins / span).astype(np.int32)
+            found = divide((x - edges[0]) * bins, edges[-1] - edges[0]).astype(np.int32)
         else:
             found = bisect(edges, x, right=True) - 1
         return jnp.where((x >= edges[0]) & (x <= edges[-1]), jnp.minimum(found, bins - 1), bins)

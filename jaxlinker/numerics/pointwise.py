@@ -8,6 +8,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxlinker.numerics import elementwise, special
@@ -73,9 +74,18 @@ def fmin(x: Array, y: Array) -> Array:
     return jnp.where((x <= y) | jnp.isnan(y), x, y)
 
 
+def divide(x: Array, y: Array) -> Array:
+    """The correctly rounded quotient.
+
+    XLA would multiply by the reciprocal of a divisor that is broadcast, so that 41 / 41 fell short
+    of one. Here the divisor seems to depend on each element.
+    """
+    return x / jnp.where(jnp.isnan(x), 1, y)
+
+
 def trunc_divide(x: Array, y: Array) -> Array:
     """The quotient, rounded towards zero."""
-    return lax.div(*jnp.broadcast_arrays(x, y)) if _is_integral(x) else jnp.trunc(x / y)
+    return lax.div(*jnp.broadcast_arrays(x, y)) if _is_integral(x) else jnp.trunc(divide(x, y))
 
 
 def power(x: Array, y: Array) -> Array:
@@ -120,6 +130,16 @@ def spherical_j0(x: Array) -> Array:
     return jnp.where(x == 0, 1, jnp.where(jnp.isinf(x), 0, jnp.sin(x) / x))
 
 
+def gammaln(x: Array) -> Array:
+    """SciPy's function, but positive at both infinities."""
+    return jnp.where(jnp.isinf(x), jnp.inf, special.gammaln(x))
+
+
+def lcm(x: Array, y: Array) -> Array:
+    """The least common multiple, made positive after any overflow."""
+    return abs(jnp.lcm(x, y))
+
+
 def digamma(x: Array) -> Array:
     """SciPy's function, but NaN at the negative poles and infinite at zero."""
     return jnp.where(x == 0, jnp.copysign(jnp.inf, -x), special.digamma(x))
@@ -133,8 +153,8 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
 
 def round_to(x: Array, power_of_ten: Array, divides: Array) -> Array:
     """Round to a multiple of `power_of_ten` if `divides`, or else of its reciprocal."""
-    scale = lax.optimization_barrier(power_of_ten)
-    return jnp.where(divides != 0, jnp.round(x / scale) * scale, jnp.round(x * scale) / scale)
+    coarse = jnp.round(divide(x, power_of_ten)) * power_of_ten
+    return jnp.where(divides != 0, coarse, divide(jnp.round(x * power_of_ten), power_of_ten))
 
 
 @jax.custom_jvp
@@ -144,7 +164,7 @@ def binary_cross_entropy(p: Array, target: Array) -> Array:
 
 
 binary_cross_entropy.defjvps(
-    lambda dp, _, p, target: dp * (p - target) / jnp.maximum(p * (1 - p), 1e-12),
+    lambda dp, _, p, target: dp * (p - target) / jnp.maximum(p * (1 - p), np.float32(1e-12)),
     lambda dt, _, p, target: (
         dt * (jnp.maximum(jnp.log1p(-p), -100) - jnp.maximum(jnp.log(p), -100))
     ),

@@ -10,6 +10,7 @@ gap that has closed.
 import argparse
 import collections
 import fnmatch
+import gc
 import logging
 import sys
 import warnings
@@ -41,8 +42,8 @@ def name_of(entry):
 class Case:
     """One sample of an entry, as a function of its tensors, and what eager PyTorch makes of it."""
 
-    def __init__(self, entry, number, sample, grad):
-        self.entry, self.number, self.sample, self.grad = entry, number, sample, grad
+    def __init__(self, entry, label, sample, grad):
+        self.entry, self.label, self.sample, self.grad = entry, label, sample, grad
         self.leaves, self.spec = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
         self.tensors = [x.detach() for x in self.leaves if isinstance(x, torch.Tensor)]
         before = torch.get_rng_state()
@@ -137,7 +138,7 @@ class Batch(torch.nn.Module):
 
 def describe(cases, error):
     text = " ".join(str(error).split())
-    return f"sample {cases[0].number}: {type(error).__name__}: {text[:240]}"
+    return f"{cases[0].label}: {type(error).__name__}: {text[:240]}"
 
 
 def judge(cases):
@@ -166,8 +167,8 @@ def judge(cases):
     return rows
 
 
-def run(entry, dtype, options):
-    """Return the verdicts on samples that are spread over all that an entry has."""
+def cases_of(entry, dtype, options):
+    """Return cases that are spread over all the samples that an entry has."""
     if dtype not in entry.supported_dtypes("cpu") or (options.grad and not entry.supports_autograd):
         return []
     torch.manual_seed(options.seed)
@@ -176,9 +177,14 @@ def run(entry, dtype, options):
     for part in np.array_split(np.arange(len(samples)), options.samples):
         for number in rng.choice(part, min(len(part), 1)):
             try:
-                cases.append(Case(entry, number, samples[number], options.grad))
+                cases.append(Case(entry, f"{dtype} sample {number}", samples[number], options.grad))
             except Exception:  # It needs a GPU, or autograd refuses its arguments.
                 continue
+    return cases
+
+
+def run(entry, dtypes, options):
+    cases = [case for dtype in dtypes for case in cases_of(entry, dtype, options)]
     batches = [[case] for case in cases] if options.grad else [cases] if cases else []
     return [row for batch in batches for row in judge(batch)]
 
@@ -201,21 +207,20 @@ def main():
     # Random entries reseed PyTorch around each call, which hides that they draw.
     database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     dtypes = [getattr(torch, name) for name in options.dtypes.split(",")]
+    gc.freeze()  # The database is large, and every collection would walk it.
     totals, samples, faults = collections.Counter(), 0, []
     for entry in sorted(database.op_db, key=name_of):
         name = name_of(entry)
         if not any(fnmatch.fnmatchcase(name, pattern) for pattern in options.patterns):
             continue
-        rows = [(*row, dtype) for dtype in dtypes for row in run(entry, dtype, options)]
-        worst = max(rows, key=lambda row: VERDICTS.index(row[0]), default=(NO_SAMPLE, "", ""))
-        verdict, reason, dtype = worst
+        rows = run(entry, dtypes, options)
+        worst = max(rows, key=lambda row: VERDICTS.index(row[0]), default=(NO_SAMPLE, ""))
+        verdict, reason = worst
         totals[verdict] += 1
         samples += sum(row[0] == AGREES for row in rows)
         if verdict == WRONG or (verdict, name in GAPS) in ((RAISES, False), (AGREES, True)):
             faults.append(name)
-        print(
-            f"{verdict:9} {name}", *([dtype, GAPS.get(name, reason)] if reason else []), flush=True
-        )
+        print(f"{verdict:9} {name}", *([GAPS.get(name, reason)] if reason else []), flush=True)
         jax.clear_caches()
     exported = totals[AGREES] + totals[RAISES] + totals[WRONG]
     print(", ".join(f"{verdict}: {totals[verdict]}" for verdict in VERDICTS))

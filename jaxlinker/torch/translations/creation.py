@@ -32,7 +32,7 @@ def scalar_tensor(value: Any, *, out: Any) -> Tensor:
 
 
 @translates(aten.empty.memory_format, aten.empty_strided, aten.empty_permuted, aten.zeros.default)
-def zeros(shape: list[Any], *layout: Any, out: Any) -> Tensor:
+def zeros(shape: list[Any], *strides: Any, out: Any) -> Tensor:
     return full(shape, 0, out=out)
 
 
@@ -42,7 +42,7 @@ def zeros_like(x: Tensor, *, out: Any) -> Tensor:
 
 
 @translates(aten.new_empty, aten.new_empty_strided, aten.new_zeros)
-def new_zeros(x: Tensor, shape: list[Any], *layout: Any, out: Any) -> Tensor:
+def new_zeros(x: Tensor, shape: list[Any], *strides: Any, out: Any) -> Tensor:
     return zeros(shape, out=out)
 
 
@@ -67,6 +67,11 @@ def arange(*bounds: Any, out: Any) -> Tensor:
         start, step = fitted(start, "int64"), fitted(step, "int64")
     # Python's numbers are doubles, as in eager, unless the caller has turned 64 bits off.
     return start + step * ops.arange(count)
+
+
+@translates(aten.range)
+def closed_range(start: Any, stop: Any, step: Any = 1, *, out: Any) -> Tensor:
+    return start + step * ops.arange(out.shape[0])
 
 
 @translates(aten.linspace)

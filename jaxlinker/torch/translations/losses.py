@@ -1,13 +1,11 @@
-"""The losses whose decompositions miss a check or a gradient, or that have none."""
+"""The losses whose decompositions miss a check or a gradient."""
 
-import math
 from typing import Any
 
 import torch
 
 from jaxlinker import ops
 from jaxlinker.ops import Tensor
-from jaxlinker.ops.losses import CtcLoss
 from jaxlinker.torch import types
 from jaxlinker.torch.effects import assert_that
 from jaxlinker.torch.registry import translates
@@ -50,22 +48,3 @@ def nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: An
     if reduction == _NONE:
         return [losses, total if rank == 1 else ops.zeros(())]
     return [losses.sum() / total if reduction == _MEAN else losses.sum(), total]
-
-
-@translates(aten.ctc_loss)
-def ctc_loss(
-    log_probs: Tensor,
-    targets: Tensor,
-    steps: Any,
-    lengths: Any,
-    blank: int,
-    reduction: int,
-    zero_infinity: bool,
-) -> Tensor:
-    batched = types.ndim(log_probs) == 3
-    losses = CtcLoss(blank)(log_probs if batched else log_probs[:, None], targets, steps, lengths)
-    if zero_infinity:
-        losses = ops.where(losses == math.inf, 0, losses)
-    if reduction == _MEAN:
-        losses = losses / ops.maximum(lengths, 1).astype(types.dtype(log_probs))
-    return _reduced(losses if batched else losses[0], reduction)

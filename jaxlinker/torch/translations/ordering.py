@@ -65,20 +65,20 @@ translates(aten.cummin)(lambda x, dim: ordering.RunningExtreme(dim, False)(x))
 
 @translates(aten.searchsorted)
 def searchsorted(
-    rows: Tensor, values: Any, *, out_int32: bool, right: bool, side: Any = None, sorter: Any = None
+    rows: Tensor, x: Any, *, out_int32: bool, right: bool, side: Any = None, sorter: Any = None
 ) -> Tensor:
-    rows, values = types.promote(rows, values)
+    rows, x = types.promote(rows, x)
     if sorter is not None:
         inside = (sorter >= 0) & (sorter < types.size(rows, -1))
         assert_that(inside, "searchsorted: an index of the sorter is out of range")
     return ordering.SearchSorted(right or side == "right")(
-        rows, values, *([] if sorter is None else [sorter])
+        rows, x, *([] if sorter is None else [sorter])
     )
 
 
 @translates(aten.bucketize)
-def bucketize(values: Any, boundaries: Tensor, *, out_int32: bool, right: bool) -> Tensor:
-    return searchsorted(boundaries, values, out_int32=out_int32, right=right)
+def bucketize(x: Any, boundaries: Tensor, *, out_int32: bool, right: bool) -> Tensor:
+    return searchsorted(boundaries, x, out_int32=out_int32, right=right)
 
 
 def _distinct(x: Tensor, dim: int | None, consecutive: bool, out: Any) -> list[Tensor]:

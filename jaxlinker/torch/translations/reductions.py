@@ -53,9 +53,17 @@ translates(aten.any)(_logical("any"))
 translates(aten.all)(_logical("all"))
 
 
+def _count(x: Tensor, axes: tuple[int, ...]) -> Any:
+    return math.prod(types.size(x, axis) for axis in axes)
+
+
+def _mean(x: Tensor, axes: tuple[int, ...], keepdim: bool, dtype: str) -> Tensor:
+    return kernel("divide", ops.sum(wide(x, dtype), axes, keepdims=keepdim), _count(x, axes))
+
+
 @translates(aten.mean)
 def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, *, out: Any) -> Tensor:
-    return Reduce("mean", axes_of(x, dims), keepdim)(wide(x, types.widened(out.dtype)))
+    return _mean(x, axes_of(x, dims), keepdim, types.widened(out.dtype))
 
 
 @translates(aten.hash_tensor)
@@ -66,10 +74,9 @@ def hash_tensor(x: Tensor, dims: Dims, *, keepdim: bool) -> Tensor:
 @translates(aten.var_mean.correction)
 def var_mean(x: Tensor, dims: Dims, *, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
     axes, values = axes_of(x, dims), wide(x)
-    centre = ops.mean(values, axes, keepdims=True)
+    centre = _mean(x, axes, True, types.widened(types.dtype(x)))
     squares = real_square(values - centre, types.dtype(x))
-    count = math.prod(types.size(x, axis) for axis in axes)
-    freedom = ops.maximum(count - (1 if correction is None else correction), 0)
+    freedom = ops.maximum(_count(x, axes) - (1 if correction is None else correction), 0)
     total = ops.sum(squares, axes, keepdims=keepdim)
     variance = total / ops.astype(freedom, _real(types.widened(types.dtype(x))))
     return variance, centre if keepdim else ops.squeeze(centre, axes)

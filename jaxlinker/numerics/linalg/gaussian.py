@@ -54,7 +54,8 @@ def _terms(factor: Array, white: Array) -> tuple[Array, Array]:
 
 def with_inverse(a: Array, b: Array) -> Gaussian:
     """``gaussian_terms``, then ``inv(a)`` and ``inv(a) @ b``."""
-    if tunable(a, b) and len(a) > _BLOCK and sum(b.shape) <= _MAX_SWEPT_SIZE:
+    fits = a.shape == (len(b), len(b))  # The general form reports a misfit.
+    if fits and tunable(a, b) and len(a) > _BLOCK and sum(b.shape) <= _MAX_SWEPT_SIZE:
         return _sweep(a, b)
     factor = cholesky(a)
     white = solve_triangular(factor, b, lower=True)

@@ -4,6 +4,7 @@ from jaxlinker.pytensor.dispatch.linalg import (  # noqa: F401  (importing regis
     decomposition,
     equations,
     functions,
+    gaussian,
     solvers,
     spectra,
 )

@@ -17,7 +17,6 @@ from jaxlinker.numerics import linalg
 from jaxlinker.numerics.linalg.functions import expm, sqrtm
 from jaxlinker.pytensor.dispatch.linalg.inputs import floats, has_schur, require_square
 
-
 _OF_SQUARE = {Det: linalg.det, SLogDet: linalg.slogdet, Expm: expm, Sqrtm: sqrtm}
 
 

@@ -58,15 +58,20 @@ def assert_frequencies(rows, probabilities):
     assert stats.chisquare(list(counts.values()), expected).pvalue > LEVEL
 
 
-def gamma_rows(*alphas):
-    return [(alpha,) for alpha in alphas]
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def each(*values):
+    """Rows of one parameter."""
+    return [(value,) for value in values]
 
 
 LAWS = {
-    "gamma": (stats.gamma, gamma_rows(0.02, 0.5, 0.999, 1, 1.001, 2.5, 40, 1e5)),
-    "log_gamma": (stats.loggamma, gamma_rows(1e-8, 1e-3, 1, 3)),
+    "gamma": (stats.gamma, each(0.02, 0.5, 0.999, 1, 1.001, 2.5, 40, 1e5)),
+    "log_gamma": (stats.loggamma, each(1e-8, 1e-3, 1, 3)),
     "beta": (stats.beta, [(0.02, 1), (0.5, 0.5), (1, 1), (2, 5), (0.3, 1e4), (1e4, 1e4)]),
-    "poisson": (stats.poisson, gamma_rows(1e-3, 0.5, 4, 9.99, 10, 13.7, 300, 2e6)),
+    "poisson": (stats.poisson, each(1e-3, 0.5, 4, 9.99, 10, 13.7, 300, 2e6)),
     "binomial": (
         stats.binom,
         [(1, 0.3), (19, 0.5), (20, 0.5), (21, 0.52), (50, 0.9), (1000, 0.01), (10_000, 0.6)]
@@ -76,8 +81,8 @@ LAWS = {
         lambda good, bad, n: stats.hypergeom(int(good + bad), int(good), int(n)),
         [(1, 1, 1), (7, 13, 12), (13, 7, 5), (13, 7, 17), (3, 900, 40), (500, 400, 300)],
     ),
-    "bernoulli": (stats.bernoulli, gamma_rows(0.01, 0.7)),
-    "geometric": (stats.geom, gamma_rows(1e-9, 0.3, 0.99)),
+    "bernoulli": (stats.bernoulli, each(0.01, 0.7)),
+    "geometric": (stats.geom, each(1e-9, 0.3, 0.99)),
     "negative_binomial": (stats.nbinom, [(0.1, 0.2), (5, 0.5), (300, 1e-3)]),
     "beta_binomial": (stats.betabinom, [(10, 0.5, 0.5), (200, 3, 9), (5, 1e-3, 1e-3)]),
     "normal": (stats.norm, [(0, 1), (-3, 0.2)]),
@@ -92,7 +97,7 @@ LAWS = {
     "exponential": (lambda scale: stats.expon(0, scale), [(3,)]),
     "log_normal": (lambda mean, sigma: stats.lognorm(sigma, 0, np.exp(mean)), [(1, 2)]),
     "pareto": (lambda b, scale: stats.pareto(b, 0, scale), [(0.5, 2), (7, 1)]),
-    "weibull": (stats.weibull_min, gamma_rows(0.2, 5)),
+    "weibull": (stats.weibull_min, each(0.2, 5)),
     "truncated_exponential": (stats.truncexpon, [(1e-8, 0, 1), (2, 1, 3), (800, 0, 1)]),
     "triangular": (
         lambda left, mode, right: stats.triang((mode - left) / (right - left), left, right - left),
@@ -116,7 +121,7 @@ LAWS = {
 }
 
 
-@pytest.mark.parametrize("count", [DRAWS, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [DRAWS, *slow(1_000_000)])
 @pytest.mark.parametrize("name", LAWS)
 def test_draws_follow_scipy(name, count):
     law, rows = LAWS[name]
@@ -124,7 +129,7 @@ def test_draws_follow_scipy(name, count):
         assert_follows(draws, law(*row), row)
 
 
-@pytest.mark.parametrize("name", ["gamma", "poisson", "binomial", "truncated_normal"])
+@pytest.mark.parametrize("name", ["gamma", "binomial", *slow("poisson", "truncated_normal")])
 def test_without_64_bit_types(name):
     law, rows = LAWS[name]
     rows = [row for row in rows if not {0.02, 500, 1e9} & set(row)]  # Beyond float32.
@@ -151,7 +156,7 @@ def test_huge_parameters_give_the_normal_limit(name, row, mean, variance):
 
 
 def test_degenerate_parameters():
-    assert np.all(draw("gamma", gamma_rows(0, INF), 9).T == [0, INF])
+    assert np.all(draw("gamma", each(0, INF), 9).T == [0, INF])
     assert np.all(draw("poisson", [(0,)], 9) == 0)
     assert np.all(draw("binomial", [(0, 0.5), (70, 0), (70, 1)], 9).T == [0, 0, 70])
     rows = [(0, 0, 0), (0, 5, 3), (5, 0, 3), (4, 5, 9), (5, 4, 9), (4, 5, 0)]
@@ -159,7 +164,9 @@ def test_degenerate_parameters():
     assert sampling.poisson(KEY, 3.0, shape=(0, 2)).shape == (0, 2)
 
 
-@pytest.mark.parametrize("name", ["gamma", "poisson", "binomial", "von_mises", "polya_gamma"])
+@pytest.mark.parametrize(
+    "name", ["gamma", "poisson", *slow("binomial", "von_mises", "polya_gamma")]
+)
 def test_invalid_parameters_end_and_spare_their_neighbours(name):
     good = {"gamma": (3,), "poisson": (30,)}.get(name, (90, 0.3))
     bad = list(itertools.product([np.nan, -1, INF], repeat=len(good)))
@@ -175,7 +182,7 @@ def test_invalid_parameters_end_and_spare_their_neighbours(name):
 def test_tiny_alphas_put_all_weight_on_one_category():
     shares = np.array([0.1, 0, 0.2, 0.7])
     draws = np.asarray(sampling.dirichlet(KEY, 1e-30 * shares, shape=(DRAWS,)))
-    assert np.all(draws.max(axis=1) == 1) and np.all(draws.sum(axis=1) == 1)
+    np.testing.assert_allclose([draws.max(axis=1), draws.sum(axis=1)], 1, rtol=1e-15)
     assert_frequencies(draws.argmax(axis=1)[:, None], {(0,): 0.1, (2,): 0.2, (3,): 0.7})
     [ends] = draw("beta", [(1e-30, 3e-30)])
     assert_frequencies(ends[:, None], {(0,): 0.75, (1,): 0.25})

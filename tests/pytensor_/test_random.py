@@ -218,5 +218,9 @@ def test_polya_gamma():
 
 
 def test_car_with_sparse_weights():
-    draws = pm.CAR.dist(np.arange(3.0), scipy.sparse.csr_matrix(RING), 0.6, 3, size=DRAWS)
-    assert_alike(compile_natively([], draws)(), draws.eval(mode=REFERENCE))
+    n, alpha, tau = 5000, 0.99, 3
+    chain = scipy.sparse.csr_matrix(scipy.sparse.diags([1.0, 1.0], [-1, 1], (n, n)))
+    draw = multivariate.CARRV()(np.ones(n), chain, alpha, tau, np.array(True), rng=rng())
+    x = compile_natively([], draw)()
+    noise = tau * (chain @ np.ones(n) * (x - 1) - alpha * chain @ (x - 1))
+    assert stats.kstest(noise, "norm").pvalue > LEVEL

@@ -8,6 +8,7 @@ import sys
 import jax
 import numpy as np
 import pymc as pm
+import pymc.dims
 import pytensor
 import pytensor.tensor as pt
 import pytest
@@ -131,6 +132,12 @@ def test_a_linked_function_keeps_its_key_in_its_state():
     with jax.enable_x64():
         _, counts = jax.lax.scan(lambda s, r: f.apply(s, r)[::-1], f.state, np.full(3, 1e9))
     assert len(set(counts.tolist())) == 3 and counts[0] == f(1e9)
+
+
+def test_a_variable_with_named_dimensions():
+    with pm.Model(coords={"side": range(2)}):
+        x = pm.dims.Normal("x", dims="side")
+    assert np.unique(pm.draw(x.values, 3, random_seed=0, mode="JAXLINKER")).size == 6
 
 
 class Doubled(ptr.NormalRV):

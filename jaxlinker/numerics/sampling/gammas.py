@@ -68,6 +68,7 @@ def dirichlet(key: Array, alpha: Array, shape: Shape) -> Array:
     """Dirichlet draws along the last axis of `alpha`. A zero alpha gives a zero weight."""
     mantissa, exponent = gamma_factors(key, alpha, (*shape, alpha.shape[-1]))
     largest = exponent.max(axis=-1, keepdims=True, initial=jnp.finfo(alpha.dtype).min)
-    weights = mantissa * jnp.exp(exponent - lax.stop_gradient(largest))
+    # The difference alone would not do: as a fused multiply-add it is not zero at the largest.
+    weights = mantissa * jnp.exp(jnp.where(exponent == largest, 0, exponent - largest))
     total = weights.sum(axis=-1, keepdims=True)
     return weights / jnp.where(total == 0, 1, total)

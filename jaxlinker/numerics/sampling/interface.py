@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -17,7 +16,7 @@ Sampler = Callable[..., Array]
 def batch_shape(shapes: Sequence[Shape], size: Sequence[int] | None) -> Shape:
     """The shape of a batch of draws: `size`, to which `shapes` must broadcast, or else theirs."""
     if size is None:
-        return np.broadcast_shapes(*shapes)
+        return jnp.broadcast_shapes(*shapes)
     size = tuple(int(length) for length in size)
     if any(length < 0 for length in size):
         raise ValueError(f"The size of a draw cannot be negative, got {size}.")

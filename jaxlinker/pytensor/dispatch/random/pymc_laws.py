@@ -12,9 +12,10 @@ from pymc.distributions import continuous, discrete, multivariate
 
 from jaxlinker.dispatch.registry import Lowering, jax_funcify
 from jaxlinker.dispatch.scope import require
-from jaxlinker.dispatch.values import cast
 from jaxlinker.numerics import sampling
+from jaxlinker.numerics.linalg import matmul
 from jaxlinker.numerics.sampling.bits import Shape
+from jaxlinker.numerics.sparse import SparseMatrix, dense_product
 from jaxlinker.pytensor.dispatch.random.base import (
     ABOVE_ZERO,
     ANY,
@@ -62,17 +63,27 @@ def _discrete_uniform(key: Array, lower: Any, upper: Any, **layout: Any) -> Arra
     return sampling.integers(key, lower, upper, **layout)
 
 
-def _car(key: Array, mu: Any, weights: Any, alpha: Any, tau: Any, _: Any, **layout: Any) -> Array:
-    weights = cast(jnp.asarray(weights), "float64").reshape(weights.shape[-2:])
-    precision = tau.reshape(()) * (jnp.diag(weights.sum(axis=0)) - alpha.reshape(()) * weights)
-    root = sampling.covariance_factor(precision, "cholesky")
+def _car(key: Array, mu: Any, weights: Any, *rest: Any, shape: Shape, dtype: Any) -> Array:
+    alpha, tau = (x.reshape(()) for x in floats(*rest[:2]))
+    n = weights.shape[-1]
+
+    def neighbours(x: Any) -> Any:
+        if isinstance(weights, SparseMatrix):
+            return dense_product(weights, x)
+        return matmul(weights.reshape(n, n), x)
+
+    degrees = neighbours(jnp.ones((n, 1), float))
     message = "the precision of a CAR draw is not positive definite"
-    require(~jnp.isnan(root), np.linalg.LinAlgError, message)
-    # PyMC solves with the whole precision, not with its root, so its covariance is the square of
-    # the one in the density. The draws here follow PyMC's.
-    noise = sampling.normal(key, 0, 1, shape=(math.prod(layout["shape"]), len(root)))
-    deviations = jax.scipy.linalg.cho_solve((root, True), noise.T).T
-    return mu + deviations.reshape(*layout["shape"], len(root))
+    require(tau * degrees > 0, np.linalg.LinAlgError, message)
+    # PyMC solves with the whole precision, not with its root, so its draws have the square of the
+    # density's covariance, and these follow them. Conjugate gradients keep W sparse.
+    deviations, _ = jax.scipy.sparse.linalg.cg(
+        lambda x: degrees * x - alpha * neighbours(x),
+        sampling.normal(key, 0, 1, shape=(n, math.prod(shape))),
+        M=lambda x: x / degrees,
+        tol=100 * float(jnp.finfo(degrees.dtype).eps),
+    )
+    return mu + deviations.T.reshape(*shape, n) / tau
 
 
 def _stick_breaking(key: Array, alpha: Any, breaks: np.ndarray, **layout: Any) -> Array:

@@ -10,7 +10,7 @@ from jaxlinker.errors import (
     TracedValueError,
     UnsupportedOpError,
 )
-from jaxlinker.linker import Function, debug_nans, function
+from jaxlinker.linker import Function, debug_nans, function, load
 from jaxlinker.ops import (
     Op,
     Tensor,
@@ -137,5 +137,5 @@ __all__ = [
     "right_shift", "round", "scalar", "scan", "shared", "sigmoid", "sign", "sin", "sinh", "sort",
     "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "tan", "tanh", "tensor",
     "transpose", "trunc", "unique", "var", "where", "while_loop", "zeros",
-    "ExportError", "RecompileWarning", "debug_nans",
+    "ExportError", "RecompileWarning", "debug_nans", "load",
 ]  # fmt: skip

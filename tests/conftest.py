@@ -5,3 +5,6 @@ os.environ.setdefault("PYTENSOR_FLAGS", "cxx=")
 
 # Tests leave the user's cache of compiled code alone, and so do the processes that they start.
 os.environ["JAXLINKER_CACHE_DIR"] = ""
+
+# A mesh needs more than one device.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")

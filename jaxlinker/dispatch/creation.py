@@ -27,6 +27,8 @@ def lower_eye(op: Any) -> Lowering:
 def lower_arange(op: Any) -> Lowering:
     def arange(*bounds: np.ndarray) -> Any:
         start, stop, step = (bound.item() for bound in bounds)
+        if jax.export.is_symbolic_dim(start) or jax.export.is_symbolic_dim(stop):
+            return cast(jnp.arange(start, stop, step), op.dtype or "int64")
         dtype = np.dtype(op.dtype or np.result_type(start, stop, step))
         if dtype.kind in "iu" and all(isinstance(n, int) for n in (start, stop, step)) and step:
             count = len(range(start, stop, step))

@@ -28,7 +28,7 @@ def power(x: Any, y: Any) -> jax.Array:
         exponent = np.asarray(y).item()
         if exponent in _SMALL_EXPONENTS:
             base = x if x.dtype == dtype else cast(x, dtype)
-            shape = np.broadcast_shapes(x.shape, np.shape(y))
+            shape = jnp.broadcast_shapes(x.shape, np.shape(y))
             return jax.lax.integer_pow(base, int(exponent)).reshape(shape)
     return elementwise.power(x, y)
 

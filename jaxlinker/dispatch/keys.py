@@ -25,7 +25,13 @@ WHOLE = slice(None)
 
 def make_slice(*bounds: Any) -> slice:
     """Return a slice of Python ints from known scalars and None."""
-    return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+    return slice(*map(_as_bound, bounds))
+
+
+def _as_bound(bound: Any) -> Any:
+    if getattr(bound, "dtype", None) == np.dtype(object):  # A symbolic length, in an export.
+        return bound.item()
+    return None if bound is None else operator.index(bound)
 
 
 def _is_mask(entry: Any) -> bool:
@@ -91,7 +97,7 @@ def _lone_mask(key: list[Any]) -> int | None:
 
 def _index_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
     try:
-        return np.broadcast_shapes(*shapes)
+        return jnp.broadcast_shapes(*shapes)
     except ValueError:
         raise IndexError(f"index arrays of shapes {shapes} do not broadcast together") from None
 
@@ -102,7 +108,7 @@ def _checked(shape: tuple[int, ...], key: list[Any], used: Any = True) -> tuple[
     result = []
     for axis, (index, n) in enumerate(zip(key, shape)):
         if not isinstance(index, slice):
-            index = cast(index, "int64")
+            index = cast(jnp.asarray(index) if jax.export.is_symbolic_dim(n) else index, "int64")
             if not empty or index.ndim == 0:
                 inside = (index >= -n) & (index < n)
                 message = f"index {{value}} is out of bounds for axis {axis} with size {n}"

@@ -87,6 +87,13 @@ class Scope:
             code += jnp.clip(jnp.asarray(value).astype("int64"), -_VALUE_OFFSET, _VALUE_OFFSET - 1)
         self.statuses.append(jnp.min(jnp.where(condition, PASSED, code), initial=PASSED))
 
+    def adopt(self, status: Any, table: list[Check]) -> None:
+        """Take over the status of a program that was compiled with a table of its own."""
+        if self.table is not None:
+            shifted = status + np.int64(len(self.table) << _VALUE_BITS)
+            self.table.extend(table)
+            self.statuses.append(jnp.where(status == PASSED, PASSED, shifted))
+
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 

@@ -21,9 +21,9 @@ def shape_of(x: Any) -> Any:
 
 def reshape(x: jax.Array, *lengths: Any) -> jax.Array:
     """``numpy.reshape`` with known lengths, and with its error."""
-    shape = tuple(max(n, -1) for n in as_shape(lengths))
+    shape = tuple(-1 if n < 0 else n for n in as_shape(lengths))
     given = math.prod(n for n in shape if n != -1)
-    fits = given and x.size % given == 0 if -1 in shape else given == x.size
+    fits = given != 0 and x.size % given == 0 if -1 in shape else given == x.size
     if not fits or shape.count(-1) > 1:
         raise ValueError(f"cannot reshape array of size {x.size} into shape {shape}")
     return x.reshape(shape)

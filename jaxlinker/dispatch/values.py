@@ -62,12 +62,15 @@ def cast(x: Any, dtype: DTypeLike) -> Any:
 
 
 def as_shape(parts: Sequence[Any]) -> tuple[int, ...]:
-    """Return known integer scalars and vectors as one tuple of lengths."""
+    """Return known integer scalars and vectors as one tuple of lengths.
+
+    In an export with a symbolic batch size, an array of objects holds symbolic lengths.
+    """
     arrays = [np.asarray(part) for part in parts]
     for array in arrays:
-        if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+        if array.ndim > 1 or (array.size and array.dtype.kind not in "iuO"):
             raise TypeError(f"a length must be an integer, got {array.dtype} {array}")
-    return tuple(int(n) for array in arrays for n in array.ravel())
+    return tuple(n for array in arrays for n in array.ravel().tolist())
 
 
 def as_new_shape(parts: Sequence[Any]) -> tuple[int, ...]:

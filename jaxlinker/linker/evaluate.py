@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -52,8 +53,9 @@ class Evaluation:
         """Run each step under its name, and drop values after their last use."""
         for step, dead in zip(steps, dying):
             inputs = [self.values[slot] for slot in step.inputs]
+            watched = nullcontext() if self.observer is None else self.observer.inside(step)
             try:
-                with jax.named_scope(title(self.dialect, step.node)):
+                with jax.named_scope(title(self.dialect, step.node)), watched:
                     outputs = self._step(step, inputs)
                 if self.observer is not None:
                     self.observer.saw(self.program, step, inputs, outputs)
@@ -122,7 +124,7 @@ class Evaluation:
         for value in outputs:
             require_sane(value)
         if self.observer is not None:
-            self.observer.called(step, function, arguments, outputs)
+            self.observer.called(step, function, inputs, arguments, outputs)
         return outputs
 
     def _argument(self, step: Step, position: int, value: Any, scope: Scope) -> Any:

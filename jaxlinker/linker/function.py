@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import operator
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +17,10 @@ from jaxlinker.dispatch.values import is_traced
 from jaxlinker.graph import Graph, leaves
 from jaxlinker.linker import limits
 from jaxlinker.linker.executable import CACHED_VARIANTS
+from jaxlinker.linker.explain.explanation import Explanation
+from jaxlinker.linker.explain.survey import survey
+from jaxlinker.linker.export.save import save
+from jaxlinker.linker.history import History
 from jaxlinker.linker.routine import Cell, Routine, store
 from jaxlinker.linker.signature import array_signature
 from jaxlinker.ops.arguments import coerce
@@ -44,6 +50,22 @@ class Function:
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         """Check and flatten the arguments of a call. They may hold tracers."""
         raise NotImplementedError
+
+    def _arguments_as_given(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], flat: list[Any]
+    ) -> tuple[Any, Any, list[Any]]:
+        """For `export`: a call with `flat` for its bound arguments, and the positions' names."""
+        raise NotImplementedError
+
+    def _results_as_given(self, args: tuple[Any, ...], kwargs: dict[str, Any], flat: Any) -> Any:
+        """For `export`: the structure of a call's results, around stand-ins."""
+        return self._bind(args, kwargs).restructure(flat)
+
+    def _for_any_batch(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], batched: list[int]
+    ) -> tuple[Routine, tuple[int, Any]]:
+        """For `export`: a routine with the first axes of `batched` free, and their range."""
+        return self._bind(args, kwargs).routine, (1, None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
@@ -91,6 +113,36 @@ class Function:
         """
         return self.apply(self.state, *args, **kwargs)[0]
 
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Return how a call with these arguments is compiled, and why earlier ones were.
+
+        It compiles and runs the call apart from the usual ones, and changes no state.
+        """
+        with jax.enable_x64(True):
+            routine, arguments, _ = self._bind(args, kwargs)
+        state = self.state
+        values = [*arguments, *(state[name] for name in routine.cells)]
+        return Explanation(survey(routine, values, len(arguments), self._history(routine)))
+
+    def _history(self, routine: Routine) -> History:
+        return routine.lowerer.history
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        /,
+        *args: Any,
+        symbolic_batch: bool | Sequence[int | str] = False,
+        **kwargs: Any,
+    ) -> None:
+        """Write the program for arguments like these, and the current state, for `jl.load`.
+
+        `symbolic_batch` leaves the length of the first axis open: of every array argument, or of
+        the arguments that it lists by position or name.
+        """
+        with jax.enable_x64(True), jax.core.eval_context():
+            save(self, Path(path), args, kwargs, symbolic_batch)
+
 
 class GraphFunction(Function):
     """A function of one graph, whose arguments go by position or by the names of its inputs."""
@@ -137,6 +189,12 @@ class GraphFunction(Function):
                 self._clean.clear()
             self._clean.add(key)
         return Bound(self._routine, arguments, self._restructure)
+
+    def _arguments_as_given(self, args: Any, kwargs: Any, flat: list[Any]) -> Any:
+        return tuple(flat), {}, [variable.name for variable in self._inputs]
+
+    def _results_as_given(self, args: Any, kwargs: Any, flat: Any) -> Any:
+        return self._structure.unflatten(flat)
 
     def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         rest, count = self._inputs[len(args) :], len(args) + len(kwargs)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import traceback
 import warnings
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -35,19 +38,27 @@ def shown(value: Any) -> str:
     return " ".join(" ".join(texts).split())
 
 
-def _form(entry: Any) -> str:
-    def one(x: Any) -> str:
-        where = getattr(x.sharding, "spec", x.sharding and min(map(str, x.sharding.device_set)))
-        return "weak " * x.weak_type + layout(x) + ("" if where is None else f" on {where}")
+def form(entry: Any) -> str:
+    """Return what one entry of a signature holds, with its placement."""
+    if not isinstance(entry[0], tuple):
+        return layout(abstract(entry))
+    x = abstract(entry)
+    where = getattr(x.sharding, "spec", x.sharding and min(map(str, x.sharding.device_set)))
+    return "weak " * x.weak_type + layout(x) + ("" if where is None else f" on {where}")
 
-    return ", ".join(map(one, jax.tree.leaves(abstract(entry))))
+
+def _users_level() -> int:
+    """Return the ``stacklevel`` of the first frame outside this package."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    return next((i for i, (f, _) in frames if not f.f_code.co_filename.startswith(package)), 1)
 
 
 class History:
     """The compilations of one function. `reasons` explains the latest repeats."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, count: int = 0) -> None:
+        self.count = count
         self.reasons: deque[str] = deque(maxlen=_REMEMBERED)
         self._culprits: Counter[str] = Counter()
         self._previous: dict[tuple[int, ...], list[tuple[Any, Frozen | None]]] = {}
@@ -62,8 +73,8 @@ class History:
         before, self._previous[name] = self._previous.get(name, now), now
         changes = {}
         for slot, (old_entry, old), (entry, new) in zip(stage.inputs, before, now):
-            if old_entry != entry and _form(old_entry) != _form(entry):
-                changes[origin(stage, slot)] = f"went from {_form(old_entry)} to {_form(entry)}"
+            if old_entry != entry:
+                changes[origin(stage, slot)] = f"went from {form(old_entry)} to {form(entry)}"
             elif old is not None and new is not None and old != new:
                 user = stage.program.dialect.name(stage.needed[slot].node)
                 changes[origin(stage, slot)] = (
@@ -83,5 +94,5 @@ class History:
                 f"changing (last: {self.reasons[-1]}). Pad it to a few fixed sizes if you can; "
                 "explain() tells more.",
                 RecompileWarning,
-                stacklevel=2,
+                stacklevel=_users_level(),
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,15 +16,24 @@ class Observer:
     def __init__(self) -> None:
         self.revisions: dict[Any, Any] = {}
 
+    def inside(self, step: Step) -> AbstractContextManager[None]:
+        """Return the context in which a step runs."""
+        return nullcontext()
+
     def saw(
         self, program: Program, step: Step, inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> None:
         """Take note of a step's values."""
 
     def called(
-        self, step: Step, fn: Callable[..., Any], arguments: Sequence[Any], outputs: Sequence[Any]
+        self,
+        step: Step,
+        fn: Callable[..., Any],
+        inputs: Sequence[Any],
+        arguments: Sequence[Any],
+        outputs: Sequence[Any],
     ) -> None:
-        """Take note of a call of a step's lowering."""
+        """Take note of a call of a step's lowering, which got `arguments` for its `inputs`."""
 
     def compiled(self, variant: Any) -> None:
         """Take note of a compiled stage."""

@@ -13,6 +13,7 @@ import numpy as np
 from jaxlinker.dispatch.masked import Masked
 from jaxlinker.dispatch.scope import Signal, with_context
 from jaxlinker.linker.dialect import Dialect
+from jaxlinker.numerics.sparse import SparseMatrix
 
 
 def layout(value: Any) -> str:
@@ -21,6 +22,10 @@ def layout(value: Any) -> str:
         return f"masked {layout(value.data)}"
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
         return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+    if isinstance(value, SparseMatrix):
+        return f"{value.format} {value.dtype}{list(value.shape)} of {value.data.size}"
+    if isinstance(value, list):
+        return f"list of {len(value)}"
     return type(value).__name__
 
 

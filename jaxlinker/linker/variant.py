@@ -54,6 +54,7 @@ class Variant:
     """The executable of a stage. `run` returns finished JAX arrays, or NumPy's if `to_numpy`."""
 
     def __init__(self, traced: Traced, signature: Signature, to_numpy: bool = False) -> None:
+        self.stage = traced.stage
         layouts = list(map(abstract, signature))
         self.spread = Spread.of(layouts)
         self.packing = Packing() if to_numpy else None

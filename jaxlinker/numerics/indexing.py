@@ -10,12 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 
+def _length(n: Any, part: slice) -> Any:
+    if any(map(jax.export.is_symbolic_dim, (n, part.start, part.stop))):
+        return jax.eval_shape(lambda x: x[part], jax.ShapeDtypeStruct((n,), bool)).shape[0]
+    return len(range(n)[part])
+
+
 def result_shape(shape: tuple[int, ...], key: tuple[Any, ...]) -> tuple[int, ...]:
     """Return the shape of ``x[key]``."""
     arrays = [i for i, entry in enumerate(key) if not isinstance(entry, slice)]
-    kept = [len(range(n)[entry]) for n, entry in zip(shape, key) if isinstance(entry, slice)]
+    kept = [_length(n, entry) for n, entry in zip(shape, key) if isinstance(entry, slice)]
     at = arrays[0] if arrays and arrays[-1] - arrays[0] + 1 == len(arrays) else 0
-    return (*kept[:at], *np.broadcast_shapes(*(np.shape(key[i]) for i in arrays)), *kept[at:])
+    return (*kept[:at], *jnp.broadcast_shapes(*(np.shape(key[i]) for i in arrays)), *kept[at:])
 
 
 def _is_traced(key: tuple[Any, ...]) -> bool:

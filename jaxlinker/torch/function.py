@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxlinker.errors import RecompileWarning
+from jaxlinker.errors import ExportError, RecompileWarning
 from jaxlinker.linker.executable import CACHED_VARIANTS
 from jaxlinker.linker.function import Bound, Function
-from jaxlinker.linker.history import WARN_AFTER
+from jaxlinker.linker.history import WARN_AFTER, History
 from jaxlinker.torch.arguments import Call, Reader
 from jaxlinker.torch.program import Linked, link
 from jaxlinker.torch.sources import Blueprint, Contract, export
@@ -61,6 +61,16 @@ class TorchFunction(Function):
         arguments = [_as_array(call.leaves[position]) for position in linked.passed]
         return Bound(linked.routine, arguments, linked.restructure)
 
+    def _passed(self, args: Any, kwargs: Any) -> tuple[Call, list[int]]:
+        self._bind(args, kwargs)
+        call = self._reader.read(args, kwargs, self._any_order)
+        return call, self._programs[self._key(call)].passed
+
+    def _arguments_as_given(self, args: Any, kwargs: Any, flat: list[Any]) -> Any:
+        call, passed = self._passed(args, kwargs)
+        given = dict(zip(passed, flat))
+        return *call.spec.unflatten([given.get(i, x) for i, x in enumerate(call.leaves)]), []
+
 
 def _as_array(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
@@ -82,6 +92,10 @@ class ProgramFunction(TorchFunction):
         self._contract.check(call)
         return self._linked
 
+    def _for_any_batch(self, args: Any, kwargs: Any, batched: list[int]) -> Any:
+        routine, passed = self._linked.routine, self._linked.passed
+        return routine, self._contract.batch_range([passed[i] for i in batched])
+
 
 class ModuleFunction(TorchFunction):
     """A module, exported once for each set of shapes, dtypes and Python values."""
@@ -92,7 +106,7 @@ class ModuleFunction(TorchFunction):
         device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
         self._blueprint = Blueprint(module, device)
         self._checks = checks
-        self._exports = 1
+        self._changes = History(count=1)
         program = export(module, call, device)
         super().__init__(State(program), Reader(call.spec, call.dtypes))
         self._programs[self._key(call)] = link(program, self._state, checks)
@@ -100,10 +114,15 @@ class ModuleFunction(TorchFunction):
     def _program_for(self, call: Call) -> Linked:
         program = self._blueprint.export(call)
         linked = link(program, self._state, self._checks, self._blueprint.name_of)
-        self._exports += 1
-        if self._exports == WARN_AFTER:
-            pairs = zip(call.key(), next(reversed(self._programs))[1])
-            changed = [call.label(i) for i, (new, old) in enumerate(pairs) if new != old]
+        self._changes.count += 1
+        pairs = list(zip(call.key(), next(reversed(self._programs))[1]))
+        changed = [call.label(i) for i, (new, old) in enumerate(pairs) if new != old]
+        moves = [f"went from {old[1]} to {new[1]}" for new, old in pairs if new != old]
+        self._changes.reasons.append(
+            "; ".join(map("{} {}".format, changed, moves))
+            or "the arguments changed their structure"
+        )
+        if self._changes.count == WARN_AFTER:
             warnings.warn(
                 f"The module was exported {WARN_AFTER} times, last for a change in "
                 f"{', '.join(changed) or 'the structure of the arguments'}. Pad arrays to a few "
@@ -112,6 +131,24 @@ class ModuleFunction(TorchFunction):
                 stacklevel=4,
             )
         return linked
+
+    def _for_any_batch(self, args: Any, kwargs: Any, batched: list[int]) -> Any:
+        call, passed = self._passed(args, kwargs)
+        leaves = [passed[i] for i in batched]
+        if len(call.leaves[leaves[0]]) < 2:
+            raise ExportError(
+                "PyTorch keeps a batch size symbolic only from an example of 2 or more"
+            )
+        with _EXPORTING:
+            try:
+                program = self._blueprint.export(call, leaves)
+            except (torch._dynamo.exc.UserError, ValueError) as error:
+                raise ExportError(f"the batch size cannot be symbolic: {error}") from error
+            linked = link(program, self._state, self._checks, self._blueprint.name_of)
+        return linked.routine, Contract(program).batch_range(leaves)
+
+    def _history(self, routine: Any) -> History:
+        return self._changes
 
 
 class _Wrapper(torch.nn.Module):

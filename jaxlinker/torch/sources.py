@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import pickle
+import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -14,6 +15,7 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
+from jaxlinker.errors import ExportError
 from jaxlinker.torch.arguments import Call, Reader
 from jaxlinker.torch.types import SYMBOLIC, name_of
 
@@ -37,8 +39,13 @@ def _copy_with(module: torch.nn.Module, make: Callable[[str, Any], Any]) -> torc
     return copy.deepcopy(module, memo)
 
 
-def export(module: torch.nn.Module, call: Call, device: Any) -> torch.export.ExportedProgram:
-    """Export a module for arguments of these shapes, and these Python values."""
+def export(
+    module: torch.nn.Module, call: Call, device: Any, batched: Sequence[int] = ()
+) -> torch.export.ExportedProgram:
+    """Export a module for arguments of these shapes, and these Python values.
+
+    The leaves at the positions `batched` may have any first length.
+    """
 
     # Fresh tensors, because export would take one that is passed twice for a single argument.
     def example(x: Any, name: str | None) -> Any:
@@ -50,8 +57,12 @@ def export(module: torch.nn.Module, call: Call, device: Any) -> torch.export.Exp
 
     # Where gradients are off already, export leaves no trace of a no_grad region.
     with torch.inference_mode(False), torch.enable_grad():
-        args, kwargs = call.spec.unflatten(map(example, call.leaves, call.dtypes))
-        return torch.export.export(module, args, kwargs, strict=False)
+        leaves = list(map(example, call.leaves, call.dtypes))
+        shapes = torch.export.ShapesCollection() if batched else None
+        for position in batched:
+            shapes[leaves[position]] = {0: torch.export.Dim.DYNAMIC}  # type: ignore[index]
+        args, kwargs = call.spec.unflatten(leaves)
+        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
 
 
 class Blueprint:
@@ -79,7 +90,7 @@ class Blueprint:
             state.update(_module=None, _lost=str(error))
         return state
 
-    def export(self, call: Call) -> torch.export.ExportedProgram:
+    def export(self, call: Call, batched: Sequence[int] = ()) -> torch.export.ExportedProgram:
         """Export the module for a call."""
         module = self._module
         if module is None:
@@ -90,7 +101,7 @@ class Blueprint:
         if devices := self._devices:
             module = _copy_with(module, lambda name, x: torch.empty_like(x, device=devices[name]))
         return export(
-            module, call._replace(leaves=list(map(self._moved, call.leaves))), self._device
+            module, call._replace(leaves=list(map(self._moved, call.leaves))), self._device, batched
         )
 
     def _moved(self, x: Any) -> Any:
@@ -161,6 +172,28 @@ class Contract:
                 )
         if (guard := self._failed_guard(call)) is not None:
             raise ValueError(f"the program holds only if {guard.replace('L[', '[')}. {advice}")
+
+    def batch_range(self, batched: Sequence[int]) -> tuple[int, Any]:
+        """Return the range of the first length of some leaves, if nothing else limits it."""
+        lengths = [self._expected[position][0] for position in batched]
+        first = r"\S+\.size\(\)\[0\]"
+        limits = [g for g in self._guards if re.search(first, g)]
+        limits = [g for g in limits if not re.fullmatch(f"{first} == {first}", g)]
+        limits += [f"it is {n}" for n in lengths if not isinstance(n, sympy.Symbol)]
+        others = [
+            n
+            for position, shape in enumerate(self._expected)
+            for n in (shape[position in batched :] if isinstance(shape, tuple) else [shape])
+        ]
+        limits += [
+            f"another length is {n}"
+            for n in others
+            if set(lengths) & set(getattr(n, "free_symbols", ()))
+        ]
+        if limits:
+            raise ExportError(f"the batch size cannot be symbolic: PyTorch found that {limits[0]}")
+        lows, highs = zip(*map(self._range, lengths))
+        return int(max(1, *lows)), None if min(highs) == math.inf else min(highs)
 
     def _fits(self, length: int, expected: Any, symbols: dict[Any, int]) -> bool:
         if isinstance(expected, int):

@@ -1,0 +1,42 @@
+"""Explanation, which `Function.explain` returns."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from jaxlinker.linker.explain.picture import as_digraph
+from jaxlinker.linker.explain.survey import Survey
+from jaxlinker.linker.explain.text import as_text
+
+
+class Explanation:
+    """How one call is compiled. It prints as text, and shows as a picture in a notebook."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+
+    def text(self, limit: int | None = 60) -> str:
+        """Return the text, with at most `limit` lines in each of its lists."""
+        return as_text(self._survey, limit)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the picture in the format that the suffix names: .svg, .png, .pdf or .dot."""
+        target, drawing = Path(path), as_digraph(self._survey)
+        kind = target.suffix.removeprefix(".").lower()
+        if kind not in ("svg", "png", "pdf", "dot"):
+            raise ValueError(f"expected a path that ends in .svg, .png, .pdf or .dot, got {path}")
+        if kind == "png":
+            drawing.attr(dpi="144")
+        target.write_bytes(drawing.source.encode() if kind == "dot" else drawing.pipe(kind))
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_svg_(self) -> Any:
+        if importlib.util.find_spec("graphviz") is None or shutil.which("dot") is None:
+            return None  # The notebook shows the text.
+        return as_digraph(self._survey).pipe("svg", encoding="utf-8")

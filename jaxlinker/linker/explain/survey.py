@@ -1,0 +1,196 @@
+"""Gathering the facts of one call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxlinker.dispatch.scope import current_scope
+from jaxlinker.dispatch.values import is_known, to_host
+from jaxlinker.linker.history import History, form, origin, shown
+from jaxlinker.linker.observe import Observer, observing
+from jaxlinker.linker.program import Program, Step
+from jaxlinker.linker.report import layout, title
+from jaxlinker.linker.routine import Routine
+from jaxlinker.linker.signature import signature
+from jaxlinker.linker.stages import Stage
+
+
+@dataclass(eq=False)
+class Node:
+    """One node. `inputs` and `outputs` hold dtypes and shapes, and `inner` its inner graphs' nodes.
+
+    `runs` is "compiled", "at compile time", "between stages" or "as Python code".
+    """
+
+    op: str
+    name: str
+    source: str
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    runs: str = "not reached"
+    checks: list[str] = field(default_factory=list)
+    inner: list[Node] = field(default_factory=list)
+    reads: list[Node | Argument] = field(default_factory=list, repr=False)
+    number: int = -1
+    is_result: bool = False
+
+
+@dataclass(eq=False)
+class Argument:
+    """An argument or a piece of state. If it has a `value`, the node `needed_by` compiles it in."""
+
+    name: str
+    layout: str
+    is_state: bool
+    value: str | None = None
+    needed_by: Node | None = None
+
+
+@dataclass(eq=False)
+class Part:
+    """A stage. `cuts` says why nodes could not run earlier, and the numbers are XLA's estimates."""
+
+    nodes: list[Node]
+    is_compiled: bool
+    cuts: dict[Node, str]
+    flops: float | None = None
+    bytes_accessed: float | None = None
+    memory: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Survey:
+    """All that is known of a call. `failure` is what it raises, if anything."""
+
+    arguments: list[Argument]
+    stages: list[Part]
+    compilations: int
+    recompiles: list[str]
+    failure: Exception | None
+
+
+def _short_source(source: str | None) -> str:
+    lines = (source or "").splitlines() or [""]
+    is_place = lines[0].rpartition(":")[2].isdigit()
+    return os.path.basename(lines[0]) if is_place else lines[-1].strip()
+
+
+class _Recorder(Observer):
+    """Keeps a Node for each node that is traced. A later trace overwrites an earlier one."""
+
+    def __init__(self, dialect: Any) -> None:
+        super().__init__()
+        self.dialect = dialect
+        self.nodes: dict[Any, Node] = {}
+        self.variants: dict[Stage, Any] = {}
+        self._open: list[dict[Node, None]] = []
+        self._claimed: dict[int, Any] = {}
+
+    def node(self, step: Step) -> Node:
+        if step.node not in self.nodes:
+            dialect, node = self.dialect, step.node
+            source = _short_source(dialect.source(node))
+            self.nodes[node] = Node(dialect.name(node), title(dialect, node), source)
+        return self.nodes[step.node]
+
+    @contextmanager
+    def inside(self, step: Step) -> Iterator[None]:
+        node, table = self.node(step), current_scope().table
+        start = len(table or ())
+        if self._open:
+            self._open[-1][node] = None
+        self._open.append(dict.fromkeys(node.inner))
+        try:
+            yield
+        finally:
+            node.inner = list(self._open.pop())
+        own = [check for check in (table or [])[start:] if id(check) not in self._claimed]
+        self._claimed.update((id(check), check) for check in own)
+        if not step.lowering.fallback:
+            errors = [check.failure("...") for check in own]
+            found = [f"{type(e).__name__}: {str(e).partition(chr(10))[0]}" for e in errors]
+            node.checks = list(dict.fromkeys([*node.checks, *found]))
+
+    def saw(
+        self, program: Program, step: Step, inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> None:
+        if step.measures:
+            return
+        node = self.node(step)
+        node.inputs, node.outputs = list(map(layout, inputs)), list(map(layout, outputs))
+        if step.lowering.fallback:
+            node.runs = "as Python code"
+        elif current_scope().eager:
+            node.runs = "between stages"
+        else:
+            node.runs = "at compile time" if is_known(outputs) else "compiled"
+
+    def compiled(self, variant: Any) -> None:
+        self.variants[variant.stage] = variant
+
+
+def survey(routine: Routine, values: Sequence[Any], n_arguments: int, history: History) -> Survey:
+    """Compile and run a routine apart from its usual calls, and change no state."""
+    dialect = routine.lowerer.dialect
+    recorder, failure = _Recorder(dialect), None
+    with jax.enable_x64(True):
+        key = signature(values)
+        try:
+            with observing(recorder):
+                routine.run(values)
+        except Exception as error:
+            failure = error
+        staged = recorder.revisions.get(routine.executable, routine.executable.staged)
+        stages = staged.stages(key)
+        forms = list(map(form, key))
+
+    arguments = [
+        Argument(dialect.label(variable) or f"argument {i}", forms[i], i >= n_arguments)
+        for i, variable in enumerate(routine.graph.inputs)
+    ]
+    makers: dict[int, Node | Argument] = dict(enumerate(arguments))
+    steps = [step for stage in stages for step in stage.steps if not step.measures]
+    for number, step in enumerate(steps):
+        node = recorder.node(step)
+        node.number = number
+        node.reads = list(dict.fromkeys(makers[slot] for slot in step.inputs if slot in makers))
+        makers.update(dict.fromkeys(step.outputs, node))
+    for maker in map(makers.get, staged.program.outputs):
+        if isinstance(maker, Node):
+            maker.is_result = True
+    parts = [_part(stage, recorder) for stage in stages]
+    for stage in stages:
+        for slot in (stage.inputs[i] for i in stage.keyed):
+            if slot < len(arguments):
+                arguments[slot].value = shown(to_host(values[slot]))
+                arguments[slot].needed_by = recorder.node(stage.needed[slot])
+    return Survey(arguments, parts, history.count, list(history.reasons), failure)
+
+
+def _part(stage: Stage, recorder: _Recorder) -> Part:
+    nodes = [recorder.node(step) for step in stage.steps if not step.measures]
+    cuts = {
+        recorder.node(stage.needed[slot]): f"needs {origin(stage, slot)} at compile time"
+        for slot in (stage.inputs[i] for i in stage.keyed)
+        if slot >= len(stage.program.inputs)
+    }
+    if stage.eager:
+        cuts = dict.fromkeys(nodes, "has outputs whose shapes cannot be foreseen")
+    part = Part(nodes, not stage.eager, cuts)
+    if stage in recorder.variants:
+        compiled = recorder.variants[stage].compiled
+        cost, memory = compiled.cost_analysis() or {}, compiled.memory_analysis()
+        part.flops, part.bytes_accessed = max(cost.get("flops", 0), 0), cost.get("bytes accessed")
+        if memory is not None:
+            part.memory = {
+                "arguments": memory.argument_size_in_bytes,
+                "outputs": memory.output_size_in_bytes,
+                "temporary": memory.temp_size_in_bytes,
+            }
+    return part

@@ -1,0 +1,1 @@
+"""One file that holds a compiled function, and runs where only jaxlinker and JAX are installed."""

@@ -1,0 +1,142 @@
+"""The nesting of arguments and results, as JSON.
+
+A description is ``{"array": position}``, ``{"fixed": value}``, or a container with "kind", "items"
+and, if it has them, "keys" and a class's "name".
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import namedtuple
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlinker.dispatch.values import is_traced, to_host
+from jaxlinker.errors import ExportError
+from jaxlinker.numerics.sparse import SparseMatrix
+
+_PLAIN = (type(None), bool, int, float, str)
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """Stands for one of a program's flat inputs or outputs."""
+
+    position: int
+    dtype: str | None = None
+
+
+class Record(dict[Any, Any]):
+    """Stands for a mapping or dataclass whose class is absent. Its entries are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+jax.tree_util.register_pytree_node(
+    Record, lambda r: (list(r.values()), tuple(r)), lambda keys, values: Record(zip(keys, values))
+)
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def describe(value: Any) -> dict[str, Any]:
+    """Describe a tree that has a Leaf for each array."""
+    if isinstance(value, Leaf):
+        return {"array": value.position}
+    if type(value) in _PLAIN:
+        return {"fixed": value}
+    head: dict[str, Any]
+    if isinstance(value, SparseMatrix):
+        head = {"kind": "sparse", "shape": value.shape, "format": value.format}
+        head["index_dtypes"] = value.major.dtype, value.minor.dtype
+        value = value.data, value.major, value.minor, value.kept
+    elif (fields := _fields(value)) is not None and all(type(key) in _PLAIN for key in fields):
+        head = {"kind": "dict" if type(value) is dict else "record", "keys": list(fields)}
+        value = fields.values()
+    elif isinstance(value, tuple) and (keys := getattr(value, "__match_args__", None)):
+        head = {"kind": "namedtuple", "name": type(value).__name__, "keys": list(keys)}
+    elif isinstance(value, tuple | list):
+        head = {"kind": "tuple" if isinstance(value, tuple) else "list"}
+    else:
+        raise ExportError(
+            f"a {type(value).__name__} among the arguments or results cannot be stored: only "
+            "arrays, numbers, strings and None can, in tuples, lists, mappings and dataclasses"
+        )
+    return {**head, "items": list(map(describe, value))}
+
+
+_named_tuple = lru_cache(namedtuple)
+
+
+def build(tree: dict[str, Any], arrays: Sequence[Any]) -> Any:
+    """Return the value that a description stands for."""
+    if "items" not in tree:
+        return arrays[tree["array"]] if "array" in tree else tree["fixed"]
+    kind, items = tree["kind"], [build(item, arrays) for item in tree["items"]]
+    if kind == "sparse":
+        matrix = SparseMatrix(*items, tuple(tree["shape"]), tree["format"])
+        return (
+            _to_scipy(matrix)
+            if isinstance(items[0], jax.Array) and not is_traced(items)
+            else matrix
+        )
+    if kind == "namedtuple":
+        return _named_tuple(tree["name"], tuple(tree["keys"]), rename=True)(*items)
+    if kind in ("dict", "record"):
+        return (dict if kind == "dict" else Record)(zip(tree["keys"], items))
+    return tuple(items) if kind == "tuple" else items
+
+
+def gather(tree: dict[str, Any], value: Any, label: str, arrays: dict[int, Any]) -> None:
+    """Put the arrays of `value` into `arrays` by position, or say how it differs from `tree`."""
+    if "array" in tree:
+        arrays[tree["array"]] = value
+    elif "fixed" in tree:
+        if type(value) is not type(tree["fixed"]) or repr(value) != repr(tree["fixed"]):
+            raise ValueError(f"{label} is {value!r}, but was exported as {tree['fixed']!r}")
+    elif tree["kind"] == "sparse":
+        for item, part in zip(tree["items"], _from_scipy(tree, value, label)):
+            gather(item, part, label, arrays)
+    elif tree["kind"] in ("dict", "record"):
+        fields = _fields(value)
+        if fields is None or set(fields) != set(tree["keys"]):
+            found = f"a {type(value).__name__}" if fields is None else list(fields)
+            raise TypeError(f"{label} must have the keys {tree['keys']}, got {found}")
+        for key, item in zip(tree["keys"], tree["items"]):
+            gather(item, fields[key], f"{label}[{key!r}]", arrays)
+    elif not isinstance(value, tuple | list) or len(value) != len(tree["items"]):
+        raise TypeError(f"{label} must be a sequence of length {len(tree['items'])}")
+    else:
+        for i, item in enumerate(tree["items"]):
+            gather(item, value[i], f"{label}[{i}]", arrays)
+
+
+def _to_scipy(matrix: SparseMatrix) -> Any:
+    import scipy.sparse  # JAX requires SciPy, but this part is slow to import.
+
+    held = to_host(matrix)
+    held = held.keep(held.kept)
+    kind = getattr(scipy.sparse, f"{held.format}_matrix")
+    return kind((held.data, held.minor, held.indptr), held.shape, copy=True)
+
+
+def _from_scipy(tree: dict[str, Any], value: Any, label: str) -> list[Any]:
+    shape, layout = tuple(tree["shape"]), tree["format"]
+    if not hasattr(value, "asformat") or value.shape != shape:
+        raise TypeError(f"{label} must be a SciPy sparse matrix of shape {shape}")
+    given = value.asformat(layout)
+    held = SparseMatrix.from_compressed(given.data, given.indices, given.indptr, shape, layout)
+    return [held.data, *map(np.asarray, (held.major, held.minor), tree["index_dtypes"]), held.kept]

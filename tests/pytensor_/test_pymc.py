@@ -153,6 +153,9 @@ def test_lowerings_on_pytensors_registry(installed):
     class Steps(Op):
         itypes, otypes = (pt.lscalar,), (pt.dvector,)
 
+        def perform(self, node, inputs, outputs):
+            raise NotImplementedError
+
     jax_funcify.register(Steps)(lambda op, node, storage_map: lambda n: jnp.arange(n) / 2)
     n = pt.lscalar("n")
     result = pytensor.function([n], Steps()(n + 1), mode="JAX")(2)

@@ -1,0 +1,47 @@
+"""Every Python block of the manual runs, and prints what the text block after it shows.
+
+Each page runs in a process of its own, as this file: a page may register lowerings or `install`.
+"""
+
+import contextlib
+import importlib.util
+import io
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\s*^```text\n(.*?)^```\n)?", re.S | re.M)
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
+]
+
+
+def needs(page):
+    code = "".join(block for block, _ in BLOCK.findall(page.read_text()))
+    return [name for name in ("pytensor", "pymc", "torch") if re.search(rf"import .*{name}", code)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: "-".join([page.stem, *needs(page)]))
+def test_examples(page, tmp_path):
+    if missing := [name for name in needs(page) if not importlib.util.find_spec(name)]:
+        pytest.skip(f"needs {missing}")
+    subprocess.run([sys.executable, __file__, page], check=True, cwd=tmp_path)
+
+
+def run(page):
+    namespace = {"__name__": "__main__"}
+    for number, (code, expected) in enumerate(BLOCK.findall(page.read_text()), 1):
+        script = Path("example.py" if number == 1 else f"example{number}.py")
+        script.write_text(code)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(compile(code, script, "exec"), namespace)
+        if printed.getvalue().split() != expected.split():
+            sys.exit(f"{page.name}, block {number}, printed:\n{printed.getvalue()}")
+
+
+if __name__ == "__main__":
+    run(Path(sys.argv[1]))

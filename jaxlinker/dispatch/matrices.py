@@ -9,7 +9,7 @@ from jax import Array
 from jaxlinker.dispatch.registry import Lowering, jax_funcify
 from jaxlinker.dispatch.scope import read_size
 from jaxlinker.numerics import linalg
-from jaxlinker.numerics.linalg import factors
+from jaxlinker.numerics.linalg import factors, indefinite
 from jaxlinker.numerics.linalg.functions import expm
 from jaxlinker.numerics.linalg.stacks import adjoint
 from jaxlinker.ops.matrices import MatrixFunction
@@ -67,6 +67,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "lu_factor": factors.lu_factor,
     "lu_unpack": factors.lu_unpack,
     "lu_solve": factors.lu_solve,
+    "ldl_factor": indefinite.ldl_factor,
+    "ldl_solve": indefinite.ldl_solve,
     "qr": lambda a, mode: jnp.linalg.qr(a, mode),
     "reflectors": factors.reflectors,
     "reflect": factors.reflect,

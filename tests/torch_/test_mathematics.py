@@ -221,6 +221,16 @@ def test_matrices():
     check_values(rows, randn(2, 3, 3))
 
 
+def test_indefinite_matrices():
+    def factored(z, hermitian):
+        a = (z + z.mH if hermitian else z + z.mT).tril(-1) + torch.eye(5) / 4
+        packed, pivots = linalg.ldl_factor(a, hermitian=hermitian)
+        return packed, pivots, linalg.ldl_solve(packed, pivots, z[0], hermitian=hermitian)
+
+    rows = {f"hermitian={flag}": partial(factored, hermitian=flag) for flag in (False, True)}
+    check_values(rows, randn(6, 5, 5, dtype=torch.complex128))
+
+
 def test_gradients_of_matrices():
     check_gradients(MATRIX_ROWS, randn(2, 3, 3))
 

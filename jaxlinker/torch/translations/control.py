@@ -75,6 +75,15 @@ def hints_wrapper(body: Body, args: list[Any], kwargs: Any, hints: Any) -> list[
     return body(*args)
 
 
+@translates(higher_order.with_effects)
+def with_effects(token: None, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """A call that export keeps for its effect, such as a check. The token only orders those."""
+    results = translate(operator, args, kwargs)
+    if results is NotImplemented:
+        return results
+    return [token, *results] if len(operator._schema.returns) > 1 else [token, results]
+
+
 @translates(higher_order.auto_functionalized, higher_order.auto_functionalized_v2)
 def mutating_custom_op(operator: Any, **given: Any) -> Any:
     """A custom Op that mutates: its translation returns its results, then the new values."""

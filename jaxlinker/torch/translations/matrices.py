@@ -105,6 +105,20 @@ def lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool, adjoint: bool
     return _adjoint(_apply("lu_solve", lu, pivots, _adjoint(b), options=(not adjoint,)))
 
 
+@translates(aten.linalg_ldl_factor_ex)
+def ldl_factor_ex(a: Tensor, *, hermitian: bool, check_errors: bool) -> list[Tensor]:
+    packed, pivots, status = _apply("ldl_factor", a, options=(hermitian,), results=3)
+    if check_errors:
+        _insist(status == 0, "linalg.ldl_factor", _SINGULAR)
+    return [packed, pivots, status]
+
+
+@translates(aten.linalg_ldl_solve)
+def ldl_solve(packed: Tensor, pivots: Tensor, b: Tensor, *, hermitian: bool) -> Tensor:
+    _check_pivots(abs(pivots), types.size(packed, -2))
+    return _apply("ldl_solve", packed, pivots, b, options=(hermitian,))
+
+
 @translates(aten._linalg_solve_ex)
 def solve_ex(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> list[Tensor]:
     factored = lu_factor_ex(kernel("stop_gradient", a))

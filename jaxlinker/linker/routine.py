@@ -94,7 +94,7 @@ class Routine:
                 "`with jax.enable_x64(True):`, around any jax.jit, jax.grad or jax.vmap."
             )
         with jax.core.eval_context():
-            values = [x if is_traced(x) else to_device(_narrowed(x)) for x in values]
+            values = [x if is_traced(x) else to_device(jax.tree.map(_narrowed, x)) for x in values]
         try:
             with entering(Scope()):
                 return self.executable.trace(values)

@@ -10,6 +10,7 @@ from typing import Any
 
 from pytensor.graph import Constant
 from pytensor.graph.op import HasInnerGraph
+from pytensor.sparse import SparseTensorType
 
 from jaxlinker.dispatch.fallback import PythonCode
 from jaxlinker.graph import Graph, toposort
@@ -42,7 +43,8 @@ class PyTensorDialect(Dialect):
         return to_value(variable.type, variable.data)
 
     def dtype(self, variable: Any) -> str | None:
-        return variable.type.dtype if is_dense(variable.type) else None
+        has_elements = is_dense(variable.type) or isinstance(variable.type, SparseTensorType)
+        return variable.type.dtype if has_elements else None
 
     def source(self, node: Any) -> str | None:
         # Rewrites and PyMC build most nodes, so the named variables nearby are often the best clue.

@@ -18,7 +18,7 @@ TIMED_POINTS = 4000
 
 def seconds(call: Callable[[], object]) -> float:
     call()
-    return min(timeit.repeat(call, number=1, repeat=5))
+    return min(timeit.repeat(call, number=1, repeat=9))
 
 
 def row(name: str, points: int) -> str:

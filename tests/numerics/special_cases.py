@@ -72,7 +72,7 @@ def gauss_point(d, size=5):
 
 
 def exact_gammainc(a, x):
-    return x**a * mp.exp(-x) / mp.gamma(a + 1) * mp.hyp1f1(1, a + 1, x, maxterms=10**6)
+    return x**a * mp.exp(-x) / mp.gamma(a + 1) * mp.hyp1f1(1, a + 1, x, maxterms=10**7)
 
 
 def exact_gammaincc(a, x):

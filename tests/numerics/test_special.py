@@ -82,6 +82,7 @@ def test_poles_infinities_and_arguments_out_of_range(name):
         ("hyp2f1", (120.5, 80.25, 300, 0.95)),
         ("gammaincc", (1e-200, 0.5)),
         ("gammainc", (1e6, 9.9e5)),
+        ("gammainc", (1e7, 9.9857e6)),
         ("betainc", (3, 1e-12, 0.999)),
         ("betainc", (1e7, 2.5, 1 - 4e-7)),
         ("betaincinv", (1.0985, 8e-7, 2.7e-25)),
@@ -104,12 +105,6 @@ def test_factorials_and_zeros_are_exact():
     n = np.arange(1.0, 24)
     np.testing.assert_array_equal(evaluate("gamma", n), sc.gamma(n))
     np.testing.assert_array_equal(evaluate("gammaln", n[:2]), 0)
-
-
-@pytest.mark.parametrize("name", ["gammaln", "digamma"])
-def test_short_arrays_agree_with_long_ones(name):
-    x = np.array(ENDS)
-    np.testing.assert_allclose(getattr(special, name)(x), evaluate(name, x), 1e-12, 1e-14)
 
 
 QUICK = {"gamma", "gammaln", "digamma", "erfcx", "ndtri_exp", "gammaincc", "kve"}

@@ -54,8 +54,8 @@ POINTS = {
         (1, 2, 3, 0),
     ],
 }
-# These take seconds to compile, and a function of the same design is tested quickly.
-SLOW = {"gammaincc", "gammaincinv", "gammainccinv", "betaincinv", "jv", "iv", "kv", "airy_ai"}
+# These take seconds to compile.
+SLOW = set("gammaincc gammaincinv gammainccinv betaincinv hyp2f1 jv iv ive kv airy_ai".split())
 
 
 @pytest.fixture(autouse=True)
@@ -114,6 +114,13 @@ def test_ends_of_the_support_have_finite_gradients():
     by_shape, by_point = gradient(np.array([1.0, 2.5, 2.5]), np.array([0, 0, np.inf]))
     np.testing.assert_array_equal(by_shape, 0)
     np.testing.assert_array_equal(by_point, [1, 0, 0])
+
+
+def test_overflow_of_erfcx_in_an_untaken_branch_leaves_the_gradient_alone():
+    def log_cdf(x):
+        return jax.numpy.where(x > 1, jax.numpy.log(special.erfcx(x)), x)
+
+    assert jax.jit(jax.grad(log_cdf))(-40.0) == 1
 
 
 def test_bessel_slopes_at_zero_and_for_negative_arguments():

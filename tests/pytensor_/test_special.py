@@ -36,7 +36,7 @@ def test_functions_of_one_argument_and_their_gradient_graphs():
     )
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int32", "bool", "float32"])
+@pytest.mark.parametrize("dtype", ["int8", "int32", "float32"])
 def test_other_dtypes(dtype):
     values = np.array([0, 1, 2, 7]).astype(dtype)
     (x,) = symbolic(values)

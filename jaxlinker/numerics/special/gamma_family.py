@@ -1,4 +1,8 @@
-"""The gamma function, its logarithm, and the derivatives of that."""
+"""The gamma function, its logarithm, and the derivatives of that.
+
+JAX's own gammaln and digamma are slower on the CPU, and in recent versions they are custom calls,
+which keep XLA from fusing them and from compiling the loop around them into one kernel.
+"""
 
 import math
 
@@ -59,32 +63,23 @@ def _stirling(x: Array, log_x: Array) -> Array:
     return (x - 0.5) * (log_x - 1) + (LOG_ROOT_2PI - 0.5)
 
 
-def _is_short(x: Array) -> bool:
-    """Whether to use JAX's gammaln and digamma, which compile faster than ours and run slower."""
-    return isinstance(x.size, int) and x.size < 256
-
-
-def _gammaln(x: Array) -> Array:
-    size = abs(x)
-    whole = jnp.round(size)
-    large = size >= 2.5
-    # One logarithm serves Stirling's formula and the steps from `size` up to about 2.
-    log = jnp.log(jnp.where(size <= 0.5, size * (1 + size), size))
-    positive = jnp.where(
-        large,
-        _stirling(size, log) + _stirling_series(size),
-        _gammaln_near_two(size - whole) - jnp.where(whole == 2, 0, log),
-    )
-    sine = abs(sinpi_reduced(size - whole)) / math.pi
-    reflected = jnp.where(size < 1e-18, positive, -jnp.log(sine * size) - positive)
-    return jnp.where(x < 0, reflected, positive)
+def _gammaln_positive(x: Array) -> Array:
+    whole = jnp.round(x)
+    # One logarithm serves Stirling's formula and the steps from x up to about 2.
+    log = jnp.log(jnp.where(x <= 0.5, x * (1 + x), x))
+    small = _gammaln_near_two(x - whole) - jnp.where(whole == 2, 0, log)
+    return jnp.where(x >= 2.5, _stirling(x, log) + _stirling_series(x), small)
 
 
 @elementwise
 @with_partials(lambda y, x: digamma(x))
 def gammaln(x: Array) -> Array:
     """log |gamma(x)|."""
-    return jnp.where(jnp.isinf(x), x, lax.lgamma(x) if _is_short(x) else _gammaln(x))
+    size = abs(x)
+    positive = _gammaln_positive(size)
+    sine = abs(sinpi_reduced(size - jnp.round(size))) / math.pi
+    reflected = -jnp.log(sine * size) - positive
+    return cases((jnp.isinf(x), x), (x < -1e-18, reflected), otherwise=positive)
 
 
 def _digamma(x: Array) -> Array:
@@ -101,12 +96,7 @@ def _digamma(x: Array) -> Array:
 @with_partials(lambda y, x: trigamma(x))
 def digamma(x: Array) -> Array:
     """The derivative of gammaln."""
-    return cases(
-        (x == jnp.inf, x),
-        (x == 0, -1 / x),
-        (is_pole(x), jnp.nan),
-        otherwise=lax.digamma(x) if _is_short(x) else _digamma(x),
-    )
+    return cases((x == jnp.inf, x), ((x < 0) & is_whole(x), jnp.nan), otherwise=_digamma(x))
 
 
 @elementwise
@@ -155,7 +145,8 @@ def gammaln1p(a: Array) -> Array:
 
 def stirling_error(x: Array) -> Array:
     """gammaln(x) - ((x - 1/2) log x - x + log sqrt(2 pi)), for x > 0."""
-    return jnp.where(x >= 2.5, _stirling_series(x), lax.lgamma(x) - _stirling(x, jnp.log(x)))
+    small = _gammaln_positive(x) - _stirling(x, jnp.log(x))
+    return jnp.where(x >= 2.5, _stirling_series(x), small)
 
 
 def log_rising(x: Array, a: Array) -> Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtri as _ndtri
 
-from jaxlinker.numerics.special.calculus import elementwise, widened, with_partials
+from jaxlinker.numerics.special.calculus import elementwise, forward, widened, with_partials
 from jaxlinker.numerics.special.elementary import exp_square
 from jaxlinker.numerics.special.loops import cases, integrate, polynomial
 
@@ -42,11 +42,18 @@ def _erfcx_positive(x: Array) -> Array:
     return 0.5 * polynomial(_ERFCX, 1 - 8 / (x + 4)) / (x + 0.5)
 
 
+def _erfcx_dx(value: Array, x: Array) -> Array:
+    # Normal log-CDFs overflow erfcx in a branch that they do not take. Its zero cotangent would
+    # turn an infinite slope into NaN, so the slope stays finite.
+    left = jnp.maximum(2 * x * value - 2 / _ROOT_PI, jnp.finfo(x.dtype).min)
+    return jnp.where(x < 1, left, forward(_erfcx_positive, 0, jnp.maximum(x, 0.5)))
+
+
 @elementwise
-@with_partials(None)
+@with_partials(_erfcx_dx)
 def erfcx(x: Array) -> Array:
     """exp(x^2) erfc(x)."""
-    positive = _erfcx_positive(jnp.where(x < 0, -x, x))
+    positive = _erfcx_positive(abs(x))
     return jnp.where(x < 0, 2 * exp_square(x, 1) - positive, positive)
 
 

@@ -19,7 +19,9 @@ QUADRATURE_POINTS = 32
 
 def probability(log_tail: Array, is_wanted: Array) -> Array:
     """The tail whose logarithm is given where `is_wanted`, and the opposite one elsewhere."""
-    return jnp.where(is_wanted, jnp.exp(log_tail), -jnp.expm1(log_tail))
+    tail = jnp.exp(log_tail)
+    # Some versions of JAX differentiate expm1 as its value plus one, which loses a small tail.
+    return jnp.where(is_wanted, tail, jnp.where(tail < 0.5, 1 - tail, -jnp.expm1(log_tail)))
 
 
 def log_probability(log_tail: Array, is_wanted: Array) -> Array:

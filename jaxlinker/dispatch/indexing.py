@@ -49,6 +49,16 @@ def _as_dtype_of(x: jax.Array, values: jax.Array) -> jax.Array:
     return cast(values, x.dtype)
 
 
+def _as_slice(index: Any, length: Any) -> Any:
+    """Return known positions that rise evenly as a slice, which is written in one piece."""
+    is_vector = isinstance(index, np.ndarray) and index.ndim == 1 and index.dtype.kind == "i"
+    if not (is_vector and index.size > 1 and isinstance(length, int)):
+        return index
+    start, step, last = int(index[0]), int(index[1] - index[0]), int(index[-1])
+    even = step > 0 and (np.diff(index) == step).all()
+    return slice(start, last + 1, step) if even and 0 <= start and last < length else index
+
+
 def masked_put(put: Any) -> Any:
     """Return the masked form of ``put(x, values, *indices)``: only the values may be `Masked`."""
 
@@ -67,6 +77,8 @@ def lower_index_put(op: IndexPut) -> Lowering:
         key = [i != 0 if getattr(i, "dtype", None) == np.uint8 else i for i in indices]
         for position in op.whole:
             key.insert(position, keys.WHOLE)
+        if len(indices) == 1 and len(key) <= x.ndim:
+            key = [_as_slice(entry, length) for entry, length in zip(key, x.shape)]
         if isinstance(values, Masked):
             values = replace(values, data=_as_dtype_of(x, values.data))
         else:

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jaxlinker import ops
@@ -28,10 +30,15 @@ from jaxlinker.torch.walk import Walker
 
 def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """Compile one graph that Dynamo has captured."""
-    compiler = aot_autograd(fw_compiler=_Compiled, decompositions=decompositions())
+    compiler = aot_autograd(fw_compiler=_compile, decompositions=decompositions())
     # Fused attention kernels hand private buffers to their backward passes.
     with sdpa_kernel(SDPBackend.MATH):
         return compiler(module, examples)
+
+
+def _compile(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    with unset_fake_temporarily():  # The graph's constants are real.
+        return make_boxed_func(_Compiled(module))
 
 
 def _memory_order(example: torch.Tensor) -> list[int]:
@@ -43,11 +50,9 @@ def _memory_order(example: torch.Tensor) -> list[int]:
 
 
 class _Compiled:
-    """A functional graph as a function of a list of tensors and Python numbers."""
+    """A functional graph as a function of tensors and Python numbers."""
 
-    _boxed_call = True
-
-    def __init__(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> None:
+    def __init__(self, module: torch.fx.GraphModule) -> None:
         nodes = module.graph.find_nodes(op="placeholder")
         inputs = [Tensor(type_of(node.meta["val"]), node.name) for node in nodes]
         walker = Walker()
@@ -67,10 +72,11 @@ class _Compiled:
     @staticmethod
     def _maker(
         result: Any, node: Any, placeholders: list[Any], outputs: list[Tensor]
-    ) -> Callable[[list[Any], list[Any]], Any]:
+    ) -> Callable[[Sequence[Any], list[Any]], Any]:
         """Add to `outputs` what one result needs, and return what makes it in a call."""
         if node in placeholders:
-            return lambda arguments, _, at=placeholders.index(node): arguments[at]  # type: ignore[misc]
+            at = placeholders.index(node)
+            return lambda arguments, _: arguments[at]
         if not isinstance(result, Tensor):
             return lambda *_: result
         position, example = len(outputs), node.meta["val"]
@@ -83,7 +89,7 @@ class _Compiled:
         # Autograd restricts what may be done to a view, so the result must not count as one.
         return lambda _, arrays: to_torch(arrays[position], device).permute(inverse).data
 
-    def __call__(self, arguments: list[Any]) -> list[Any]:
+    def __call__(self, *arguments: Any) -> list[Any]:
         values = [borrow(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in arguments]
         arrays = self._routine.run([*values, key_from(None)] if self._draws else values)
         return [make(arguments, arrays) for make in self._makers]

@@ -61,6 +61,11 @@ def _is_new(node: torch.fx.Node) -> bool:
 
 def functional(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """Return a program without mutation, in core operators and translated ones."""
+    # Loading a program files ranges under derived lengths, such as 2*n, which PyTorch trips over.
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
+    for derived in [expression for expression in ranges if not expression.is_Symbol]:
+        del ranges[derived]
     with _detached_regions(program.graph_module), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, at itself.
         return program.run_decompositions(decompositions())

@@ -6,6 +6,7 @@ import copy
 import math
 import pickle
 import re
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,7 +57,8 @@ def export(
         return torch.empty(x.shape, dtype=getattr(torch, name), device=device)
 
     # Where gradients are off already, export leaves no trace of a no_grad region.
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*_flat_weights")  # PyTorch's, at its own LSTM.
         leaves = list(map(example, call.leaves, call.dtypes))
         shapes = torch.export.ShapesCollection() if batched else None
         for position in batched:

@@ -63,7 +63,7 @@ class Walker:
     def run(self, module: torch.fx.GraphModule, *inputs: Any) -> list[Any]:
         """Return the flat outputs of a graph."""
         values: dict[torch.fx.Node, Any] = {}
-        rest = iter(inputs)
+        rest, twins = iter(inputs), _twins(module.graph)
         for node in module.graph.nodes:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "output":
@@ -74,6 +74,8 @@ class Walker:
                 values[node] = self._attribute(operator.attrgetter(node.target)(module))
             elif node.target is operator.getitem:
                 values[node] = args[0][args[1]]
+            elif node in twins:
+                values[node] = values[twins[node]]
             else:
                 with building_at(source_of([*self._expanding, node][0])):
                     result = self._call(node, _plain(args), _plain(kwargs), values)
@@ -103,12 +105,34 @@ class Walker:
         if expansion is None or not all(map(_may_follow, expansion[0].graph.nodes)):
             first = [*self._expanding, node][0]
             via = "" if first.target is node.target else f" (part of {first.target})"
-            self._missing.setdefault(f"{node.target}{via}", {})[module_path(first)] = None
+            wraps = str(node.target).startswith(("auto_functionalized", "with_effects"))
+            name = (
+                next(x for x in node.args if not isinstance(x, torch.fx.Node))
+                if wraps
+                else node.target
+            )
+            self._missing.setdefault(f"{name}{via}", {})[module_path(first)] = None
             return pytree.tree_map(lambda x: None if x is None else Tensor(), example)
         self._expanding.append(node)
         outputs = self.run(expansion[0], *(values[source] for source in expansion[1]))
         self._expanding.pop()
         return outputs if isinstance(example, list | tuple) else [*outputs, None][0]
+
+
+def _twins(graph: torch.fx.Graph) -> dict[torch.fx.Node, torch.fx.Node]:
+    """Map each call that repeats an earlier one to that.
+
+    ``x[mask]`` keeps a fixed shape only if its mask is the very one that writes it back.
+    """
+    twins: dict[torch.fx.Node, torch.fx.Node] = {}
+    first: dict[Any, torch.fx.Node] = {}
+    for node in graph.nodes:
+        is_aten = getattr(node.target, "namespace", "") == "aten"
+        if is_aten and torch.Tag.nondeterministic_seeded not in node.target.tags:
+            read = torch.fx.map_arg((node.args, node.kwargs), lambda n: twins.get(n, n))
+            if (earlier := first.setdefault((node.target, repr(read)), node)) is not node:
+                twins[node] = earlier
+    return twins
 
 
 def _may_follow(node: torch.fx.Node) -> bool:

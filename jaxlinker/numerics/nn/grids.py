@@ -1,7 +1,7 @@
 """Reading images between their pixels."""
 
-import itertools
-import math
+import operator
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -14,40 +14,40 @@ from jaxlinker.numerics.nn.resize import cubic
 def sample(x: Array, grid: Array, *, method: str, padding: str, align_corners: bool) -> Array:
     """``torch.nn.functional.grid_sample``. A point's coordinates start with the last axis."""
     points, lengths = grid.astype(working_dtype(grid)), x.shape[2:]
-    along_axes = [
-        _taps(points[..., -1 - axis], length, method, padding, align_corners)
-        for axis, length in enumerate(lengths)
-    ]
-    read = jax.vmap(lambda image, *index: image[:, *index])
-    total = jnp.zeros((*x.shape[:2], *grid.shape[1:-1]), points.dtype)
-    for corner in itertools.product(*along_axes):
-        positions, weights = zip(*corner)
-        inside = math.prod((p >= 0) & (p < n) for p, n in zip(positions, lengths)) > 0
-        values = read(
-            x, *(jnp.clip(p.astype("int32"), 0, n - 1) for p, n in zip(positions, lengths))
-        )
-        total += jnp.where(inside[:, None], values, 0) * math.prod(weights)[:, None]
+    index, weights, inside = [], [], []
+    for axis, length in enumerate(lengths):
+        # Each axis of the image gets an axis of taps, after those of the points.
+        coordinate = points[..., -1 - axis, None]
+        taps = _taps(coordinate, length, method, padding, align_corners)
+        others = [-1 - other for other in range(len(lengths)) if other != axis]
+        position, weight = (jnp.expand_dims(y, others) for y in taps)
+        index.append(jnp.clip(position.astype("int32"), 0, length - 1))
+        weights.append(weight)
+        inside.append((position >= 0) & (position < length))
+    values = jax.vmap(lambda image, *index: image[:, *index])(x, *index)
+    terms = jnp.where(reduce(operator.and_, inside)[:, None], values, 0)
+    total = (terms * reduce(operator.mul, weights)[:, None]).sum(tuple(range(-len(lengths), 0)))
     return total.astype(x.dtype)
 
 
 def _taps(
     coordinate: Array, length: int, method: str, padding: str, align_corners: bool
-) -> list[tuple[Array, Array]]:
-    """Return the positions that points read along one axis, with their weights."""
+) -> tuple[Array, Array]:
+    """Return the positions that points read along one axis, and their weights, in the last axis."""
     if align_corners:
         position = (coordinate + 1) * ((length - 1) / 2)
     else:
         position = (coordinate + 1) * (length / 2) - 0.5
-    if method == "cubic":
-        near = [jnp.floor(position) + offset for offset in range(-1, 3)]
-        distances = [position - p if i < 2 else p - position for i, p in enumerate(near)]
-        padded = [_padded(p, length, padding, align_corners) for p in near]
-        return list(zip(padded, map(cubic, distances)))
-    position = _padded(position, length, padding, align_corners)
+    if method != "cubic":
+        position = _padded(position, length, padding, align_corners)
     if method == "nearest":
-        return [(jnp.round(position), jnp.ones_like(position))]
-    left = jnp.floor(position)
-    return [(left, left + 1 - position), (left + 1, position - left)]
+        return jnp.round(position), jnp.ones_like(position)
+    offsets = jnp.arange(-1, 3) if method == "cubic" else jnp.arange(2)
+    near = jnp.floor(position) + offsets.astype(position.dtype)
+    distance = jnp.where(offsets > 0, near - position, position - near)
+    if method == "cubic":
+        return _padded(near, length, padding, align_corners), cubic(distance)
+    return near, 1 - distance
 
 
 def _padded(position: Array, length: int, padding: str, align_corners: bool) -> Array:

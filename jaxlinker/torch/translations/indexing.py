@@ -37,6 +37,8 @@ def _lines(x: Tensor) -> Tensor:
 
 def in_range(index: Tensor, x: Tensor, dim: int, error: type[Exception] = IndexError) -> Tensor:
     """Return indices into `x`, checked for an operator that does not count from the end."""
+    if index.type and 0 in index.type.shape:  # Eager takes an empty index of any dtype.
+        index = cast(index, "int64")
     if dtype(index) not in ("int32", "int64"):
         raise RuntimeError(f"expected indices of dtype int32 or int64, got {dtype(index)}")
     return InRange(axis(x, dim), error)(index, _lines(x))
@@ -85,6 +87,12 @@ def _put_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: 
 @translates(aten.index_copy.default)
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _put_slices(x, dim, index, source, False)
+
+
+@translates(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    key = [*[None] * axis(x, dim), index.ravel()]
+    return ops.index_put(_lines(x), key, cast(value, dtype(x))).reshape(sizes(x))
 
 
 @translates(aten.index_add.default)

@@ -101,20 +101,28 @@ def _without(variable: Any, constant: Any) -> list[Any]:
     return others
 
 
-def _outer_product(factors: list[Any]) -> tuple[Any, Any]:
-    """Match a product of these factors with ``left @ right.T``."""
-    if len(factors) == 2:
-        _expect(factors[0].broadcastable[1] and factors[1].broadcastable[0])
-        return factors[0], _transposed(factors[1])
-    _expect(len(factors) == 1)
-    if isinstance(_core_op(factors[0].owner), Dot):
-        left, right = factors[0].owner.inputs
-        return left, _transposed(right)
-    [terms] = _operands(factors[0], Sum, axis=(0,))
-    left, right = _operands(terms, ps.Mul, 2)
-    [left] = _operands(left, DimShuffle, new_order=(1, 0, "x"))
-    [right] = _operands(right, DimShuffle, new_order=(1, "x", 0))
-    return left, right
+def _masked_outer_product(variable: Any, n: int) -> tuple[Any, Any, Any]:
+    """Match ``scale * tril(left @ right.T)``, which may be spelt as a sum over the columns."""
+    if isinstance(_core_op(variable.owner), ps.Neg):
+        scale, left, right = _masked_outer_product(variable.owner.inputs[0], n)
+        return -scale, left, right
+    by_column = isinstance(_core_op(variable.owner), Sum)
+    [product] = _operands(variable, Sum, axis=(0,)) if by_column else [variable]
+    masks = [x.data for x in _factors(product) if isinstance(x, Constant)]
+    _expect(len(masks) == 1 and masks[0].size)
+    scale = masks[0].astype(variable.dtype).flat[0]
+    pair = _without(product, np.broadcast_to(scale * np.tri(n), (*masks[0].shape[:-2], n, n)))
+    if len(pair) == 1:
+        left, right = _operands(pair[0], Dot)
+        return scale, left, _transposed(right)
+    _expect(len(pair) == 2)
+    if not by_column:
+        _expect(pair[0].broadcastable[1] and pair[1].broadcastable[0])
+        return scale, pair[0], _transposed(pair[1])
+    [left] = _operands(pair[0], DimShuffle, new_order=(1, 0, "x"))
+    [right] = _operands(pair[1], DimShuffle, new_order=(1, "x", 0))
+    _expect(len(masks[0]) in (1, left.type.shape[1]))
+    return scale, left, right
 
 
 Axes = tuple[int | None, ...]
@@ -180,7 +188,7 @@ def _density(fgraph: Any, white: Any) -> dict[Any, Any]:
 
 
 def _factor_cotangent(fgraph: Any, twice_solved: Any) -> tuple[Any, Any]:
-    """Match the pullback of Cholesky up to its second solve. Return the factor and its cotangent."""
+    """Match Cholesky's pullback up to its second solve. Return the factor and its cotangent."""
     upper, once_solved = _solved(twice_solved, lower=False)
     also_upper, halved = _solved(_transposed(once_solved), lower=False)
     factor = _transposed(upper)
@@ -217,8 +225,7 @@ def _gradient(fgraph: Any, twice_solved: Any) -> dict[Any, Any]:
     _expect(all(_equals(position, np.arange(n)) for position in positions))
     weight, diagonal = _operands(steps, ps.TrueDiv)
     _expect(weight.broadcastable[0] and _operands(diagonal, ExtractDiag, offset=0) == [factor])
-    negated = isinstance(_core_op(masked.owner), ps.Neg)
-    back, white = _outer_product(_without(masked.owner.inputs[0] if negated else masked, np.tri(n)))
+    scale, back, white = _masked_outer_product(masked, n)
     upper, weighted = _solved(back, lower=False)
     also_factor, b = _solved(white, lower=True)
     a = _covariance(factor)
@@ -230,7 +237,7 @@ def _gradient(fgraph: Any, twice_solved: Any) -> dict[Any, Any]:
     )
     _, _, inverse, solved = GaussianTerms(inverse=True)(a, b)
     scaled = weighted.owner.op(solved, *scales)
-    outer = (-scaled if negated else scaled) @ solved.T
+    outer = (scale * scaled) @ solved.T
     return {twice_solved: (outer + weight * inverse) / 2, back: scaled}
 
 

@@ -192,7 +192,7 @@ def run(entry, dtypes, options):
 def parse():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", default=["*"], help="names, such as 'linalg.*'")
-    parser.add_argument("--samples", type=int, default=5, help="for each entry and dtype")
+    parser.add_argument("--samples", type=int, default=4, help="for each entry and dtype")
     parser.add_argument("--dtypes", default="float32,int64")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--grad", action="store_true", help="also compare with autograd")

@@ -3,7 +3,10 @@
 import torch
 
 # Entries that export, and that jaxlinker refuses with an error for some sample.
-GAPS = {}
+GAPS = {
+    "chalf": "JAX has no complex32",
+    "masked_select": "export asserts a bound on the result that is false if the input broadcasts",
+}
 
 # Entries that return uninitialised memory. Like random ones, they have only a shape and a dtype.
 UNDEFINED = {

@@ -143,24 +143,19 @@ def reflect(packed: Array, scales: Array, b: Array, adjoined: bool) -> Array:
     return lax.scan(step, broadcast_batches(b, packed)[0], reflections, reverse=not adjoined)[0]
 
 
-def _truncated_inverse(a: Array, atol: Array, rtol: Array) -> tuple[Array, Array]:
+@jax.custom_jvp
+def pinv(a: Array, atol: Array, rtol: Array) -> Array:
+    """The pseudoinverse, without the singular values up to either tolerance."""
     u, s, vh = jnp.linalg.svd(a, full_matrices=False)
     kept = s > jnp.maximum(atol[..., None], rtol[..., None] * s[..., :1])
-    return matmul(adjoint(vh) * jnp.where(kept, 1 / s, 0)[..., None, :], adjoint(u)), kept.sum(-1)
-
-
-@jax.custom_jvp
-def pinv(a: Array, atol: Array, rtol: Array) -> tuple[Array, Array]:
-    """The pseudoinverse and the rank, without singular values up to either tolerance."""
-    return _truncated_inverse(a, atol, rtol)
+    return matmul(adjoint(vh) * jnp.where(kept, 1 / s, 0)[..., None, :], adjoint(u))
 
 
 @pinv.defjvp
-def _pinv_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple, tuple]:
+def _pinv_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     """The derivative at constant rank (Golub and Pereyra, 1973)."""
-    a, da = primals[0], tangents[0]
-    p, rank = pinv(*primals)
-    left, right = matmul(matmul(p, adjoint(p)), adjoint(da)), matmul(adjoint(da), adjoint(p))
-    right = matmul(right, p)
-    change = left - matmul(matmul(left, a), p) + right - matmul(p, matmul(a, right))
-    return (p, rank), (change - matmul(matmul(p, da), p), np.zeros(rank.shape, jax.dtypes.float0))
+    a, da, p = primals[0], tangents[0], pinv(*primals)
+    left = matmul(matmul(p, adjoint(p)), adjoint(da))
+    right = matmul(matmul(adjoint(da), adjoint(p)), p)
+    outside = left - matmul(matmul(left, a), p) + right - matmul(p, matmul(a, right))
+    return p, outside - matmul(matmul(p, da), p)

@@ -47,6 +47,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, node: Any) -> Tens
     return Linear(True, allows_tf32(node))(x, weight, *[] if bias is None else [bias])
 
 
+@translates(aten.bilinear)
+def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None, *, node: Any) -> Tensor:
+    require_one_dtype(x, y, weight, bias)
+    outputs, left, right = sizes(weight)
+    product = Linear(True, allows_tf32(node))(y, weight.reshape(outputs * left, right))
+    result = (product.reshape(*sizes(y)[:-1], outputs, left) * x[..., None, :]).sum(-1)
+    return result if bias is None else result + bias
+
+
 def _is(number: Any, value: int) -> bool:
     return not isinstance(number, Tensor) and number == value
 

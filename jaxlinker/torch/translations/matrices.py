@@ -236,25 +236,14 @@ def eigvals(a: Tensor) -> Tensor:
     return _apply("eigvals", _finite(a))
 
 
-def _default_tolerance(a: Tensor) -> Any:
-    longer = ops.maximum(types.size(a, -2), types.size(a, -1))
-    return longer * float(jnp.finfo(types.dtype(a)).eps)
-
-
 @translates(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float)
 def pinv(a: Tensor, *, atol: Any, rtol: Any, hermitian: bool) -> Tensor:
-    atol = 0.0 if atol is None else atol
+    atol, limits = 0.0 if atol is None else atol, jnp.finfo(types.dtype(a))
     if rtol is None:
-        rtol = ops.where(ops.greater(atol, 0), 0.0, _default_tolerance(a))
-    real = jnp.finfo(types.dtype(a)).dtype
+        longer = ops.maximum(types.size(a, -2), types.size(a, -1))
+        rtol = ops.where(ops.greater(atol, 0), 0.0, longer * float(limits.eps))
     if hermitian:
         a = _apply("hermitian", a, options=(True,))
     else:
         _refuse_nan(a, "linalg.pinv")
-    return _apply("pinv", a, ops.astype(atol, real), ops.astype(rtol, real), results=2)[0]
-
-
-@translates(aten.linalg_lstsq)
-def lstsq(a: Tensor, b: Tensor, rcond: float | None, *, driver: str | None) -> list[Tensor]:
-    rcond = _default_tolerance(a) if rcond is None else rcond
-    return _apply("least_squares", a, b, rcond, options=((driver or "gelsy").lower(),), results=4)
+    return _apply("pinv", a, ops.astype(atol, limits.dtype), ops.astype(rtol, limits.dtype))

@@ -99,8 +99,12 @@ def digamma(x: Array) -> Array:
     return cases((x == jnp.inf, x), ((x < 0) & is_whole(x), jnp.nan), otherwise=_digamma(x))
 
 
+def _trigamma_dx(value: Array, x: Array) -> Array:
+    return polygamma(2, x)
+
+
 @elementwise
-@with_partials(lambda y, x: polygamma(2, x))
+@with_partials(_trigamma_dx)
 def trigamma(x: Array) -> Array:
     """The second derivative of gammaln."""
     slope = forward(_digamma, 0, x)
@@ -177,8 +181,12 @@ def _hurwitz(s: Array, q: Array) -> Array:
     return head + jnp.where(power == 0, 0, power * (1 / (s - 1) + (0.5 + s / end * tail) / end))
 
 
+def _zeta_dq(value: Array, s: Array, q: Array) -> Array:
+    return -s * zeta(s + 1, q)
+
+
 @widened
-@with_partials(None, lambda y, s, q: -s * zeta(s + 1, q))
+@with_partials(None, _zeta_dq)
 def zeta(s: Array, q: Array) -> Array:
     """The Hurwitz zeta function: the sum of (k + q)^-s over k >= 0."""
     s, q = jnp.broadcast_arrays(s, q)
@@ -196,8 +204,12 @@ def zeta(s: Array, q: Array) -> Array:
     )
 
 
+def _polygamma_dx(value: Array, n: Array, x: Array) -> Array:
+    return polygamma(n + 1, x)
+
+
 @widened
-@with_partials(lambda y, n, x: jnp.zeros_like(y), lambda y, n, x: polygamma(n + 1, x))
+@with_partials(lambda y, n, x: jnp.zeros_like(y), _polygamma_dx)
 def polygamma(n: Array, x: Array) -> Array:
     """The n-th derivative of digamma, for a whole number n >= 0."""
     higher = jnp.where(is_whole(n), -parity(n) * gamma(n + 1) * zeta(n + 1, x), jnp.nan)

@@ -121,8 +121,8 @@ def _in_unit_interval(
     connects = jnp.isfinite(logs).all(0)
 
     def solve(active: Array, problem: tuple) -> tuple[Array, _Point]:
-        is_first, arguments = problem
-        point = _along_equation(*arguments, active)
+        is_first, (a, b, c, end, gap) = problem
+        point = _along_equation(a, b, c, end, gap, active)
         return active & (~is_first | (connects & (point.growth > 6))), point
 
     tried, points = lax.scan(solve, active, (jnp.arange(3) == 0, problems))
@@ -152,7 +152,7 @@ def _polynomial(n: Array, b: Array, c: Array, z: Array) -> Array:
         return k + 1, *(jnp.where(k < n, *pair) for pair in zip(moved, state))
 
     ones, degree = jnp.stack([one] * 3), n.max(initial=0)
-    start = (jnp.zeros((), z.dtype), ones, ones, ones, one, jnp.zeros_like(z))
+    start: Arrays = (jnp.zeros((), z.dtype), ones, ones, ones, one, jnp.zeros_like(z))
     _, totals, masses, _, recurred, _ = lax.while_loop(lambda c: c[0] < degree, step, start)
     total, mass = totals[0], masses[0]
     for k in (1, 2):

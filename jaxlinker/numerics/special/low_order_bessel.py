@@ -63,8 +63,12 @@ def _oscillating(n: int, x: Array) -> tuple[Array, Array]:
     )
 
 
+def _j0_dx(value: Array, x: Array) -> Array:
+    return -j1(x)
+
+
 @widened
-@with_partials(lambda y, x: -j1(x))
+@with_partials(_j0_dx)
 def j0(x: Array) -> Array:
     """jv(0, x)."""
     return _oscillating(0, abs(x))[0]
@@ -78,8 +82,12 @@ def j1(x: Array) -> Array:
     return sign * _oscillating(1, sign * x)[0]
 
 
+def _y0_dx(value: Array, x: Array) -> Array:
+    return -y1(x)
+
+
 @widened
-@with_partials(lambda y, x: -y1(x))
+@with_partials(_y0_dx)
 def y0(x: Array) -> Array:
     """The Bessel function of the second kind, of order 0."""
     return _oscillating(0, x)[1]
@@ -138,8 +146,12 @@ def _decaying(n: int, x: Array, scaled: bool) -> Array:
     return cases((x == 0, jnp.inf), (x < _DECAY_FROM, near), otherwise=far)
 
 
+def _k0_dx(value: Array, x: Array) -> Array:
+    return -k1(x)
+
+
 @widened
-@with_partials(lambda y, x: -k1(x))
+@with_partials(_k0_dx)
 def k0(x: Array) -> Array:
     """kv(0, x)."""
     return _decaying(0, x, scaled=False)

@@ -21,7 +21,7 @@ from jaxlinker.numerics.special.loops import Arrays, cases
 def _times_exp(factor: Array, exponent: Array, offset: Array | float = 0) -> Array:
     """factor exp(exponent + offset), where the exponential alone may be out of range."""
     # Adding a large offset would round the exponent, so it gets its own factor where that is safe.
-    safe = jnp.maximum(abs(exponent), abs(offset)) < -math.log(jnp.finfo(factor.dtype).tiny)
+    safe = jnp.maximum(abs(exponent), jnp.abs(offset)) < -math.log(jnp.finfo(factor.dtype).tiny)
     half = jnp.where(
         safe, jnp.exp(exponent / 2) * jnp.exp(offset / 2), jnp.exp((exponent + offset) / 2)
     )
@@ -59,8 +59,12 @@ def _first_kind(v: Array, x: Array, scaled: bool, varied: frozenset[int]) -> Arr
     return continue_leftwards(value, v, x)
 
 
+def _iv_dx(value: Array, v: Array, x: Array) -> Array:
+    return iv(neighbours(v, x), x).mean(0)
+
+
 @widened
-@with_partials(None, lambda y, v, x: iv(neighbours(v, x), x).mean(0), variants=True)
+@with_partials(None, _iv_dx, variants=True)
 def iv(v: Array, x: Array, *, varied: frozenset[int]) -> Array:
     """The modified Bessel function of the first kind, of real order."""
     return _first_kind(v, x, False, varied)
@@ -93,7 +97,7 @@ def _second_kind(v: Array, x: Array, scaled: bool) -> Array:
     needed = (x > 0) & (r < jnp.inf) & resolved
     count = jnp.where(needed, jnp.ceil((place + right) / spacing) - first, 0)
 
-    def add_node(carry: Arrays) -> Arrays:
+    def add_node(carry: tuple) -> tuple:
         k, total = carry
         t = (first + k) * spacing
         sinh = jnp.sinh(t / 2)

@@ -65,5 +65,5 @@ def newton(residual: Callable[[Array], tuple[Array, Array]], start: Array, activ
         unsettled = (abs(miss) > eps**0.5 / 4) & (abs(moved - u) > 2 * eps * (1 + abs(u)))
         return count + 1, jnp.where(active, moved, u), active & unsettled
 
-    carry = (jnp.array(0), start, active)
+    carry: Arrays = (jnp.array(0), start, active)
     return lax.while_loop(lambda carry: carry[2].any() & (carry[0] < 100), body, carry)[1]

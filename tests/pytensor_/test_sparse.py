@@ -176,16 +176,16 @@ def arguments(format, kind, seed=0, shape=(5, 6)):
 FAMILIES = [tidying, indexing, arithmetic, comparisons, products, chains]
 
 
-def formats_of(families):
+def formats_of(families, slow=None):
     """Every family in both formats, of which one is quick."""
     return [
-        pytest.param(family, format, marks=[pytest.mark.slow] * ((n + m) % 2))
+        pytest.param(family, format, marks=[pytest.mark.slow] * ((n + m) % 2 or family is slow))
         for n, family in enumerate(families)
         for m, format in enumerate(FORMATS)
     ]
 
 
-@pytest.mark.parametrize(("family", "format"), formats_of(FAMILIES))
+@pytest.mark.parametrize(("family", "format"), formats_of(FAMILIES, slow=chains))
 def test_arguments(family, format):
     inputs = variables(format)
     compare(inputs, family(*inputs), arguments(format, "messy"), arguments(format, "canonical"))
@@ -381,6 +381,7 @@ def test_a_size_that_depends_on_traced_data_is_refused():
         jax.jit(function.jax_fn)(np.eye(2))
 
 
+@pytest.mark.slow
 def test_shared_matrix_in_a_loop_with_an_update():
     rng = np.random.default_rng(10)
     start, v = draw(rng, (4, 4), "csr", "canonical"), pt.dvector("v")
@@ -390,6 +391,22 @@ def test_shared_matrix_in_a_loop_with_an_update():
     for matrix in (start, start + start.T):
         np.testing.assert_allclose(function(np.ones(4)), matrix @ matrix @ matrix @ np.ones(4))
     assert_same(a.get_value(), 2 * (start + start.T))
+
+
+def test_32_bit_callers():
+    matrix = scipy.sparse.csr_matrix(np.arange(4).reshape(2, 2))
+    counts, wide = ps.csr_matrix("counts", "int64"), ps.csr_dmatrix("wide")
+    with jax.enable_x64(False):
+        assert_same(link([counts], counts + counts.T).jax_fn(matrix), matrix + matrix.T)
+        with pytest.raises(TypeError, match="enable_x64"):
+            link([wide], wide + wide.T).jax_fn(matrix)
+
+
+def test_an_op_with_only_python_code_gets_scipy_matrices():
+    a = ps.csr_dmatrix("a")
+    upper = pytensor.wrap_py([a.type], [a.type])(lambda m: scipy.sparse.triu(m, format="csr"))
+    with pytest.warns(jl.FallbackWarning):
+        compare([a], {"upper": upper(a + a) * 2.0}, arguments("csr", "canonical")[:1])
 
 
 def test_results_own_their_memory():

@@ -126,6 +126,7 @@ def named_model():
     return model
 
 
+@pytest.mark.slow
 def test_model_with_named_dimensions_under_jit_and_grad():
     model = named_model()
     point = model.initial_point()

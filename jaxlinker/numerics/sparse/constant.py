@@ -64,6 +64,8 @@ def _terms(x: Array, columns: np.ndarray, weights: np.ndarray | None) -> Array:
 
 
 def _kernel(x: Array, matrix: ConstantMatrix) -> Array:
+    # XLA would otherwise compute an element of `x` again for each entry that reads it.
+    x = lax.optimization_barrier(x)
     n_rows = matrix.shape[0]
     lengths = np.bincount(matrix.rows, minlength=n_rows)
     width = _best_width(lengths)
@@ -87,11 +89,10 @@ def _kernel(x: Array, matrix: ConstantMatrix) -> Array:
     terms_of_lanes = (_terms(x, c, w) for c, w in zip(lanes(matrix.columns, len(x)), weights))
     sums = reduce(operator.add, terms_of_lanes)
     if n_runs == n_rows:
-        return sums
+        return lax.optimization_barrier(sums)  # Or each reader would repeat the gathers.
     owners = np.repeat(np.arange(n_rows, dtype=np.int32), runs)
     rest = ConstantMatrix(owners, np.arange(n_runs, dtype=np.int32), (n_rows, n_runs))
-    # XLA would otherwise copy the code of this level into each gather of the next.
-    return _kernel(lax.optimization_barrier(sums), rest)
+    return _kernel(sums, rest)
 
 
 def _result(x: Any, matrix: ConstantMatrix) -> Any:

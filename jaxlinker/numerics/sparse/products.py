@@ -31,6 +31,8 @@ def dense_product(a: SparseMatrix, x: Any) -> Any:
     def multiply(block: Any) -> Any:
         if a.kept is None and has_constant_form(block, rows, columns, a.data):
             return ConstantMatrix(rows, columns, a.shape, a.data) @ block
+        if library(block) is not np:
+            block = lax.optimization_barrier(block)  # Computed once, and not for each entry.
         weights = a.data.reshape(-1, *[1] * (block.ndim - 1))
         return segment_sum(weights * harmless(take(block, columns), a.kept), rows, a.shape[0])
 

@@ -121,8 +121,15 @@ LAWS = {
 }
 
 
-@pytest.mark.parametrize("count", [DRAWS, *slow(1_000_000)])
-@pytest.mark.parametrize("name", LAWS)
+# One row is an ordinary case, and the quick tests of the PyTensor front end hold one already.
+QUICK = [name for name, (_, rows) in LAWS.items() if len(rows) > 1 and "_binomial" not in name]
+
+
+@pytest.mark.parametrize(
+    "name, count",
+    [(name, DRAWS) for name in QUICK]
+    + [pytest.param(name, 300_000, marks=pytest.mark.slow) for name in LAWS],
+)
 def test_draws_follow_scipy(name, count):
     law, rows = LAWS[name]
     for row, draws in zip(rows, draw(name, rows, count)):

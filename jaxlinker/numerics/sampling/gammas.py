@@ -1,5 +1,7 @@
 """Gamma draws, and the beta and Dirichlet draws that are ratios of them."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -30,45 +32,64 @@ _implicit.defjvps(
 )
 
 
-def gamma_factors(key: Array, alpha: Array, shape: Shape) -> tuple[Array, Array]:
-    """Gamma draws as (m, e), meaning m * exp(e): with a tiny alpha the product underflows."""
-    # Gamma(a) is Gamma(a + 1) * U**(1/a), and Gamma(1) is exponential.
-    small, unit = alpha < 1, alpha == 1
+def _factors(key: Array, alpha: Array, shape: Shape) -> tuple[Array, Callable[[], Array]]:
+    """Gamma draws as (m, e), meaning m * exp(e()): with a tiny alpha the product underflows.
+
+    Gamma(a) is Gamma(a + 1) * U**(1/a). The exponent is zero unless alpha is below 1.
+    """
+    small = alpha < 1
     raised = jnp.where(small, alpha + 1, alpha)
-    draw = sample_by_rejection(key, _propose, [lax.stop_gradient(raised)], shape, ~unit)
-    exponential = exponentials(key, shape, SPARE_STREAM)
-    draw = _implicit(jnp.broadcast_to(raised, shape), jnp.where(unit, exponential, draw))
-    return jnp.where(alpha < 0, jnp.nan, draw), jnp.where(small, -exponential / abs(alpha), 0)
+    fixed = lax.stop_gradient(raised)
+    draw = lax.cond(
+        jnp.all(alpha == 1),
+        lambda: exponentials(key, shape),
+        lambda: sample_by_rejection(key, _propose, [fixed], shape),
+    )
+
+    def exponent() -> Array:
+        # As a product it never becomes a constant, which XLA would reduce at compile time.
+        rate = jnp.where(alpha < 0, jnp.nan, jnp.where(small, -1 / abs(alpha), 0))
+        return exponentials(key, shape, SPARE_STREAM) * rate
+
+    return _implicit(jnp.broadcast_to(raised, shape), draw), exponent
 
 
 @sampler()
 def gamma(key: Array, alpha: Array, shape: Shape) -> Array:
     """Gamma draws of unit scale, differentiable in `alpha`."""
-    mantissa, exponent = gamma_factors(key, alpha, shape)
-    return mantissa * jnp.exp(exponent)
+    mantissa, exponent = _factors(key, alpha, shape)
+    return mantissa * jnp.exp(exponent())
 
 
 @sampler()
 def log_gamma(key: Array, alpha: Array, shape: Shape) -> Array:
     """Logarithms of gamma draws, finite where the draws themselves would underflow."""
-    mantissa, exponent = gamma_factors(key, alpha, shape)
-    return jnp.log(mantissa) + exponent
+    mantissa, exponent = _factors(key, alpha, shape)
+    return jnp.log(mantissa) + exponent()
 
 
 @sampler()
 def beta(key: Array, a: Array, b: Array, shape: Shape) -> Array:
     """Beta draws."""
     both = jnp.stack([lax.broadcast_to_rank(p, len(shape)) for p in jnp.broadcast_arrays(a, b)])
-    (x, y), (x_exponent, y_exponent) = gamma_factors(key, both, (2, *shape))
+    (x, y), exponent = _factors(key, both, (2, *shape))
+    x_exponent, y_exponent = exponent()
     return 1 / (1 + y / x * jnp.exp(y_exponent - x_exponent))
 
 
 @sampler(core_ndims=[1])
 def dirichlet(key: Array, alpha: Array, shape: Shape) -> Array:
     """Dirichlet draws along the last axis of `alpha`. A zero alpha gives a zero weight."""
-    mantissa, exponent = gamma_factors(key, alpha, (*shape, alpha.shape[-1]))
-    largest = exponent.max(axis=-1, keepdims=True, initial=jnp.finfo(alpha.dtype).min)
-    # The difference alone would not do: as a fused multiply-add it is not zero at the largest.
-    weights = mantissa * jnp.exp(jnp.where(exponent == largest, 0, exponent - largest))
-    total = weights.sum(axis=-1, keepdims=True)
-    return weights / jnp.where(total == 0, 1, total)
+    mantissa, exponent = _factors(key, alpha, (*shape, alpha.shape[-1]))
+
+    def normalised(weights: Array) -> Array:
+        total = weights.sum(axis=-1, keepdims=True)
+        return weights * (1 / jnp.where(total == 0, 1, total))
+
+    def with_small_alphas() -> Array:
+        logs = exponent()
+        largest = logs.max(axis=-1, keepdims=True, initial=jnp.finfo(alpha.dtype).min)
+        # The difference alone would not do: as a fused multiply-add it is not zero at the largest.
+        return normalised(mantissa * jnp.exp(jnp.where(logs == largest, 0, logs - largest)))
+
+    return lax.cond(jnp.any(alpha < 1), with_small_alphas, lambda: normalised(mantissa))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlinker.numerics.sampling.bits import Shape, widest
+from jaxlinker.numerics.sampling.bits import Shape, computed_once, widest
 
 Sampler = Callable[..., Array]
 
@@ -48,6 +48,8 @@ def sampler(
             dtype: DTypeLike | None = None,
         ) -> Array:
             arrays = [jnp.asarray(param, widest(parameters)) for param in params]
+            # XLA would sum and sort constant parameters at compile time, in its slow interpreter.
+            arrays = [computed_once(array) if array.size > 1 else array for array in arrays]
             if result is int:
                 arrays = jax.lax.stop_gradient(arrays)
             cores = core_ndims or [0] * len(arrays)

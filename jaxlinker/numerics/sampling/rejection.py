@@ -44,7 +44,6 @@ def sample_by_rejection(
     if size == 0:
         return draws.reshape(shape)
     lanes = _count_lanes(size)
-    flat = [p.reshape(()) if p.size == 1 else jnp.broadcast_to(p, shape).ravel() for p in params]
     end = np.uint32(size)
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -52,11 +51,7 @@ def sample_by_rejection(
         # An element's draws follow from its own position, however the lanes are laid out.
         counter = position if lanes < size else positions((size,))
         streams = (attempts * _STREAMS_PER_ATTEMPT + slot for slot in itertools.count())
-        # Stored, because a gather would keep XLA from vectorising the whole proposal.
-        own = [
-            computed_once(p.at[position].get(mode="clip")) if p.ndim and lanes < size else p
-            for p in flat
-        ]
+        own = [_elements(p, shape, position if lanes < size else None) for p in params]
         candidate, rejected = propose(lambda: uniform_at(key, counter, next(streams)), *own)
         # One array for both results: XLA would compute the proposal again for a second one.
         candidate = computed_once(jnp.where(rejected, -jnp.inf, candidate))
@@ -71,6 +66,22 @@ def sample_by_rejection(
     start = positions((lanes,)) + jnp.where(jnp.any(needed), np.uint32(0), end)
     state = draws, start, jnp.zeros(lanes, np.uint32)
     return lax.while_loop(lambda state: state[1].min() < end, attempt, state)[0].reshape(shape)
+
+
+def _elements(param: Array, shape: Shape, position: Array | None) -> Array:
+    """The entries of `param`, broadcast to `shape`, at flat positions or else at all of them."""
+    if param.size == 1:
+        return param.reshape(())
+    if position is None:
+        return jnp.broadcast_to(param, shape).ravel()
+    # Working out the index costs less than storing the broadcast array.
+    index, step, stride = jnp.zeros_like(position), 1, 1
+    for length, own_length in zip(reversed(shape), reversed(param.shape)):
+        if own_length > 1:
+            index += position // step % length * stride
+        step, stride = step * length, stride * own_length
+    # Stored, because a gather would keep XLA from vectorising the whole proposal.
+    return computed_once(param.ravel().at[index].get(mode="clip"))
 
 
 def _count_lanes(size: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlinker.dispatch import checked, loops
 from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify, pack
-from jaxlinker.dispatch.scope import is_eager, require
+from jaxlinker.dispatch.scope import current_scope, is_eager, require
 from jaxlinker.dispatch.values import as_new_shape, cast, to_device
 from jaxlinker.ops.control import Check, Cond, Scan, WhileLoop
 
@@ -96,12 +96,19 @@ def lower_while_loop(op: WhileLoop, link: Any) -> Lowering:
             while steps != op.max_steps and goes_on(carry):
                 carry, steps = step(carry), steps + 1
             return pack(carry)
-        if op.max_steps is None:
-            return pack(checked.while_loop(goes_on, step, carry))
-        # A Python scalar takes its dtype from the first step, before both branches must agree.
-        layouts = checked.layouts(step, carry)
-        carry = [cast(value, layout.dtype) for value, layout in zip(carry, layouts)]
-        return pack(checked.while_loop(goes_on, step, carry, op.max_steps))
+        try:
+            if op.max_steps is None:
+                return pack(checked.while_loop(goes_on, step, carry))
+            # A Python scalar takes its dtype from the first step, before both branches must agree.
+            layouts = checked.layouts(step, carry)
+            carry = [cast(value, layout.dtype) for value, layout in zip(carry, layouts)]
+            return pack(checked.while_loop(goes_on, step, carry, op.max_steps))
+        except (IndexError, ValueError) as error:
+            # A body that cannot be traced fails only the calls that enter the loop.
+            if current_scope().table is None or not current_scope().checking:
+                raise
+            checked.defer(error, ~to_device(goes_on(carry)))
+            return pack(carry)
 
     return around(while_loop, condition, body)
 

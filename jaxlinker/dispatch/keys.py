@@ -132,7 +132,8 @@ def take(x: Any, key: Sequence[Any]) -> Any:
             plain.extend(jnp.nonzero(entry, size=read_size(jnp.sum, entry)))
         else:
             plain.append(entry)
-    checked = _checked(x.shape, plain)
+    # The positions of a lone mask's true entries are in range.
+    checked = _checked(x.shape, plain) if axis is None else tuple(plain)
     if is_known((x, checked)):
         return np.asarray(x[checked])
     return indexing.gather(jnp.asarray(x), checked)

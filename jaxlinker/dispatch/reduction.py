@@ -21,6 +21,8 @@ def arg_extreme(name: str, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 
 def reduce(name: str, x: jax.Array, axis: tuple[int, ...] | None, keepdims: bool) -> jax.Array:
     """Return NumPy's reduction `name`."""
+    if x.ndim == 0 and axis in ((0,), (-1,)) and name not in ("mean", "var", "std"):
+        axis = None  # NumPy lets these name the one axis that a scalar would have.
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if name in ("argmax", "argmin"):
         result = arg_extreme(name, x, axes)
@@ -44,7 +46,7 @@ def lower_along_axis(op: AlongAxis) -> Lowering:
     def along_axis(x: jax.Array) -> jax.Array:
         if op.name.startswith("cum") and x.dtype.kind in "biu":
             x = x.astype(jnp.sum(x, ()).dtype)  # NumPy widens running totals as it does sums.
-        if op.axis is None:
+        if op.axis is None or (x.ndim == 0 and op.axis in (0, -1) and op.name != "sort"):
             return getattr(jnp, op.name)(x.ravel())
         return getattr(jnp, op.name)(x, axis=op.axis)
 

@@ -54,8 +54,9 @@ class Evaluation:
         for step, dead in zip(steps, dying):
             inputs = [self.values[slot] for slot in step.inputs]
             watched = nullcontext() if self.observer is None else self.observer.inside(step)
+            name = title(self.dialect, step.node, self.dialect.name(step.node))
             try:
-                with jax.named_scope(title(self.dialect, step.node)), watched:
+                with jax.named_scope(name), watched:
                     outputs = self._step(step, inputs)
                 if self.observer is not None:
                     self.observer.saw(self.program, step, inputs, outputs)

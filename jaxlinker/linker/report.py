@@ -37,10 +37,10 @@ def size_in_bytes(count: float) -> str:
     return f"{count:.3g} {units[0]}"
 
 
-def title(dialect: Dialect, node: Any) -> str:
-    """Return a node's Op, after the names that the user gave to its outputs."""
+def title(dialect: Dialect, node: Any, op: str) -> str:
+    """Return the name of a node's Op, after those that the user gave to its outputs."""
     made = ", ".join(name for name in map(dialect.label, node.outputs) if name)
-    return f"{made} = {dialect.name(node)}" if made else dialect.name(node)
+    return f"{made} = {op}" if made else op
 
 
 def describe(dialect: Dialect, node: Any, values: Sequence[Any] = ()) -> str:

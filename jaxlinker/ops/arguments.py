@@ -16,7 +16,7 @@ def coerce(value: Any, declared: TensorType, label: str) -> Any:
     they may also be rounded to a narrower float.
     """
     dtype = jax.dtypes.canonicalize_dtype(declared.dtype)
-    if isinstance(value, np.ma.MaskedArray):
+    if is_masked(value):
         raise TypeError(f"{label} is a masked array, whose mask would be lost: use .filled()")
     if isinstance(value, jax.Array):
         array = _cast_on_device(value, dtype, label)
@@ -30,6 +30,13 @@ def coerce(value: Any, declared: TensorType, label: str) -> Any:
     if any(n is not None and n != m for n, m in zip(declared.shape, array.shape)):
         raise ValueError(f"{label} has shape {array.shape}, expected {declared.shape}")
     return array
+
+
+def is_masked(value: Any) -> bool:
+    """Whether `value` is a masked array, or a list with one in it."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, np.ma.MaskedArray)
+    return not set(map(type, value)) <= {bool, int, float} and any(map(is_masked, value))
 
 
 def _lossy(label: str, found: Any, dtype: np.dtype) -> TypeError:
@@ -50,6 +57,8 @@ def _cast_on_device(value: jax.Array, dtype: np.dtype, label: str) -> Any:
 def _cast_on_host(value: Any, declared: np.dtype, dtype: np.dtype, label: str) -> np.ndarray:
     try:
         array = np.asarray(value)
+        if array.dtype == object:  # As a table of pandas' nullable or mixed columns gives.
+            array = np.array(array.tolist()).reshape(array.shape)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{label} is not an array: {error}") from error
     if array.dtype == dtype:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxlinker.graph import Apply, TensorType, Variable
-from jaxlinker.ops.arguments import coerce
+from jaxlinker.ops.arguments import coerce, is_masked
 from jaxlinker.ops.operators import Operators
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -134,10 +134,10 @@ def scalar(name: str | None, dtype: DTypeLike = "float64") -> Tensor:
 
 
 def _as_array(value: Any, dtype: DTypeLike | None) -> np.ndarray:
-    if isinstance(value, np.ma.MaskedArray):
+    if is_masked(value):
         raise TypeError("a masked array cannot be used in a graph: fill it first with .filled()")
     array = np.asarray(value, dtype)
-    return array.astype(dtype_name(array.dtype))
+    return array.astype(dtype_name(array.dtype.newbyteorder("=")))
 
 
 def constant(value: Any, dtype: DTypeLike | None = None, name: str | None = None) -> Constant:

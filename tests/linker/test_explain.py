@@ -50,7 +50,7 @@ def test_compile_time_values_cuts_fallbacks_and_checks_name_their_nodes(mixed):
     text = str(mixed[1])
     assert "Eye" in line_with(text, "compile-time value 2")
     assert "compile-time" not in line_with(text, "  x ")
-    assert "Index" in line_with(text, "needs the size of")
+    assert "Index" in line_with(text, "has a shape that depends on data")
     assert "Reversed" in text.partition("Python fallbacks\n")[2]
     assert "Index" in line_with(text, "IndexError: index ... is out of bounds")
 
@@ -71,7 +71,7 @@ def test_inner_graphs_and_their_checks_are_listed_once():
     total, _ = jl.scan(lambda c, i: (c + x[i], None), 0.0, jl.arange(3) + n)
     text = str(jl.function([x, n], total).explain(X, 0))
     assert text.count("IndexError") == 1 and "1 run-time check," in text
-    assert line_with(text, "Index(").index("Index(") > line_with(text, "Scan").index("Scan")
+    assert line_with(text, "Index ").index("Index ") > line_with(text, "Scan").index("Scan")
 
 
 def test_a_call_that_fails_is_explained():

@@ -136,8 +136,14 @@ def as_digraph(survey: Survey) -> Any:
     groups = _node_groups(survey)
     for number, part in enumerate(survey.stages, 1):
         with drawing.subgraph(name=f"cluster{number}") as cluster:
-            cost = "" if part.flops is None else f", {part.flops:,.0f} flops"
-            cluster.attr(label=f"stage {number}{cost}", labeljust="l", fontcolor=_GREY)
+            cost = "" if part.flops is None else f"{part.flops:,.0f} flops\\l"
+            cluster.attr(
+                label=f"stage {number}\\l{cost}",
+                labeljust="l",
+                labelloc="b",
+                fontsize="10",
+                fontcolor=_GREY,
+            )
             cluster.attr(style="rounded,filled", fillcolor="#f6f8fa", color="#d0d7de")
             for group in groups[part]:
                 name = f"n{group[0].number}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -81,6 +82,12 @@ def _short_source(source: str | None) -> str:
     return os.path.basename(lines[0]) if is_place else lines[-1].strip()
 
 
+def _short_name(op: str) -> str:
+    """Return the name of an Op without a dataclass's fields, which the shapes mostly tell."""
+    found = re.fullmatch(r"\w+\(name='(\w+)'.*\)|(\w+)\((?:\w+=.*)?\)", op)
+    return op if found is None else found[1] or found[2]
+
+
 class _Recorder(Observer):
     """Keeps a Node for each node that is traced. A later trace overwrites an earlier one."""
 
@@ -96,7 +103,8 @@ class _Recorder(Observer):
         if step.node not in self.nodes:
             dialect, node = self.dialect, step.node
             source = _short_source(dialect.source(node))
-            self.nodes[node] = Node(dialect.name(node), title(dialect, node), source)
+            op = _short_name(dialect.name(node))
+            self.nodes[node] = Node(op, title(dialect, node, op), source)
         return self.nodes[step.node]
 
     @contextmanager
@@ -176,7 +184,9 @@ def survey(routine: Routine, values: Sequence[Any], n_arguments: int, history: H
 def _part(stage: Stage, recorder: _Recorder) -> Part:
     nodes = [recorder.node(step) for step in stage.steps if not step.measures]
     cuts = {
-        recorder.node(stage.needed[slot]): f"needs {origin(stage, slot)} at compile time"
+        recorder.node(stage.needed[slot]): "has a shape that depends on data"
+        if slot in stage.needed[slot].sizes
+        else f"needs {origin(stage, slot)} at compile time"
         for slot in (stage.inputs[i] for i in stage.keyed)
         if slot >= len(stage.program.inputs)
     }

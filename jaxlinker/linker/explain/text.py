@@ -22,7 +22,7 @@ def counted(count: int, noun: str) -> str:
 
 def commonest(nodes: Iterable[Node], limit: int) -> list[str]:
     """Return the most frequent Ops, with their counts."""
-    counts = Counter(node.op.partition("(")[0].partition("{")[0] for node in nodes)
+    counts = Counter(node.op.partition("{")[0] for node in nodes)
     return [f"{count:,} {plain(op, 30)}" for op, count in counts.most_common(limit)]
 
 

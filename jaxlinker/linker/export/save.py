@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxlinker.dispatch.scope import Check
+from jaxlinker.dispatch.scope import Check, NeedsValue
 from jaxlinker.errors import ExportError
 from jaxlinker.linker.export import container, trees
 from jaxlinker.linker.export.symbolic import Formulas
@@ -147,6 +147,10 @@ class _Flat:
                 return with_revisions(program, self._attempt)[1]
         except Exception as error:  # The example's own size has just worked.
             reason = "\n".join([str(error), *getattr(error, "__notes__", ())])
+            reason = (
+                "a size does not follow from it by a formula" * isinstance(error, NeedsValue)
+                + reason
+            )
             raise ExportError(f"the batch size cannot be symbolic: {reason}") from error
 
     def _stage(self, program: Program) -> Stage:

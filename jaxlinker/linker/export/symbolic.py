@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -30,13 +31,56 @@ class _NoFormula(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class _Undecided:
+    """A comparison that depends on the batch size: ``gap < 0``, or ``gap == 0``."""
+
+    gap: Any
+    is_equality: bool = False
+
+
+def _less(a: Any, b: Any) -> Any:
+    try:
+        return a < b
+    except InconclusiveDimensionOperation:
+        return _Undecided(a - b)
+
+
 def _equal(a: Any, b: Any) -> Any:
     """``a == b`` for every batch size. JAX's own says False where it cannot tell."""
-    for test in (operator.lt, operator.gt):
-        with suppress(InconclusiveDimensionOperation):
-            if test(a, b):
-                return False
-    return a >= b and a <= b
+    if _less(a, b) is True or _less(b, a) is True:
+        return False
+    return True if a == b else _Undecided(a - b, is_equality=True)
+
+
+def _not(a: Any) -> Any:
+    if isinstance(a, _Undecided):
+        return None if a.is_equality else _Undecided(-a.gap - 1)
+    return None if a is None else not a
+
+
+def _select(which: Any, if_false: Any, if_true: Any) -> Any:
+    """A choice between the two sides of an undecided comparison is their minimum or maximum."""
+    if isinstance(which, bool):
+        return if_true if which else if_false
+    if not (_is_formula(if_false) and _is_formula(if_true)):
+        return None
+    change = if_true - if_false
+    if change == 0:
+        return if_false
+    if which is None:
+        return None
+    if which.is_equality:
+        return if_false if change in (which.gap, -which.gap) else None
+    if change in (which.gap, which.gap + 1):
+        return if_false + jax.core.min_dim(change, 0)
+    if -change in (which.gap, which.gap + 1):
+        return if_false + jax.core.max_dim(change, 0)
+    return None
+
+
+def _is_formula(element: Any) -> bool:
+    return element is not None and not isinstance(element, _Undecided)
 
 
 def _if_positive(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -45,22 +89,26 @@ def _if_positive(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in "add sub mul neg lt le gt ge".split()},
+    **{name: getattr(operator, name) for name in "add sub mul neg".split()},
+    "lt": _less,
+    "le": lambda a, b: _less(a, b + 1),
+    "gt": lambda a, b: _less(b, a),
+    "ge": lambda a, b: _less(b, a + 1),
     "max": jax.core.max_dim,
     "min": jax.core.min_dim,
     "eq": _equal,
-    "ne": lambda a, b: not _equal(a, b),
+    "ne": lambda a, b: _not(_equal(a, b)),
     "div": _if_positive(operator.floordiv),
     "rem": _if_positive(operator.mod),
     "abs": lambda a: a if a >= 0 else -a,
     "sign": lambda a: int(a > 0) - int(a < 0),
-    "not": operator.not_,
 }
-# These can have an answer even if an operand has no formula.
-_LENIENT: dict[str, Callable[..., Any]] = {
-    "and": lambda a, b: False if a is False or b is False else (a and b) or None,
-    "or": lambda a, b: True if a is True or b is True else None if None in (a, b) else False,
-    "select_n": lambda i, *xs: xs[i] if i is not None else xs[0] if len(set(xs)) == 1 else None,
+# On booleans. These can have an answer even if an operand has no formula.
+_LOGICAL: dict[str, Callable[..., Any]] = {
+    "not": _not,
+    "and": lambda a, b: False if False in (a, b) else b if a is True else a if b is True else None,
+    "or": lambda a, b: True if True in (a, b) else b if a is False else a if b is False else None,
+    "select_n": _select,
 }
 _REDUCTIONS = {"reduce_sum": np.sum, "reduce_prod": np.prod}
 # Primitives that only move elements, with how many of their operands hold those (None: all).
@@ -85,7 +133,7 @@ def _numbers(array: np.ndarray, dtype: Any) -> np.ndarray:
 def _each(fn: Callable[..., Any], operands: list[np.ndarray], lenient: bool) -> np.ndarray:
     def one(*elements: Any) -> Any:
         with suppress(InconclusiveDimensionOperation):
-            return fn(*elements) if lenient or all(x is not None for x in elements) else None
+            return fn(*elements) if lenient or all(map(_is_formula, elements)) else None
         return None
 
     return _objects(np.frompyfunc(one, len(operands), 1)(*operands))
@@ -113,11 +161,11 @@ def _apply(equation: Any, operands: list[np.ndarray]) -> list[np.ndarray]:
         raise _NoFormula
     if name == "convert_element_type" and result.kind == dtypes[0].kind:
         return operands
-    if name in _ELEMENTWISE and (name != "not" or result.kind == "b"):
+    if name in _ELEMENTWISE and dtypes[0].kind == "i":
         return [_each(_ELEMENTWISE[name], operands, False)]
-    if name in _LENIENT and (name == "select_n" or result.kind == "b"):
-        return [_each(_LENIENT[name], operands, True)]
-    if name in _REDUCTIONS and all(x is not None for x in operands[0].flat):
+    if name in _LOGICAL and dtypes[0].kind == "b":
+        return [_each(_LOGICAL[name], operands, True)]
+    if name in _REDUCTIONS and all(map(_is_formula, operands[0].flat)):
         return [_objects(_REDUCTIONS[name](operands[0], tuple(params["axes"])))]
     if name in _MOVES and result.kind == "i":
         return _moved(equation, operands, dtypes, _MOVES[name] or len(operands))
@@ -207,7 +255,7 @@ class Formulas(Observer):
 
     def resolve(self, value: Any) -> Any:
         formula = self._formula(value) if is_traced(value) else None
-        if formula is None or any(x is None for x in formula.flat):
+        if formula is None or not all(map(_is_formula, formula.flat)):
             return value
         try:
             return _numbers(formula, value.dtype)

@@ -1,0 +1,241 @@
+"""Random native graphs against NumPy: the same values, shapes and dtypes, or the same error.
+
+A recipe is a list of steps that NumPy and jaxlinker can both follow. All values are small multiples
+of a half, so that rounding cannot tip a comparison.
+"""
+
+import random
+import re
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlinker as jl
+from jaxlinker.graph import toposort
+
+ERRORS = (IndexError, ValueError, AssertionError)
+
+
+def put(x, indices, values, accumulate=False):
+    x, key = np.array(x), tuple(slice(None) if i is None else i for i in indices)
+    values = np.broadcast_to(values, np.shape(x[key]))
+    np.add.at(x, key, values) if accumulate else x.__setitem__(key, values)
+    return x
+
+
+def scan(step, carry, xs=None, length=None, reverse=False):
+    rows, order = [], slice(None, None, -1 if reverse else 1)
+    for x in [None] * length if xs is None else xs[order]:
+        carry, y = step(carry, x)
+        rows.append(y)
+    if not rows:
+        raise NotImplementedError("the shape of no rows is unknown")
+    return carry, np.stack(rows[order])
+
+
+def while_loop(condition, body, carry, max_steps=None):
+    for _ in range(max_steps or 99):
+        carry = body(carry) if condition(carry) else carry
+    return carry
+
+
+def check(x, condition, message):
+    assert np.all(condition), message
+    return x
+
+
+NUMPY = SimpleNamespace(
+    **{name: getattr(np, name) for name in set(jl.__all__) & set(np.__all__)},
+    **{"index_put": put, "scan": scan, "while_loop": while_loop, "check": check},
+    cond=lambda p, if_true, if_false: if_true() if p else if_false(),
+    constant=lambda value: value,
+)
+
+
+def real(x):
+    return x.astype("float64")
+
+
+def whole(x):
+    return x.astype("int64")
+
+
+def count(x):
+    return abs(whole(x).sum()) % 4
+
+
+def axis(r, x):
+    return r.choice([None, 0, -1])
+
+
+# Each takes a library, a source of fixed choices, and two earlier values.
+STEPS = [
+    lambda xp, r, a, b: a * 1 + b,
+    lambda xp, r, a, b: xp.clip(a * 1 * b, -9, 9),
+    lambda xp, r, a, b: r.choice([2, 0.5, -1]) * a - r.choice([1, 1.5]),
+    lambda xp, r, a, b: xp.maximum(a, b),
+    lambda xp, r, a, b: xp.where(a > 0, b, r.choice([0, 0.5])),
+    lambda xp, r, a, b: r.choice([xp.less, xp.equal, xp.logical_and])(a, b),
+    lambda xp, r, a, b: r.choice([xp.floor_divide, xp.remainder])(a * 1, r.choice([2, -3])),
+    lambda xp, r, a, b: xp.clip(whole(a), -2, 2) ** xp.clip(whole(b), r.choice([0, -1]), 3),
+    lambda xp, r, a, b: r.choice([xp.sum, xp.max, xp.min, xp.any, xp.all])(a, axis(r, a)),
+    lambda xp, r, a, b: xp.sum(a, r.choice([0, -1]), keepdims=True),
+    lambda xp, r, a, b: r.choice([xp.argmax, xp.cumsum])(a, axis(r, a)),
+    lambda xp, r, a, b: xp.round(xp.mean(xp.concatenate([real(a).ravel(), [0.01]])) * 3),
+    lambda xp, r, a, b: xp.sort(a, r.choice([0, -1])),
+    lambda xp, r, a, b: real(a) @ b,
+    lambda xp, r, a, b: a.T,
+    lambda xp, r, a, b: a.reshape(r.choice([-1, (1, -1), (2, -1)])),
+    lambda xp, r, a, b: a.reshape(b.shape),
+    lambda xp, r, a, b: xp.broadcast_to(a, b.shape),
+    lambda xp, r, a, b: xp.concatenate([a, b]),
+    lambda xp, r, a, b: xp.stack([a, b], -1),
+    lambda xp, r, a, b: xp.constant(2) * a.shape[r.choice([0, -1])] - a.size,
+    lambda xp, r, a, b: xp.arange(a.shape[0]),
+    lambda xp, r, a, b: xp.eye(count(a), count(b), r.choice([0, count(b) - 1])),
+    lambda xp, r, a, b: xp.full((count(a), 1), real(b).sum()),
+    lambda xp, r, a, b: xp.ones(whole(a).sum() % 4 - 1),
+    lambda xp, r, a, b: a[whole(b)],
+    lambda xp, r, a, b: a[..., whole(b) % 2],
+    lambda xp, r, a, b: a[count(b) :: r.choice([1, -1, 2])],
+    lambda xp, r, a, b: a[None, ..., : count(b) - 1],
+    lambda xp, r, a, b: a[b > 0],
+    lambda xp, r, a, b: a[a > r.choice([-1, 0, 9])],
+    lambda xp, r, a, b: a[a > 0][r.choice([0, -1, slice(1, None), slice(-1)])],
+    lambda xp, r, a, b: r.choice([xp.sum, xp.max, xp.all])(a[b > 0] * 2, axis(r, a)),
+    lambda xp, r, a, b: a[:, a.sum(0) > 0] + r.choice([1, b]),
+    lambda xp, r, a, b: a[a > 0] * 1 - b[a > 0],
+    lambda xp, r, a, b: a[a.sum(-1) > 0, count(b) - 1],
+    lambda xp, r, a, b: xp.unique(a),
+    lambda xp, r, a, b: xp.argwhere(a),
+    lambda xp, r, a, b: xp.index_put(real(a), (b > 0,), real(a)[b > 0] * 2, r.random() < 0.5),
+    lambda xp, r, a, b: xp.index_put(real(a), (a > 0,), r.choice([7, real(b)])),
+    lambda xp, r, a, b: xp.index_put(real(a), (whole(b),), 0.5, True),
+    lambda xp, r, a, b: xp.index_put(real(a), (a.sum(-1) > 0, count(b)), real(b).sum()),
+    lambda xp, r, a, b: xp.check(a, b < 3, "too large"),
+    # A Python number takes the dtype of an array, also after it is folded.
+    lambda xp, r, a, b: real(a.astype("float32") * (xp.constant(0.5) + 2**-30) * 2),
+    lambda xp, r, a, b: whole(whole(a).astype("int8") * (xp.constant(50) * 2)) % 7,
+]
+
+
+def with_body(xp, r, a, b):
+    """A branch or a loop around further random steps."""
+    picks = [(r.choice(STEPS), r.random()) for _ in range(2)]
+
+    def body(x, pick=0):
+        step, seed = picks[pick]
+        return step(xp, random.Random(seed), x, b)
+
+    def advance(carry, x):
+        y = body(x)
+        return carry + real(y).sum(), y
+
+    kind, reverse = r.randrange(5), r.random() < 0.5
+    if kind == 0:
+        return xp.cond(a.sum() > 0, lambda: real(body(a)), lambda: real(body(a, 1)))
+    if kind == 1:
+        return r.choice(xp.scan(advance, 0.0, a, reverse=reverse))
+    if kind == 2:
+        return xp.scan(advance, 0.0, xp.arange(count(a) + 1))[0]
+    if kind == 3:
+        return xp.scan(lambda c, _: (real(body(c)), c.sum()), real(a), length=2)[0]
+    start, limit = (xp.constant(0), real(a)), r.choice([None, 2])
+    return xp.while_loop(
+        lambda c: c[0] < count(b), lambda c: (c[0] + 1, real(body(c[1]))), start, limit
+    )[1]
+
+
+def arguments(rng, rows):
+    return [
+        rng.integers(-4, 7, (rows, 3)) / 2,
+        rng.integers(-2, 4, rows),
+        rng.random((rows, 3)) < 0.5,
+        np.array(rng.integers(0, 4)),
+    ]
+
+
+def constants(xp):
+    return [xp.astype(np.array([1.0, -0.5, 2.0]), "float64"), xp.astype(np.array(1), "int64")]
+
+
+def follow(xp, values, step):
+    function, seed, first, second = step
+    result = function(xp, random.Random(seed), values[first], values[second])
+    return result if xp is jl else np.asarray(result)
+
+
+def make_recipe(r, given):
+    """Return steps that NumPy can follow for these arguments."""
+    values, recipe = [*given, *constants(NUMPY)], []
+    while len(recipe) < 7:
+        function = with_body if r.random() < 0.2 else r.choice(STEPS)
+        operands = r.choices(range(len(values)), range(3, len(values) + 3), k=2)
+        try:
+            result = follow(NUMPY, values, step := (function, r.random(), *operands))
+        except (*ERRORS, TypeError, NotImplementedError):
+            continue
+        if result.ndim <= 3 and result.size <= 60 and np.all(abs(real(result)) < 1e4):
+            values.append(result), recipe.append(step)
+    return recipe
+
+
+def expect(recipe, given):
+    """Return NumPy's values, and the classes of the errors of steps whose operands exist."""
+    values, errors = [*given, *constants(NUMPY)], []
+    for step in recipe:
+        try:
+            reached = all(values[i] is not None for i in step[2:])
+            values.append(follow(NUMPY, values, step) if reached else None)
+        except ERRORS as error:
+            values.append(None), errors.append(next(c for c in ERRORS if isinstance(error, c)))
+    return values, tuple(errors)
+
+
+def compare(seed):
+    r, rng = random.Random(seed), np.random.default_rng(seed)
+    calls = [arguments(rng, rows) for rows in (3, 3, 3, r.choice([0, 1, 2]))]
+    recipe = make_recipe(r, calls[0])
+    inputs = [jl.tensor(f"x{i}", a.dtype, [None] * a.ndim) for i, a in enumerate(calls[0])]
+    values = [*inputs, *constants(jl)]
+    for step in recipe:
+        values.append(follow(jl, values, step))
+    read = {variable for node in toposort(values) for variable in node.inputs}
+    kept = [i for i in range(len(values))[-len(recipe) :] if values[i] not in read]
+    f = jl.function(inputs, [values[i] for i in kept])
+
+    def agree(found, expected):
+        for i, result in zip(kept, found, strict=True):
+            np.testing.assert_allclose(result, expected[i], strict=True, err_msg=f"value {i}")
+
+    for given in calls:
+        try:
+            expected, errors = expect(recipe, given)
+        except (TypeError, NotImplementedError):
+            continue
+        try:
+            found = f(*given)
+        except ERRORS as error:
+            # NumPy lets an empty mask index an axis of any length, and PyTorch does not.
+            if isinstance(error, errors) or re.match(r"a mask of shape \([^)]*\b0", str(error)):
+                continue
+            raise
+        assert not errors, f"NumPy raises {errors}"
+        agree(found, expected)
+    try:
+        with jax.enable_x64(True):
+            found = jax.jit(lambda *arrays: f.jax_fn(*arrays, calls[0][-1]))(*calls[0][:-1])
+    except jl.TracedValueError:
+        return
+    agree(found, expect(recipe, calls[0])[0])
+
+
+@pytest.mark.filterwarnings("ignore::jaxlinker.RecompileWarning")
+@pytest.mark.parametrize(
+    "seed",
+    [n if n < 12 or n == 103 else pytest.param(n, marks=pytest.mark.slow) for n in range(400)],
+)
+def test_a_random_graph_agrees_with_numpy(seed):
+    compare(seed)

@@ -1,0 +1,77 @@
+"""Explain, export and sharding, through the PyTorch front end."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jaxlinker as jl
+import jaxlinker.torch
+from tests.linker.meshes import share, spread
+
+X, IDS = torch.arange(12.0).reshape(4, 3), torch.tensor([0, 2, 1, 1])
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.linear, self.table = torch.nn.Linear(3, 4), torch.nn.Embedding(3, 4)
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, batch, scale=1.0):
+        self.seen += batch["x"].shape[0]
+        y = (self.linear(batch["x"]) + self.table(batch["ids"])) * scale
+        return {"y": y.view(y.shape[0], 2, 2), "more": (y.mean(), None), "top": y.max(1)}
+
+
+@pytest.fixture
+def f():
+    return jaxlinker.torch.compile(Model(), ({"x": X, "ids": IDS},), {"scale": 2.0})
+
+
+def test_explain(f):
+    text = str(f.explain({"x": X[:2], "ids": IDS[:2]}, scale=2.0))
+    for part in ("linear.weight", "test_inspection.py:", "IndexError", "from (4, 3) to (2, 3)"):
+        assert part in text
+    assert float(f.state["seen"]) == 0
+
+
+@pytest.mark.parametrize("rows", [4, 1, 3])
+def test_export_keeps_structures_state_and_checks(f, tmp_path, rows):
+    f.export(tmp_path / "f", {"x": X, "ids": IDS}, scale=2.0, symbolic_batch=rows != 4)
+    loaded, batch = jl.load(tmp_path / "f"), {"ids": IDS[:rows].numpy(), "x": X[:rows].numpy()}
+    found = loaded(batch, scale=2.0)
+    with torch.no_grad():
+        expected = Model()({"x": X[:rows], "ids": IDS[:rows]}, 2.0)
+    np.testing.assert_allclose(found["y"], expected["y"].numpy(), rtol=1e-5, strict=True)
+    np.testing.assert_allclose(found["more"][0], expected["more"][0], rtol=1e-5)
+    np.testing.assert_array_equal(found["top"].indices, expected["top"].indices)
+    assert found["more"][1] is None and float(loaded.state["seen"]) == rows
+    with pytest.raises(ValueError, match=r"kwargs\['scale'\] is 3.0, but was exported as 2.0"):
+        loaded(batch, scale=3.0)
+    with pytest.raises(IndexError):
+        loaded({**batch, "ids": batch["ids"] + 3}, scale=2.0)
+
+
+def test_what_pytorch_assumed_of_the_batch_size_holds(tmp_path):
+    f = jaxlinker.torch.compile(lambda x: x + 1 if x.shape[0] % 2 else x, (X,))
+    with pytest.raises(jl.ExportError, match="cannot be symbolic"):
+        f.export(tmp_path / "f", X, symbolic_batch=True)
+    shapes = [{0: torch.export.Dim("rows", min=3, max=8)}]
+    f = jaxlinker.torch.compile(torch.export.export(torch.nn.ReLU(), (X,), dynamic_shapes=shapes))
+    f.export(tmp_path / "f", X, symbolic_batch=True)
+    with pytest.raises(ValueError, match="at least 3 and at most 8"):
+        jl.load(tmp_path / "f")(X[:2].numpy())
+    static = jaxlinker.torch.compile(torch.export.export(torch.nn.ReLU(), (X,)))
+    with pytest.raises(jl.ExportError, match="cannot be symbolic"):
+        static.export(tmp_path / "f", X, symbolic_batch=True)
+
+
+def test_arguments_and_parameters_can_be_sharded(f):
+    expected = f({"x": X, "ids": IDS}, scale=2.0)["y"]
+    f.state = {"linear.weight": spread(np.asarray(f.state["linear.weight"]), "rows")}
+    batch = jax.tree.map(lambda x: spread(x.numpy(), "rows"), {"x": X, "ids": IDS})
+    found = f({"x": batch["x"], "ids": batch["ids"]}, scale=2.0)["y"]
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    assert np.prod(share(found)) == found.size // 2 and share(f.state["linear.weight"]) == (2, 3)

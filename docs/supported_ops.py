@@ -13,9 +13,10 @@ PAGE = Path(__file__).with_name("supported-ops.md")
 HEAD = """\
 # Supported Ops
 
-These PyTensor and PyMC Ops have a lowering, and so do their subclasses unless those bring Python code
-of their own. Any other Op runs as Python code on the host, or is rewritten into these before linking,
-as the Ops of `pytensor.xtensor` are. PyMC's symbolic distributions are subclasses of `OpFromGraph`.
+These PyTensor and PyMC Ops have a lowering, and so do their subclasses unless those bring Python
+code of their own. Any other Op runs as Python code on the host, or is rewritten into these before
+linking, as the Ops of `pytensor.xtensor` are. PyMC's symbolic distributions are subclasses of
+`OpFromGraph`.
 
 `jaxlinker.pytensor.supports(cls)` answers for one class. `python docs/supported_ops.py` writes this
 page from the registry. For PyTorch, see [its coverage](pytorch-coverage.md).

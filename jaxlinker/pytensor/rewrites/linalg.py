@@ -35,7 +35,9 @@ def solve_by_the_given_triangle(fgraph: Any, node: Any) -> Any:
     a, b = node.inputs
     if op.lower and a.type.numpy_dtype.kind != "c":
         return None
-    factor = pt.linalg.cholesky(a if op.lower else a.mT.conj())
+    # Not the lower factor of the transpose: PyTensor takes `a` for symmetric, and would drop that.
+    factor = pt.linalg.cholesky(a, lower=op.lower)
+    factor = factor if op.lower else factor.mT.conj()
     half = pt.linalg.solve_triangular(factor, b, lower=True, b_ndim=op.b_ndim)
     return [pt.linalg.solve_triangular(factor.mT.conj(), half, lower=False, b_ndim=op.b_ndim)]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from pytensor.graph import Constant
 from pytensor.graph.op import HasInnerGraph
+from pytensor.tensor.type_other import NoneConst
 from pytensor.sparse import SparseTensorType
 
 from jaxlinker.dispatch.fallback import PythonCode
@@ -66,7 +67,7 @@ def _named_ancestors(node: Any) -> list[str]:
     seen, queue = set(node.inputs), deque(node.inputs)
     while queue and len(names) < _NAMES_SHOWN and len(seen) < _VARIABLES_SEARCHED:
         variable = queue.popleft()
-        if variable.name:
+        if variable.name and variable is not NoneConst:
             names[variable.name] = None
         elif variable.owner is not None:
             queue.extend(v for v in variable.owner.inputs if v not in seen)

@@ -146,6 +146,8 @@ def test_window_that_ends_at_a_carried_counter():
     x = pt.dvector("x")
     _, sums = scan(lambda i, v: (i + 1, v[:i].sum()), None, [np.int64(1), None], x, n_steps=3)
     compare([x], [sums], [VECTOR])
+    with jax.enable_x64(True):
+        assert_same([jax.jit(link([x], sums).jax_fn)(VECTOR)], [VECTOR[:3].cumsum()])
 
 
 def test_shapes_from_data_inside():

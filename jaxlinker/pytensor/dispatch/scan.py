@@ -17,7 +17,7 @@ from pytensor.scan.op import Scan
 from jaxlinker.dispatch import checked, loops, masked
 from jaxlinker.dispatch.control import truth
 from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify, pack
-from jaxlinker.dispatch.scope import NeedsValue, current_scope, read_size, require
+from jaxlinker.dispatch.scope import NeedsValue, current_scope, is_eager, read_size, require
 from jaxlinker.dispatch.values import canonical, cast, is_known, is_traced, namespace
 
 # A window of up to this many rows is a list, whose rows XLA can keep in registers.
@@ -80,12 +80,16 @@ class _Run:
         op, info = self.op, self.op.info
         spans, windows, untraced = carry
         spans = list(map(_appended, spans, xs[info.n_seqs :]))
-        results = self.body(
+        arguments = [
             *xs[: info.n_seqs],
             *(s[t - min(taps)] for s, taps in zip(spans, info.mit_mot_in_slices) for t in taps),
             *(window[t] for window, taps in zip(windows, self.taps) for t in taps),
             *untraced,
             *op.outer_non_seqs(self.inputs),
+        ]
+        # If the steps are traced one by one, a carried counter stays known and can decide shapes.
+        results = (
+            self.body(*arguments) if is_eager() else self.body.trace(arguments, keep_known=True)
         )
         for i, values in enumerate(op.inner_mitmot_outs_grouped(results)):
             for tap, value in zip(info.mit_mot_out_slices[i], values):

@@ -7,9 +7,14 @@ precision, and some work around limits that the linker does not have.
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
 from jaxlinker.pytensor.rewrites import (  # noqa: F401  (importing registers them)
+    bounds,
+    distances,
+    exponentials,
     inline,
+    layouts,
     linalg,
     sparse,
+    sums,
     switch_gradient,
 )
 

@@ -1,0 +1,60 @@
+"""Functions that share one exponential with their own derivatives."""
+
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlinker.numerics.linalg.deferred import tunable
+
+_MAX_UNROLLED = 6
+
+
+@jax.custom_jvp
+def logistics(x: Array) -> tuple[Array, Array, Array, Array]:
+    """Return softplus(x), softplus(-x), expit(x) and expit(-x)."""
+    small = jnp.exp(-abs(x))
+    tail, large = jnp.log1p(small), 1 / (1 + small)
+    return (
+        jnp.maximum(x, 0) + tail,
+        jnp.maximum(-x, 0) + tail,
+        jnp.where(x < 0, small, 1) * large,
+        jnp.where(x < 0, 1, small) * large,
+    )
+
+
+@logistics.defjvp
+def _logistics_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, ...], ...]:
+    values, (dx,) = logistics(*primals), tangents
+    p, q = values[2:]
+    return values, (p * dx, -q * dx, p * q * dx, -p * q * dx)
+
+
+def _folded(function: jnp.ufunc, x: Array, axes: tuple[int, ...], initial: float) -> Array:
+    """Reduce, keeping the axes. A short one is written out, which fuses with its neighbours."""
+    if len(axes) == 1 and tunable(x) and x.shape[axes[0]] <= _MAX_UNROLLED:
+        return reduce(function, jnp.split(x, x.shape[axes[0]], axes[0]))
+    return function.reduce(x, axes, keepdims=True, initial=initial)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=[1])
+def logsumexp(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """Return the logarithm of the sum of exp(x) over `axes`, and its gradient.
+
+    Where the greatest term is infinite, the gradient is one for each term that equals it.
+    """
+    top = _folded(jnp.maximum, x, axes, -jnp.inf)
+    terms = jnp.exp(x - top)
+    total = _folded(jnp.add, terms, axes, 0)
+    value = jnp.where(jnp.isinf(top), top, jnp.log(total) + top)
+    return value.squeeze(axes), jnp.where(jnp.isinf(top), x == top, terms * (1 / total))
+
+
+@logsumexp.defjvp
+def _logsumexp_jvp(
+    axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, ...], ...]:
+    (value, weights), (dx,) = logsumexp(*primals, axes), tangents
+    change = (weights * dx).sum(axes, keepdims=True)
+    return (value, weights), (change.squeeze(axes), weights * (dx - change))

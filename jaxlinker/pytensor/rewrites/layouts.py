@@ -1,0 +1,145 @@
+"""Making the long axis of elementwise work the last one, along which a CPU's vectors run."""
+
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.graph import Constant
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar import basic as ps
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.subtensor import AdvancedSubtensor
+
+from jaxlinker.pytensor.rewrites.exponentials import WeightedLogSumExp
+from jaxlinker.pytensor.rewrites.patterns import (
+    MIN_ROWS,
+    constant,
+    is_long,
+    op_of,
+    replace,
+    shuffled,
+    tuning,
+)
+
+_MAX_SHORT = 8
+_SWAP = (1, 0)
+
+
+@tuning(position=99.91)
+def drop_unit_axes(fgraph: Any) -> None:
+    """Do elementwise work on columns as vectors, the one form that other tunings look for."""
+    for node in fgraph.toposort():
+        if isinstance(node.op, Elemwise) and is_long(node.outputs[0]):
+            shape = node.outputs[0].type.shape
+            axes = [axis for axis, n in enumerate(shape) if n != 1]
+            if len(axes) == 1 < len(shape):
+                results = node.op(*(shuffled(x, axes) for x in node.inputs), return_list=True)
+                for old, new in zip(node.outputs, results):
+                    replace(fgraph, old, shuffled(new, ["x" if n == 1 else 0 for n in shape]))
+    _join_shuffles(fgraph)
+
+
+@tuning(position=99.925)
+def add_columns(fgraph: Any) -> None:
+    """Write ``(slopes[group] * design).sum(1)`` by columns, which the tunings of sums can read."""
+    for node in fgraph.toposort():
+        if not (isinstance(node.op, Sum) and node.op.axis == (1,) and _is_tall(node.inputs[0])):
+            continue
+        (product,), (total,) = node.inputs, node.outputs
+        if isinstance(op_of(product), ps.Mul) and product.dtype == total.dtype == "float64":
+            factors, columns = product.owner.inputs, range(product.type.shape[1])
+            if all(map(_has_known_rows, factors)):
+                terms = (pt.mul(*(_column(x, i) for x in factors)) for i in columns)
+                replace(fgraph, total, pt.add(*terms))
+
+
+def _has_known_rows(matrix: Any) -> bool:
+    """Whether this is a tall constant, or rows of a matrix at constant indices."""
+    if isinstance(op_of(matrix), AdvancedSubtensor) and matrix.owner.op.idx_list == (0,):
+        index = matrix.owner.inputs[1]
+        return _is_tall(matrix) and isinstance(index, Constant) and index.type.ndim == 1
+    return _is_tall(matrix) and isinstance(matrix, Constant)
+
+
+def _column(matrix: Any, i: int) -> Any:
+    if isinstance(matrix, Constant):
+        return constant(matrix.data[:, i])
+    source, index = matrix.owner.inputs
+    return matrix.owner.op(source[:, i], index)
+
+
+def _join_shuffles(fgraph: Any) -> None:
+    for node in fgraph.toposort():
+        if isinstance(node.op, DimShuffle) and is_long(node.outputs[0]):
+            (x,) = node.inputs
+            if x.owner is not None and isinstance(x.owner.op, DimShuffle):
+                replace(fgraph, node.outputs[0], shuffled(x, node.op.new_order))
+
+
+def _is_tall(variable: Any) -> bool:
+    shape = variable.type.shape if is_long(variable) else ()
+    return (
+        len(shape) == 2
+        and None not in shape
+        and shape[0] >= MIN_ROWS
+        and 1 < shape[1] <= _MAX_SHORT
+    )
+
+
+def _reduces_tall(node: Any) -> bool:
+    return isinstance(node.op, CAReduce | WeightedLogSumExp) and _is_tall(node.inputs[0])
+
+
+def _transposes_tall(node: Any) -> bool:
+    swaps = isinstance(node.op, DimShuffle) and tuple(node.op.new_order) == _SWAP
+    return swaps and _is_tall(node.inputs[0])
+
+
+def _transposed(node: Any) -> list[Any]:
+    """Return a node's outputs, computed from the transposes of its matrices."""
+    op = node.op
+    if isinstance(op, CheckAndRaise):
+        return [shuffled(op(shuffled(node.inputs[0], _SWAP), *node.inputs[1:]), _SWAP)]
+    inputs = [shuffled(x, _SWAP) for x in node.inputs]
+    if isinstance(op, Dot):
+        inputs.reverse()
+    elif _reduces_tall(node) and op.axis is not None:
+        axis = tuple(sorted(1 - i for i in op.axis))
+        op = op.clone(axis=axis) if isinstance(op, CAReduce) else WeightedLogSumExp(axis)
+    return [shuffled(y, _SWAP) if y.type.ndim == 2 else y for y in op(*inputs, return_list=True)]
+
+
+@tuning(position=99.93, cpu_only=True)
+def transpose_tall_matrices(fgraph: Any) -> None:
+    """Where a short last axis is reduced, as a mixture's components are, make it the first."""
+    order = fgraph.toposort()
+    sinks = [node for node in order if _reduces_tall(node)]
+    shapes = {node.inputs[0].type.shape for node in sinks if node.op.axis == (1,)}
+    region = {node for node in sinks if node.inputs[0].type.shape in shapes}
+    # An inner graph has been through this before it was inlined, and starts with a transpose.
+    readers = region | {node for node in order if _transposes_tall(node)}
+    if not readers:
+        return
+    for node in reversed(order):
+        movable = isinstance(node.op, Elemwise | CheckAndRaise) or (
+            isinstance(node.op, Dot) and isinstance(node.inputs[0], Constant)
+        )
+        if movable and _is_tall(node.outputs[0]):
+            if any(client in readers for y in node.outputs for client, _ in fgraph.clients[y]):
+                region.add(node)
+                readers.add(node)
+    for node in filter(region.__contains__, order):
+        for old, new in zip(node.outputs, _transposed(node)):
+            replace(fgraph, old, new)
+    _join_shuffles(fgraph)
+
+
+# After the tunings of sums, which look for products in PyTensor's own form.
+@tuning(position=99.98, cpu_only=True)
+def store_designs_by_column(fgraph: Any) -> None:
+    """Multiply a tall constant matrix by a vector as its transpose, which the gradient reads."""
+    for node in fgraph.toposort():
+        if isinstance(node.op, Dot) and isinstance(matrix := node.inputs[0], Constant):
+            rows, columns = matrix.data.shape
+            if node.inputs[1].type.shape[1] == 1 and rows >= max(MIN_ROWS, 4 * columns):
+                replace(fgraph, node.outputs[0], _transposed(node)[0])

@@ -9,8 +9,10 @@ gap that has closed.
 
 import argparse
 import collections
+import contextlib
 import fnmatch
 import gc
+import io
 import logging
 import sys
 import warnings
@@ -145,7 +147,8 @@ def judge(cases):
     """Return the verdict on each case, and the reason for it."""
     verdict = NO_EXPORT
     try:
-        program = torch.export.export(Batch(cases), ([case.copies() for case in cases],))
+        with contextlib.redirect_stderr(io.StringIO()):  # A failed export prints its graph.
+            program = torch.export.export(Batch(cases), ([case.copies() for case in cases],))
         verdict = RAISES
         compiled = jaxlinker.torch.compile(program)
         results = compiled([case.copies() for case in cases])

@@ -42,7 +42,8 @@ def from_dense(dense: Any, format: str, room: Room | None) -> SparseMatrix:
 
 def lookup(matrix: SparseMatrix, rows: Any, columns: Any) -> Any:
     """Return the elements at vectors of rows and columns."""
-    wanted = pair_keys(*oriented((rows, columns), matrix.format), matrix.limits)
+    major, minor = oriented((rows, columns), matrix.format)
+    wanted = pair_keys(major, minor, matrix.limits)
     if not (len(matrix.data) and len(wanted)):
         return np.zeros(len(wanted), matrix.dtype)
     xp = library(matrix.data, matrix.major, matrix.minor, wanted)

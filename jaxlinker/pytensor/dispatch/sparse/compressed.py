@@ -50,7 +50,9 @@ def _structure(indices: Any, indptr: Any, shape: tuple[int, int], format: str) -
         raise ValueError(f"the shape of a sparse matrix cannot be negative, got {shape}")
     check_shapes(ValueError, "the shape of indptr", indptr.shape, (n_major + 1,))
     if isinstance(indices, Masked):
-        matrix, own_indices, own_indptr = getattr(indices, "source", (None, None, None))
+        if not isinstance(indices, _Indices):
+            raise NoFixedShape
+        matrix, own_indices, own_indptr = indices.source
         same = indices.data is own_indices and indptr is own_indptr
         if not (same and (matrix.shape, matrix.format) == (shape, format)):
             raise NoFixedShape

@@ -14,7 +14,9 @@ from jaxlinker.ops.base import Constant, Tensor, as_tensor
 
 
 class Dialect:
-    """The ways of one kind of graph."""
+    """The ways of one kind of graph. `cpu_options` are XLA's, for its executables on the CPU."""
+
+    cpu_options: dict[str, Any] = {}
 
     def prepare(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Any, Any]:
         """Return the inputs and outputs of the graph to link in the place of this one."""

@@ -86,7 +86,8 @@ class Variant:
                 results[-1] = jax.lax.with_sharding_constraint(results[-1], spread.replicated)
             return results if packing is None else packing.pack(results)
 
-        options: dict[str, Any] = {"compiler_options": internals.KEEP_BARRIERS} if on_cpu else {}
+        tuned = internals.KEEP_BARRIERS | traced.stage.program.dialect.cpu_options
+        options: dict[str, Any] = {"compiler_options": tuned} if on_cpu else {}
         if spread is not None:
             layouts = jax.tree.map(spread.layout, layouts)
             options |= {} if packing is None else {"out_shardings": spread.replicated}

@@ -20,6 +20,7 @@ from jaxlinker.torch.effects import recording
 from jaxlinker.torch.routine import TorchRoutine
 from jaxlinker.torch.state import Slot, State
 from jaxlinker.torch.trees import Structure
+from jaxlinker.torch.tuning import dialect_for
 from jaxlinker.torch.walk import Walker, constant
 
 
@@ -109,7 +110,7 @@ def link(
     inputs = [*(arguments[i] for i in passed), *variables.values()]
     graph = Graph(inputs, effects.guarded([*computed, *updates.values()]))
     cells = {name: state.slots[name] for name in variables}
-    routine = TorchRoutine(graph, cells, list(updates), checks=checks)
+    routine = TorchRoutine(graph, cells, list(updates), dialect_for(graph), checks)
     template = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     return Linked(routine, passed, template, Structure(program.call_spec.out_spec))
 

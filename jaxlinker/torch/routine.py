@@ -52,4 +52,5 @@ class TorchRoutine(Routine):
             if (order := self.cells[name].order) is not None:
                 outputs[position] = ops.transpose(outputs[position], order)
         cells = {name: slot.stored for name, slot in self.cells.items()}
-        return Routine(Graph(inputs, outputs), cells, self.writes, checks=self.lowerer.checks)
+        options = self.lowerer.dialect, self.lowerer.checks
+        return Routine(Graph(inputs, outputs), cells, self.writes, *options)

@@ -12,10 +12,10 @@ from jaxlinker.graph import TensorType
 from jaxlinker.ops.arguments import coerce
 from jaxlinker.ops.base import Shared
 from jaxlinker.torch.tensors import own
+from jaxlinker.torch.tuning import stored_order
 from jaxlinker.torch.types import type_of
 
 KEY = "random_key"
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 
 
 class Slot:
@@ -42,19 +42,6 @@ class Slot:
             self.stored.set_value(value if self.order is None else value.transpose(self.order))
 
 
-def _fastest_order(weight: torch.fx.Node) -> tuple[int, ...] | None:
-    """Return the order of axes that XLA's CPU convolutions read, if only they read a weight."""
-
-    def convolves(user: torch.fx.Node) -> bool:
-        name = getattr(user.target, "__name__", "").partition(".")[0]
-        transposed = name == "convolution" and user.args[6]
-        return name in _CONVOLUTIONS and user.args[1] is weight and not transposed
-
-    if weight.users and all(map(convolves, weight.users)) and jax.default_backend() == "cpu":
-        return (*range(2, weight.meta["val"].ndim), 1, 0)
-    return None
-
-
 def _identity(tensor: torch.Tensor) -> Any:
     """Return what tied tensors have in common, even after a program is saved and loaded."""
     if tensor.numel() == 0:
@@ -68,14 +55,17 @@ class State:
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         nodes = program.graph.find_nodes(op="placeholder")
         specs = program.graph_signature.input_specs
-        orders = {spec.target: _fastest_order(node) for spec, node in zip(specs, nodes)}
+        readers = {spec.target: node for spec, node in zip(specs, nodes)}
         self.slots: dict[str, Slot] = {}
         self.names: dict[str, str] = {}
-        first: dict[Any, str] = {}
-        for name, tensor in [*program.named_parameters(), *program.named_buffers()]:
-            self.names[name] = first.setdefault(_identity(tensor), name)
-            if self.names[name] == name:
-                self.slots[name] = Slot(name, tensor, orders[name])
+        tensors = dict([*program.named_parameters(), *program.named_buffers()])
+        ties: dict[Any, list[str]] = {}
+        for name, tensor in tensors.items():
+            ties.setdefault(_identity(tensor), []).append(name)
+        for tied in ties.values():
+            self.names.update(dict.fromkeys(tied, tied[0]))
+            order = stored_order([readers[name] for name in tied])
+            self.slots[tied[0]] = Slot(tied[0], tensors[tied[0]], order)
         self.key_name = KEY
         while self.key_name in self.names:
             self.key_name += "_"

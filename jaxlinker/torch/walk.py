@@ -21,6 +21,7 @@ from jaxlinker.torch import types
 from jaxlinker.torch.decompose import expand
 from jaxlinker.torch.registry import TRANSLATIONS, translate
 from jaxlinker.torch.tensors import to_numpy
+from jaxlinker.torch.tuning import after_convolutions, with_channels_last
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -47,6 +48,7 @@ class Walker:
     def __init__(self) -> None:
         self._missing: dict[str, dict[str, None]] = {}
         self._expanding: list[torch.fx.Node] = []
+        self._channels_last: set[torch.fx.Node] = set()
 
     def report(self) -> None:
         """Raise the error that lists every operator without a translation, if there is one."""
@@ -64,6 +66,7 @@ class Walker:
         """Return the flat outputs of a graph."""
         values: dict[torch.fx.Node, Any] = {}
         rest, twins = iter(inputs), _twins(module.graph)
+        self._channels_last |= after_convolutions(module.graph)
         for node in module.graph.nodes:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "output":
@@ -91,9 +94,11 @@ class Walker:
         self, node: torch.fx.Node, args: Sequence[Any], kwargs: Any, values: dict[Any, Any]
     ) -> Any:
         example = node.meta.get("val")
+        call = partial(translate, node.target, node=node, values=values)
+        if node in self._channels_last:
+            call = partial(with_channels_last, node, call)
         try:
-            out = types.type_of(example)
-            result = translate(node.target, args, kwargs, out=out, node=node, values=values)
+            result = call(args, kwargs, out=types.type_of(example))
         except Exception as error:
             with_context(error, f"  at {source_of([*self._expanding, node][0])}")
             raise

@@ -8,6 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlinker.numerics.linalg import matmul
+from jaxlinker.numerics.linalg.deferred import tunable
+
+# The rows become columns, of which a vector register holds sixteen.
+_FEW_ROWS = (16, 32, 64)
+_MANY_WEIGHTS = 1 << 19
 
 
 def working_dtype(x: Array) -> np.dtype:
@@ -28,9 +33,22 @@ def _product(a: Array, b: Array, tf32: bool) -> Array:
     return jnp.matmul(a, b, precision=precision(tf32), preferred_element_type=working_dtype(a))
 
 
+def _has_few_rows(a: Array, b: Array) -> bool:
+    """Whether to swap the factors: the CPU kernel repacks the right one in each call."""
+    if not (b.ndim == 2 and a.dtype == "float32" and tunable(a, b)):
+        return False
+    return math.prod(a.shape[:-1]) in _FEW_ROWS and b.size >= _MANY_WEIGHTS
+
+
 def linear(a: Array, b: Array, *bias: Array, transposed: bool, tf32: bool) -> Array:
     """Return ``a @ b``, or ``a @ b.mT``, plus the bias if there is one."""
-    product = _product(a, b.mT if transposed and b.ndim > 1 else b, tf32)
+    b = b.mT if transposed and b.ndim > 1 else b
+    if _has_few_rows(a, b):
+        columns = lax.optimization_barrier(a.reshape(-1, len(b)).T)
+        product = lax.optimization_barrier(_product(b.T, columns, tf32)).T
+        product = product.reshape(*a.shape[:-1], -1)
+    else:
+        product = _product(a, b, tf32)
     return (product + bias[0] if bias else product).astype(a.dtype)
 
 
@@ -70,13 +88,14 @@ def attention(
         scores += (jnp.where(mask, 0.0, -jnp.inf) if mask.dtype == bool else mask).astype(
             scores.dtype
         )
-    weights = softmax(scores, axis=-1, log=False, safe=True)
+    # There are fewer results than weights to divide by the total.
+    _, weights, total = _exponentials(scores, -1, safe=True)
     if dropout is not None:
         rate, words = dropout
         random = jax.random.wrap_key_data(words, impl="threefry2x32")
         kept = jax.random.uniform(random, weights.shape, "float32") >= rate
         weights = jnp.where(kept, weights * (1 / (1 - rate) if rate < 1 else 0), 0)
-    return _product(weights.astype(value.dtype), value, tf32).astype(query.dtype)
+    return (_product(weights.astype(value.dtype), value, tf32) / total).astype(query.dtype)
 
 
 def _for_each_head(x: Array, query: Array) -> Array:

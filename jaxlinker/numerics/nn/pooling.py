@@ -15,12 +15,20 @@ from jaxlinker.numerics.nn.windows import Window, adaptive
 
 
 def _slide(x: Array, start: Any, combine: Any, windows: Sequence[Window]) -> Array:
-    """Reduce over windows."""
-    whole = [Window(1, 1, 0, 1, False)] * (x.ndim - len(windows))
-    sizes, strides, _, dilations, _ = zip(*whole, *windows)
-    sides = [(0, 0)] * len(whole) + [w.sides(n) for w, n in zip(windows, x.shape[len(whole) :])]
-    initial = np.array(start, x.dtype)
-    return lax.reduce_window(x, initial, combine, sizes, strides, sides, None, dilations)
+    """Reduce over windows, with the channels last, where convolutions leave them."""
+    channels, whole = x.ndim - len(windows) - 1, Window(1, 1, 0, 1, False)
+    sides = [w.sides(n) for w, n in zip(windows, x.shape[channels + 1 :])]
+    sizes, strides, _, dilations, _ = zip(*[whole] * channels, *windows, whole)
+    result = lax.reduce_window(
+        jnp.moveaxis(x, channels, -1),
+        np.array(start, x.dtype),
+        combine,
+        sizes,
+        strides,
+        [*[(0, 0)] * channels, *sides, (0, 0)],
+        window_dilation=dilations,
+    )
+    return jnp.moveaxis(result, -1, channels)
 
 
 def average(

@@ -107,7 +107,7 @@ def test_factorials_and_zeros_are_exact():
     np.testing.assert_array_equal(evaluate("gammaln", n[:2]), 0)
 
 
-QUICK = {"gamma", "gammaln", "digamma", "erfcx", "ndtri_exp", "gammaincc", "kve"}
+QUICK = {"gamma", "gammaln", "digamma", "erfcx", "ndtri_exp", "gammaincc"}
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_gradient(name):
         ("i0", (0.0,)),
         ("j0", (0.0,)),
         pytest.param("gammaincc", (3.0, 7.0), marks=pytest.mark.slow),
-        ("kve", (0.0, 1.5)),
+        pytest.param("kve", (0.0, 1.5), marks=pytest.mark.slow),
         pytest.param("betainc", (2.0, 3.0, 0.3), marks=pytest.mark.slow),
         pytest.param("gammaincinv", (2.0, 0.3), marks=pytest.mark.slow),
         pytest.param("jv", (-2.0, 7.0), marks=pytest.mark.slow),

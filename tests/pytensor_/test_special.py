@@ -47,8 +47,8 @@ def test_other_dtypes(dtype):
     "build",
     [
         lambda a, x: [pt.gammainc(a, x), pt.gammaincc(a, x), pt.polygamma(a.astype("int8"), x)],
-        lambda a, x: [pt.iv(a, x), pt.kv(a, x), pt.jv(-a, x)],
-        lambda a, x: [pt.betainc(a, 2, x)],
+        pytest.param(lambda a, x: [pt.iv(a, x), pt.kv(a, x), pt.jv(-a, x)], marks=pytest.mark.slow),
+        pytest.param(lambda a, x: [pt.betainc(a, 2, x)], marks=pytest.mark.slow),
         pytest.param(
             lambda a, x: [pt.gammaincinv(a, x), pt.gammainccinv(a, x), pt.betaincinv(a, 2, x)],
             marks=pytest.mark.slow,

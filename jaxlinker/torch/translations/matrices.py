@@ -47,7 +47,8 @@ def cholesky_ex(a: Tensor, *, upper: bool, check_errors: bool) -> list[Tensor]:
     return [factor, status]
 
 
-@translates(aten.linalg_cholesky, aten.cholesky)
+# Newer versions have dropped the old name.
+@translates(aten.linalg_cholesky, getattr(aten, "cholesky", aten.linalg_cholesky))
 def cholesky(a: Tensor, upper: bool) -> Tensor:
     factor = cholesky_ex(a, upper=upper, check_errors=False)[0]
     _insist(~ops.isnan(factor), "linalg.cholesky", _INDEFINITE)

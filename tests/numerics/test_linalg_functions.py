@@ -9,6 +9,7 @@ from scipy import linalg
 from jaxlinker.numerics.linalg import tridiagonal
 from jaxlinker.numerics.linalg.equations import solve_sylvester
 from jaxlinker.numerics.linalg.functions import expm, sqrtm
+from jaxlinker.numerics.linalg.riccati import solve_discrete_riccati
 from tests.numerics.test_linalg import assert_close, normal, x64  # noqa: F401
 
 cpu_only = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="JAX's Schur form")
@@ -67,3 +68,28 @@ def test_tridiagonal(n, dtype):
     assert_close(solutions, [np.linalg.solve(a, b), np.linalg.solve(a.T, b)])
     if n > 2:
         assert_close(factors, linalg.lapack.zgttrf(*diagonals)[:5])
+
+
+def test_riccati_where_simple_iterations_fail():
+    solver = jax.jit(solve_discrete_riccati)
+    a, b, q, r = 2 * normal((3, 3)), normal((3, 1), seed=1), np.eye(3), np.eye(1)
+    trend = np.triu(np.ones((3, 3)))
+    for args in [
+        (a, b, q, r),
+        (a, b, 0 * q, r),
+        (a, b, q, 0 * r),
+        (np.eye(3, k=1), b, q, r),
+        (a, b, 1e8 * q, 1e8 * r),
+        (trend, b, 1e-9 * q, r),
+    ]:
+        wanted = linalg.solve_discrete_are(*args)
+        np.testing.assert_allclose(solver(*args), wanted, atol=1e-8 * abs(wanted).max())
+    assert np.isnan(solver(2 * q, 0 * b, q, r)).all()
+    assert np.isnan(solver(a * np.nan, b, q, r)).all()
+
+
+@pytest.mark.slow
+def test_riccati_of_complex_matrices():
+    a, b = normal((3, 3), "complex128"), normal((3, 2), "complex128")
+    args = a, b, a @ a.T.conj(), b.T.conj() @ b
+    assert_close(jax.jit(solve_discrete_riccati)(*args), linalg.solve_discrete_are(*args))

@@ -102,12 +102,13 @@ def spectra(a, b):
 
 
 @pytest.mark.parametrize(
-    "a", [TALL, COMPLEX, *(pytest.param(a, marks=slow) for a in (WIDE, INTEGERS))]
+    "a", [TALL, *(pytest.param(a, marks=slow) for a in (WIDE, COMPLEX, INTEGERS))]
 )
 def test_factors(a):
     check(factors, a)
 
 
+@slow
 def test_raw_qr_and_singular_vectors():
     def build(a):
         raw = [linalg.qr(a[:, :2], "raw", pivoting=pivoting) for pivoting in (False, True)]
@@ -197,10 +198,12 @@ def riccati(a, b, q):
     return linalg.solve_discrete_are(a, b, q + q.T, q[:2, :2] @ q[:2, :2].T)
 
 
+@slow
 def test_equations():
     check(lambda a, b, q: (equations(a, q), riccati(a, b, q)), SQUARE / 2, RIGHT, LOPSIDED)
 
 
+@slow
 def test_batches():
     def build(a, b):
         return linalg.solve(a, b), linalg.cho_solve((linalg.cholesky(a), True), b), linalg.inv(a)

@@ -10,8 +10,9 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 
 import jaxlinker.pytensor
 from tests.numerics.test_linalg import assert_close, normal, positive
-from tests.pytensor_.compare import REFERENCE, compile_natively
+from tests.pytensor_.compare import REFERENCE, compare, compile_natively
 
+slow = pytest.mark.slow
 N = 4
 COVARIANCE = np.tril(positive((N, N))) + np.triu(normal((N, N)), 1)
 
@@ -28,7 +29,7 @@ def factors_of(function):
     return sum(isinstance(node.op, Cholesky) for node in function.maker.fgraph.apply_nodes)
 
 
-@pytest.mark.parametrize("rows", [(), (3,)])
+@pytest.mark.parametrize("rows", [(), pytest.param((3,), marks=slow)])
 def test_density_and_both_kinds_of_gradient(rows):
     inputs, logp = densities(rows)
     outputs, args = [logp, *pt.grad(logp, inputs)], (COVARIANCE, normal((N,), seed=2))
@@ -48,9 +49,9 @@ def test_density_and_both_kinds_of_gradient(rows):
 @pytest.mark.parametrize(
     "other",
     [
-        lambda factor, white: factor[1, 0],
+        pytest.param(lambda factor, white: factor[1, 0], marks=slow),
         lambda factor, white: (white**2).sum(1)[1],
-        lambda factor, white: pt.log(pt.diag(factor))[:2].sum(),
+        pytest.param(lambda factor, white: pt.log(pt.diag(factor))[:2].sum(), marks=slow),
     ],
 )
 def test_a_factor_with_other_uses_stays(other):
@@ -64,3 +65,21 @@ def test_a_factor_with_other_uses_stays(other):
         assert_close(
             ours(COVARIANCE), pytensor.function([cov], outputs, mode=REFERENCE)(COVARIANCE)
         )
+
+
+@pytest.mark.parametrize("columns", [1, pytest.param(2, marks=slow)])
+def test_distances_become_a_constant_times_a_power_of_the_lengthscale(columns):
+    scale = pt.dscalar("scale")
+    squares = pm.gp.cov.ExpQuad(columns, scale).square_dist(
+        pt.constant(normal((40, columns))), None
+    )
+    outputs = [squares, pt.grad(pt.cos(squares).sum(), scale)]
+    wanted = pytensor.function([scale], outputs, mode=REFERENCE)(0.7)
+    assert_close(compile_natively([scale], outputs)(0.7), wanted)
+    nodes = compile_natively([scale], squares).maker.fgraph.apply_nodes
+    assert sum(40 in node.outputs[0].type.shape for node in nodes) == 2  # A product and a clip.
+
+
+def test_a_positive_definite_solve_of_an_input_reads_its_upper_triangle():
+    a, b = pt.dmatrix("a"), normal((N,))
+    compare([a], pt.linalg.solve(a, b, assume_a="pos"), [COVARIANCE.T])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from pytensor.tensor import fft, fourier, signal
+from pytensor.tensor.signal.conv import Convolve1d
 
 from tests.numerics.test_linalg import normal
 from tests.pytensor_.test_linalg import check, check_gradient, compiled
@@ -44,7 +45,15 @@ def convolutions(x, kernel):
     ]
 
 
-@pytest.mark.parametrize("dtype", ["float64", pytest.param("int32", marks=pytest.mark.slow)])
+def test_convolution_with_a_mode_that_is_an_argument():
+    args = normal((6,)), normal((3,))
+    reference, ours = compiled(Convolve1d(), [*args, np.array(True)])
+    for full in (True, False):
+        np.testing.assert_allclose(ours(*args, full), reference(*args, full))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float64", "int32"])
 def test_convolutions(dtype):
     check(convolutions, (9 * normal((5, 6))).astype(dtype), (9 * normal((2, 3))).astype(dtype))
 

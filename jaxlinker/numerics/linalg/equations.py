@@ -1,6 +1,5 @@
-"""Sylvester and Riccati equations, for single matrices."""
+"""Sylvester and discrete Lyapunov equations, for single matrices."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -54,25 +53,11 @@ def _bartels_stewart(left: tuple[Array, Array], right: tuple[Array, Array], c: A
     return x if jnp.iscomplexobj(c) else x.real
 
 
-@jax.custom_jvp
-def riccati_solution(x: Array, a: Array, b: Array, q: Array, r: Array) -> Array:
-    """Return ``x``, the solution of a discrete algebraic Riccati equation, with its derivative."""
-    return x
-
-
-@riccati_solution.defjvp
-def _riccati_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    _, a, b, _, r = primals
-    _, da, db, dq, dr = tangents
-    x = riccati_solution(*primals)
-    weighted = matmul(adjoint(b), x)
-    gain = solve(r + matmul(weighted, b), matmul(weighted, a))
-    loop = adjoint(a - matmul(b, gain))
-    # The gain is optimal, so its own change drops out, which leaves a Lyapunov equation.
-    change = 2 * matmul(matmul(loop, x), da - matmul(db, gain))
-    change += dq + matmul(matmul(adjoint(gain), dr), gain)
+def solve_discrete_lyapunov(a: Array, q: Array) -> Array:
+    """Solve ``x = a @ x @ adjoint(a) + q`` for a stable ``a``, by its Cayley transform."""
     identity = jnp.eye(len(a), dtype=a.dtype)
-    inverse = inv(identity + loop)
+    inverse = inv(identity + a)
     cayley = 2 * inverse - identity
-    right = matmul(matmul(inverse, change + adjoint(change)), adjoint(inverse))
-    return x, solve_sylvester(cayley, adjoint(cayley), right)
+    return solve_sylvester(
+        cayley, adjoint(cayley), 2 * matmul(matmul(inverse, q), adjoint(inverse))
+    )

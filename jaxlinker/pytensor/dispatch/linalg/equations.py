@@ -3,17 +3,18 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from pytensor.graph.basic import Apply
 from pytensor.tensor.linalg.solvers.linear_control import TRSYL, SolveDiscreteARE, SolveSylvester
 
 from jaxlinker.dispatch import jax_funcify
 from jaxlinker.numerics.linalg import equations
+from jaxlinker.numerics.linalg.riccati import solve_discrete_riccati
 from jaxlinker.pytensor.dispatch.linalg.inputs import floats, has_schur
 
 
 def _can_solve(node: Apply) -> bool:
-    rows, columns = node.outputs[0].type.shape
+    rows, columns = node.inputs[2].type.shape
     return has_schur() or bool(rows and columns and rows * columns <= equations.MAX_DENSE_UNKNOWNS)
 
 
@@ -36,11 +37,7 @@ def lower_trsyl(op: TRSYL, node: Apply) -> Callable:
 
 
 @jax_funcify.register(SolveDiscreteARE)
-def lower_solve_discrete_are(op: SolveDiscreteARE, link: Callable) -> Callable:
-    inner = link(op.inner_inputs, op.inner_outputs)
-
-    def solve(*matrices: Array) -> Array:
-        [x] = inner(*map(lax.stop_gradient, matrices))
-        return equations.riccati_solution(*floats(jnp.asarray(x), *matrices))
-
-    return solve
+def lower_solve_discrete_are(op: SolveDiscreteARE, node: Apply) -> Callable:
+    if not _can_solve(node):
+        return NotImplemented
+    return lambda *matrices: solve_discrete_riccati(*floats(*matrices))

@@ -4,6 +4,7 @@ In ``exp(a[group])`` and ``gammaln(counts + alpha)`` the constants have few dist
 that agree in all of them form a cell, and the vector need only be computed once for each cell.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -72,6 +73,16 @@ def _bottom_up(variable: Any, found: dict[Any, Any], visit: Callable[[Any], Any]
     return found[variable]
 
 
+def _seems_distinct(data: np.ndarray) -> bool:
+    """Whether a sample, which is quicker to sort, shows that there are too many distinct rows."""
+    # If each row had a twin, some 200 pairs of them would be drawn.
+    size = 20 * math.isqrt(len(data))
+    if 4 * size > len(data):
+        return False
+    sample = data[np.random.default_rng(0).choice(len(data), size, replace=False)]
+    return len(np.unique(sample.reshape(size, -1)[:, :1])) > size - 50
+
+
 class Rows:
     """The analysis of vectors of one length."""
 
@@ -106,6 +117,7 @@ class Rows:
         """Return the cells of rows that agree in `keys`, or None if there are too many."""
         if keys not in self._cells:
             hopeless = any(cells is None and some <= keys for some, cells in self._cells.items())
+            hopeless = hopeless or any(_seems_distinct(key.constant.data) for key in keys)
             self._cells[keys] = None if hopeless else self._partition(keys)
         return self._cells[keys]
 

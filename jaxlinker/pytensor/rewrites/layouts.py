@@ -22,6 +22,8 @@ from jaxlinker.pytensor.rewrites.patterns import (
 )
 
 _MAX_SHORT = 8
+# A larger matrix is read from memory at one speed in either order.
+_MAX_COPIED_SIZE = 1 << 20
 _SWAP = (1, 0)
 
 
@@ -141,5 +143,6 @@ def store_designs_by_column(fgraph: Any) -> None:
     for node in fgraph.toposort():
         if isinstance(node.op, Dot) and isinstance(matrix := node.inputs[0], Constant):
             rows, columns = matrix.data.shape
-            if node.inputs[1].type.shape[1] == 1 and rows >= max(MIN_ROWS, 4 * columns):
+            tall = max(MIN_ROWS, 4 * columns) <= rows and matrix.data.size <= _MAX_COPIED_SIZE
+            if tall and node.inputs[1].type.shape[1] == 1:
                 replace(fgraph, node.outputs[0], _transposed(node)[0])

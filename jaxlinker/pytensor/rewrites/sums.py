@@ -14,6 +14,7 @@ from pytensor.graph import Constant
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import basic as ps
 from pytensor.tensor.basic import Join
+from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.math import All, Dot, Max, Min, Sum
 from pytensor.tensor.math import Any as AnyOf
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
@@ -123,14 +124,15 @@ def _scalar_factors(variable: Any) -> tuple[Any, Any] | None:
 def _reduced(node: Any, analysis: Any) -> Any:
     """Return a cheaper form of a node that reduces a long vector."""
     op, inputs = node.op, node.inputs
-    if isinstance(op, All | AnyOf | Max | Min) and _is_rows(inputs[0]):
+    whole = isinstance(op, CAReduce) and _is_rows(inputs[0]) and node.outputs[0].type.ndim == 0
+    if whole and isinstance(op, All | AnyOf | Max | Min):
         rows = analysis(inputs[0].type.shape[0])
         keys = rows.keys(inputs[0])
         if keys is not None and rows.cells(keys) is not None:
             return op(rows.in_cells(inputs[0], keys))
     if not all(getattr(x.type, "dtype", None) == "float64" for x in (*inputs[:2], *node.outputs)):
         raise Irreducible
-    if isinstance(op, Sum) and _is_rows(inputs[0]) and node.outputs[0].type.ndim == 0:
+    if whole and isinstance(op, Sum):
         return _total(analysis(inputs[0].type.shape[0]), inputs[0])
     if isinstance(op, Dot) and isinstance(inputs[0], Constant) and inputs[1].type.shape[1] == 1:
         matrix, values = inputs[0].data.T, shuffled(inputs[1], [0])

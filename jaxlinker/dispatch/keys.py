@@ -112,7 +112,8 @@ def _checked(shape: tuple[int, ...], key: list[Any], used: Any = True) -> tuple[
             if not empty or index.ndim == 0:
                 inside = (index >= -n) & (index < n)
                 message = f"index {{value}} is out of bounds for axis {axis} with size {n}"
-                require(inside if used is True else inside | ~used, IndexError, message, index)
+                always = used is True or index.ndim == 0
+                require(inside if always else inside | ~used, IndexError, message, index)
             if is_known(index):
                 index = np.where(index < 0, index + n, index)
                 index = int(index) if index.ndim == 0 else index

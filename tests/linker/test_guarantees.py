@@ -156,9 +156,10 @@ def chain(nodes):
     return y
 
 
-def test_100000_nodes_build_link_and_pickle():
-    clone = pickle.loads(pickle.dumps(jl.function([x], chain(100_000))))
-    assert len(clone._routine.executable.staged.program.steps) == 100_000
+@pytest.mark.parametrize("nodes", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_deep_graphs_build_link_and_pickle(nodes):
+    clone = pickle.loads(pickle.dumps(jl.function([x], chain(nodes))))
+    assert len(clone._routine.executable.staged.program.steps) == nodes
 
 
 def test_a_long_chain_is_cut_and_keeps_its_values_and_gradient():

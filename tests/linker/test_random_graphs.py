@@ -126,8 +126,7 @@ def with_body(xp, r, a, b):
     picks = [(r.choice(STEPS), r.random()) for _ in range(2)]
 
     def body(x, pick=0):
-        step, seed = picks[pick]
-        return step(xp, random.Random(seed), x, b)
+        return follow(xp, [x, b], (*picks[pick], 0, 1))
 
     def advance(carry, x):
         y = body(x)
@@ -190,7 +189,7 @@ def expect(recipe, given):
             reached = all(values[i] is not None for i in step[2:])
             values.append(follow(NUMPY, values, step) if reached else None)
         except ERRORS as error:
-            values.append(None), errors.append(next(c for c in ERRORS if isinstance(error, c)))
+            values.append(None), errors.extend(c for c in ERRORS if isinstance(error, c))
     return values, tuple(errors)
 
 
@@ -227,7 +226,9 @@ def compare(seed):
     try:
         with jax.enable_x64(True):
             found = jax.jit(lambda *arrays: f.jax_fn(*arrays, calls[0][-1]))(*calls[0][:-1])
-    except jl.TracedValueError:
+    except (jl.TracedValueError, *ERRORS) as error:
+        # Without checks, a loop whose body cannot be traced is an error even if it never runs.
+        assert isinstance(error, jl.TracedValueError) or "in node WhileLoop" in str(error)
         return
     agree(found, expect(recipe, calls[0])[0])
 
@@ -235,7 +236,10 @@ def compare(seed):
 @pytest.mark.filterwarnings("ignore::jaxlinker.RecompileWarning")
 @pytest.mark.parametrize(
     "seed",
-    [n if n < 12 or n == 103 else pytest.param(n, marks=pytest.mark.slow) for n in range(400)],
+    [
+        n if n < 10 or n in (103, 153) else pytest.param(n, marks=pytest.mark.slow)
+        for n in range(400)
+    ],
 )
 def test_a_random_graph_agrees_with_numpy(seed):
     compare(seed)

@@ -38,6 +38,30 @@ class Call(NamedTuple):
         return f"{('args', 'kwargs')[path[0].idx]}{pytree.keystr(path[1:])}"
 
 
+class Layout(NamedTuple):
+    """How an argument must lie in memory, for a program that reads it through ``as_strided``.
+
+    `strides` is None for a contiguous one, and `offset` is None if any will do.
+    """
+
+    strides: tuple[int, ...] | None
+    offset: int | None
+
+    @classmethod
+    def of(cls, x: Any) -> Layout:
+        if not isinstance(x, torch.Tensor):
+            return cls(None, 0)
+        return cls(None if x.is_contiguous() else x.stride(), x.storage_offset())
+
+    def require(self, x: Any, label: str) -> None:
+        found = Layout.of(x)
+        if found.strides != self.strides or self.offset not in (None, found.offset):
+            raise NotImplementedError(
+                f"as_strided reads the memory of {label}, which lies otherwise than in the "
+                "export: pass contiguous copies"
+            )
+
+
 class Reader:
     """Reads calls in the light of the example, which shows where arrays are meant."""
 
@@ -56,7 +80,7 @@ class Reader:
         expected = self.dtypes if same else [None] * len(leaves)
         call = Call(leaves, self.spec if same else spec, [])
         for position, meant in enumerate(expected):
-            if not isinstance(leaves[position], torch.Tensor | jax.Array):
+            if not _is_ready(leaves[position], meant):
                 leaves[position] = _on_host(leaves[position], meant, call.label(position))
             leaves[position], name = _with_dtype(leaves[position], meant)
             call.dtypes.append(name)
@@ -73,6 +97,13 @@ class Reader:
             if not (pytree.tree_is_leaf(leaf) or numbers):
                 return None
         return leaves
+
+
+def _is_ready(value: Any, meant: str | None) -> bool:
+    if type(value) is np.ndarray:
+        return value.dtype.isnative and value.dtype.kind in "biufc"
+    is_baked = meant is None and not hasattr(value, "__array__")
+    return is_baked or isinstance(value, torch.Tensor | jax.Array)
 
 
 def _on_host(value: Any, meant: str | None, label: str) -> Any:

@@ -16,8 +16,9 @@ from jaxlinker.linker.executable import CACHED_VARIANTS
 from jaxlinker.linker.function import Bound, Function
 from jaxlinker.linker.history import WARN_AFTER, History
 from jaxlinker.torch.arguments import Call, Reader
+from jaxlinker.torch.contract import Contract
 from jaxlinker.torch.program import Linked, link
-from jaxlinker.torch.sources import Blueprint, Contract, export
+from jaxlinker.torch.sources import Blueprint, export
 from jaxlinker.torch.state import State
 from jaxlinker.torch.tensors import borrow
 
@@ -58,6 +59,8 @@ class TorchFunction(Function):
                 self._programs[key] = linked
                 if len(self._programs) > CACHED_VARIANTS:
                     del self._programs[next(iter(self._programs))]
+        for position, layout in linked.layouts.items():
+            layout.require(call.leaves[position], call.label(position))
         arguments = [_as_array(call.leaves[position]) for position in linked.passed]
         return Bound(linked.routine, arguments, linked.restructure)
 

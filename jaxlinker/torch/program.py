@@ -15,10 +15,12 @@ from jaxlinker import ops
 from jaxlinker.graph import Graph
 from jaxlinker.ops import Tensor
 from jaxlinker.torch import types
+from jaxlinker.torch.arguments import Layout
 from jaxlinker.torch.decompose import functional
 from jaxlinker.torch.effects import recording
 from jaxlinker.torch.routine import TorchRoutine
 from jaxlinker.torch.state import Slot, State
+from jaxlinker.torch.translations.views import base_of
 from jaxlinker.torch.trees import Structure
 from jaxlinker.torch.tuning import dialect_for
 from jaxlinker.torch.walk import Walker, constant
@@ -29,13 +31,14 @@ class Linked:
     """A program's routine, and how its inputs and outputs lie among the leaves of a call.
 
     `passed` holds the positions of the arguments that are not baked in. `leaves` holds the outputs,
-    with Ellipsis for each that the routine computes.
+    with Ellipsis for each that the routine computes. `layouts` is by the arguments' positions.
     """
 
     routine: TorchRoutine
     passed: list[int]
     leaves: list[Any]
     structure: Structure
+    layouts: dict[int, Layout]
 
     def restructure(self, outputs: list[Any]) -> Any:
         rest = iter(outputs)
@@ -62,6 +65,7 @@ def link(
     """
     # Decomposing copies the constants that need gradients.
     known = {target: name_of(tensor) for target, tensor in program.constants.items()}
+    layouts = _layouts(program)
     program = functional(program)
     signature = program.graph_signature
     values: list[Any] = []
@@ -112,7 +116,23 @@ def link(
     cells = {name: state.slots[name] for name in variables}
     routine = TorchRoutine(graph, cells, list(updates), dialect_for(graph), checks)
     template = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    return Linked(routine, passed, template, Structure(program.call_spec.out_spec))
+    return Linked(routine, passed, template, Structure(program.call_spec.out_spec), layouts)
+
+
+def _layouts(program: torch.export.ExportedProgram) -> dict[int, Layout]:
+    """Return the layouts of the arguments whose memory the user's own code addresses."""
+    inputs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
+    arguments = [node for spec, node in inputs if spec.kind is InputKind.USER_INPUT]
+    layouts: dict[int, Layout] = {}
+    for node in program.graph.nodes:
+        if str(node.target).startswith("aten.as_strided") and base_of(node.args[0]) in arguments:
+            base = base_of(node.args[0])
+            position, layout = arguments.index(base), Layout.of(base.meta["val"])
+            if len(node.args) < len(node.target._schema.arguments) or node.args[-1] is None:
+                layouts.setdefault(position, layout._replace(offset=None))
+            else:
+                layouts[position] = layout
+    return layouts
 
 
 def _written_name(target: str, state: State) -> str:

@@ -36,7 +36,7 @@ def borrow(tensor: torch.Tensor) -> Any:
     """Return a tensor as an argument for one call. It may share the tensor's memory."""
     if not _shares_device(tensor):
         return to_numpy(tensor)
-    tensor = _dense(tensor).contiguous()
+    tensor = _dense(tensor).contiguous().view(-1).view(tensor.shape)  # Plain strides throughout.
     with jax.enable_x64(True):
         # XLA's kernels need the alignment of an allocation, which a view may lack.
         return jnp.from_dlpack(tensor.clone() if tensor.data_ptr() % 256 else tensor)

@@ -1,4 +1,4 @@
-"""Layouts and options for XLA's CPU kernels. None of them changes a result or a shape that a user sees."""
+"""Layouts and options for XLA's CPU kernels. None changes what a user sees."""
 
 from __future__ import annotations
 

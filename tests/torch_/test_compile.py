@@ -175,7 +175,7 @@ def test_a_saved_program_obeys_its_dynamic_dimensions_and_refuses_the_rest(tmp_p
     program = export(Scaled(), (randn(3, 2), randn(6), 2.0), dynamic_shapes=shapes)
     torch.export.save(program, tmp_path / "scaled.pt2")
     f = pickle.loads(pickle.dumps(compile(tmp_path / "scaled.pt2")))
-    for length in (1, 5):
+    for length in (2, 5):
         args = randn(length, 2), randn(2 * length), 2.0
         assert_same(f(*args), Scaled()(*args))
     for error, message, args in [

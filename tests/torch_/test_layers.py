@@ -9,12 +9,16 @@ from torch import nn, randn
 
 import jaxlinker.torch
 from jaxlinker.ops.control import Scan
-from tests.torch_.agree import Fn, agree, agree_with_gradients
+from tests.torch_.agree import Fn, agree, agree_with_gradients, assert_same
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def side_by_side(*layers):
@@ -39,7 +43,7 @@ def test_products():
     agree_with_gradients(Fn(fn, nn.Linear(4, 3)), randn(2, 3, 4), randn(4, 5))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *slow(torch.float16, torch.float64)])
 def test_layers_keep_their_dtype(dtype):
     layers = nn.Linear(6, 3), nn.Conv1d(4, 2, 3), nn.LayerNorm(6), nn.Softmax(1), nn.AvgPool1d(2)
     attention = Fn(lambda x: F.scaled_dot_product_attention(x, x, x))
@@ -130,9 +134,7 @@ def test_resizing():
     agree_with_gradients(fn, randn(1, 2, 5, 7))
 
 
-@pytest.mark.parametrize(
-    "mode", ["bilinear", "nearest", pytest.param("bicubic", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("mode", ["bilinear", *slow("nearest", "bicubic")])
 def test_grid_sampling(mode):
     def fn(grid, x):
         options = [("zeros", False), ("border", True), ("reflection", False), ("reflection", True)]
@@ -141,6 +143,7 @@ def test_grid_sampling(mode):
     agree_with_gradients(fn, 1.5 * randn(2, 3, 4, 2), randn(2, 3, 5, 6))
 
 
+@pytest.mark.slow
 def test_padding_and_patches():
     def fn(x):
         padded = [F.pad(x, (2, 1, 0, 1), mode) for mode in ("reflect", "replicate", "circular")]
@@ -174,19 +177,22 @@ def test_embeddings():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: nn.LSTM(3, 5, 2, bidirectional=True, batch_first=True, proj_size=2),
+        lambda: nn.LSTM(3, 4),
+        *slow(lambda: nn.LSTM(3, 5, 2, bidirectional=True, batch_first=True, proj_size=2)),
         lambda: nn.GRU(3, 4),
-        lambda: nn.RNN(3, 4, nonlinearity="relu", bias=False),
+        *slow(lambda: nn.RNN(3, 4, nonlinearity="relu", bias=False)),
     ],
-    ids=["lstm", "gru", "rnn"],
+    ids=["lstm", "deep lstm", "gru", "rnn"],
 )
 def test_recurrent_layers_are_scans(make):
-    x = randn(2, 3, 3)
-    f = agree_with_gradients(make(), x)
+    module, x = make(), randn(2, 3, 3)
+    f = agree_with_gradients(module, x)
+    assert_same(f(x[:, :2]), module(x[:, :2]))
     steps = f._bind((x,), {}).routine.executable.traced_program.steps
     assert any(isinstance(step.node.op, Scan) for step in steps)
 
 
+@pytest.mark.slow
 def test_dropout_inside_attention_and_between_recurrent_layers():
     def fn(gru, x):
         ones = torch.ones(4000, 1)

@@ -38,6 +38,14 @@ def test_views():
     agree_with_gradients(fn, randn(2, 3, 4))
 
 
+def test_as_strided_refuses_an_argument_that_lies_otherwise():
+    x = randn(5, 4)
+    f = agree(lambda x: x.as_strided((2, 2), (1, 4), 1), x[:4])
+    for other in (x[1:], x[:4].t()):
+        with pytest.raises(NotImplementedError, match="contiguous copies"):
+            f(other)
+
+
 def test_writes_through_views():
     def fn(x, v):
         y = x.clone()
@@ -55,7 +63,7 @@ def test_writes_through_views():
 def test_gathers_and_scatters():
     def fn(x, index, rows):
         reduced = [
-            x.scatter_reduce(0, index, x.sin(), how, include_self=own)
+            x.scatter_reduce(0, index, x[:3, :2].sin(), how, include_self=own)
             for how, own in zip(["sum", "prod", "amin", "mean", "amax"], [True] * 3 + [False] * 2)
         ]
         return [

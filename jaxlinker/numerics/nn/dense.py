@@ -43,7 +43,7 @@ def _has_few_rows(a: Array, b: Array) -> bool:
 def linear(a: Array, b: Array, *bias: Array, transposed: bool, tf32: bool) -> Array:
     """Return ``a @ b``, or ``a @ b.mT``, plus the bias if there is one."""
     b = b.mT if transposed and b.ndim > 1 else b
-    if _has_few_rows(a, b):
+    if transposed and _has_few_rows(a, b):
         columns = lax.optimization_barrier(a.reshape(-1, len(b)).T)
         product = lax.optimization_barrier(_product(b.T, columns, tf32)).T
         product = product.reshape(*a.shape[:-1], -1)

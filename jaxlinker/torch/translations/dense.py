@@ -111,6 +111,8 @@ def attention(
     node: Any,
 ) -> Tensor:
     require_one_dtype(query, key, value)
+    if isinstance(scale, Tensor):
+        query, scale = query * cast(scale, dtype(query)), 1.0
     op = Attention(mask is not None, causal, scale, dropout, allows_tf32(node))
     rest = [x for x in (mask, fresh_key() if dropout else None) if x is not None]
     return op(query, key, value, *rest)

@@ -1,6 +1,7 @@
 """Operators that rearrange elements. In a functional graph a view is a value like any other."""
 
 import math
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -184,6 +185,14 @@ def resize(x: Tensor, shape: list[Any]) -> Tensor:
     return ops.reshape(Pad()(x.ravel(), 0, 0, math.prod(shape) - math.prod(sizes(x))), shape)
 
 
+def base_of(node: Any) -> Any:
+    """Return the node whose memory a chain of views looks at."""
+    # An item counts as a view if the operator that made the list is one.
+    while getattr((node.args[0] if node.target is getitem else node).target, "is_view", False):
+        node = node.args[0]
+    return node
+
+
 def _addresses(shape: Any, strides: Any, offset: Any) -> Tensor:
     addresses = ops.full([], offset, "int64")
     for length, stride in zip(shape, strides):
@@ -211,10 +220,8 @@ def _flat_positions(x: Tensor, example: torch.Tensor, addresses: Tensor) -> Tens
 def as_strided(
     x: Tensor, shape: list[Any], strides: list[Any], offset: Any, *, node: Any, values: Any
 ) -> Any:
-    base = node.args[0]
-    offset = base.meta["val"].storage_offset() if offset is None else offset
-    while getattr(base.target, "is_view", False):
-        base = base.args[0]
+    base = base_of(node.args[0])
+    offset = node.args[0].meta["val"].storage_offset() if offset is None else offset
     if isinstance(offset, torch.SymInt) or dtype(values[base]) != dtype(x):
         return NotImplemented
     positions = _flat_positions(values[base], base.meta["val"], _addresses(shape, strides, offset))

@@ -25,11 +25,12 @@ def convolve(x: Array, kernel: Array, *, full: bool, fft: bool = False) -> Array
             "for 'valid' mode, one array must be at least as large as the other in every "
             f"dimension; got shapes {x.shape} and {kernel.shape}"
         )
-    mode = "full" if full else "valid"
     inexact = jnp.issubdtype(dtype, jnp.inexact)
     if fft:
         wide = jnp.result_type(dtype, np.float32) if inexact else float
-        result = signal.fftconvolve(x.astype(wide), kernel.astype(wide), mode)
+        result = signal.fftconvolve(
+            x.astype(wide), kernel.astype(wide), "full" if full else "valid"
+        )
         return (result if inexact else result.round()).astype(dtype)
     # The CPU runs a loop of shifted sums faster than XLA's convolution of one channel.
     if inexact and jax.default_backend() != "cpu":

@@ -225,7 +225,7 @@ def test_failures_that_give_nan():
             linalg.solve(a * 4 ** (i + 1), a, assume_a=kind) for i, kind in enumerate(kinds)
         ]
         others = linalg.cholesky(a), linalg.lu_factor(a)[0], linalg.sqrtm(-a - 1)
-        return solutions, others, linalg.solve_triangular(a - 1, a), linalg.schur(a / 0.0)
+        return solutions, others, linalg.solve_triangular(a - 1, a), linalg.schur(a * np.inf)
 
     with np.errstate(all="ignore"):
         check(build, SINGULAR)

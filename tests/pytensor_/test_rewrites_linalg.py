@@ -7,6 +7,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
 import jaxlinker.pytensor
 from tests.numerics.test_linalg import assert_close, normal, positive
@@ -83,3 +84,21 @@ def test_distances_become_a_constant_times_a_power_of_the_lengthscale(columns):
 def test_a_positive_definite_solve_of_an_input_reads_its_upper_triangle():
     a, b = pt.dmatrix("a"), normal((N,))
     compare([a], pt.linalg.solve(a, b, assume_a="pos"), [COVARIANCE.T])
+
+
+@pytest.mark.parametrize(
+    ("total", "columns"),
+    [
+        (pt.sum, N + 1),
+        (lambda logp: (logp * np.arange(50)).sum(), 50),
+        pytest.param(lambda logp: logp, 50, marks=slow),
+    ],
+)
+def test_many_rows_are_summarised_where_only_their_total_counts(total, columns):
+    factor, mean = pt.tensor("factor", shape=(N, N)), pt.tensor("mean", shape=(N,))
+    logp = total(pm.logp(pm.MvNormal.dist(mean, chol=factor), 1e4 + normal((50, N))))
+    args = np.tril(COVARIANCE), 1e4 + normal((N,))
+    ours = compile_natively([factor, mean], logp)
+    [solve] = (n for n in ours.maker.fgraph.apply_nodes if isinstance(n.op, SolveTriangular))
+    assert solve.outputs[0].type.shape == (N, columns)
+    assert_close(ours(*args), pytensor.function([factor, mean], logp, mode=REFERENCE)(*args))

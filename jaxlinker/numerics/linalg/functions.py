@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.scipy import linalg
 
@@ -78,7 +79,7 @@ def _derivative_kernel(a: Array, direction: Array) -> Array:
 
 
 # A loop of unknown length has no reverse mode, so the derivative is a primitive with a transpose.
-_derivative = deferred(
+_derivative: Primitive = deferred(
     "expm_derivative", _derivative_kernel, lambda *x: _derivative.bind(*broadcast_batches(*x))
 )
 ad.defjvp(

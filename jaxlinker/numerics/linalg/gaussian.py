@@ -90,5 +90,6 @@ def _sweep(a: Array, b: Array) -> Gaussian:
         whole = jnp.where(swept, 0, whole) - matmul(panel[:, :padded].T, panel)
         return whole, _terms(factor, panel[:, padded:])
 
-    whole, (logs, squares) = lax.scan(step, whole, np.arange(0, padded, size))
+    whole, terms = lax.scan(step, whole, jnp.arange(0, padded, size))
+    logs, squares = terms
     return Gaussian(logs.sum(), squares.sum(0), -whole[:n, :n], whole[:n, padded:])

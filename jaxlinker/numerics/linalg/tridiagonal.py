@@ -24,15 +24,16 @@ def factor(lower: Array, main: Array, upper: Array) -> Factors:
         shapes = lower.shape, main.shape, upper.shape
         raise ValueError(f"shapes {shapes} are not those of a tridiagonal matrix's diagonals")
 
-    def step(row: Array, below: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    def step(row: Array, below: Array) -> tuple[Array, list[Array]]:
         exchange = _size(row[0]) < _size(below[0])
         top, rest = jnp.where(exchange, below, row), jnp.where(exchange, row, below)
         multiplier = rest[0] / jnp.where(top[0] == 0, 1, top[0])
-        return jnp.pad((rest - multiplier * top)[1:], (0, 1)), (multiplier, top, exchange)
+        return jnp.pad((rest - multiplier * top)[1:], (0, 1)), [multiplier, top, exchange]
 
     rows = jnp.stack([jnp.pad(lower, (1, 0)), main, jnp.pad(upper, (0, 1))], -1)
-    last, (multipliers, tops, exchanged) = lax.scan(step, jnp.roll(rows[0], -1), rows[1:])
-    pivots = np.arange(1, n + 1, dtype=np.int32) + jnp.pad(exchanged, (0, 1))
+    last, steps = lax.scan(step, jnp.roll(rows[0], -1), rows[1:])
+    multipliers, tops, exchanged = steps
+    pivots = jnp.arange(1, n + 1, dtype=np.int32) + jnp.pad(exchanged, (0, 1))
     return Factors(multipliers, jnp.append(tops[:, 0], last[0]), tops[:, 1], tops[:-1, 2], pivots)
 
 

@@ -14,6 +14,7 @@ import pytensor.tensor as pt
 from pytensor.compile import optdb
 from pytensor.graph import Constant
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import AllocDiag, ExtractDiag
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -24,6 +25,7 @@ from pytensor.tensor.math import All, Dot, Sum
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from jaxlinker.pytensor.dispatch.linalg.gaussian import GaussianTerms
+from jaxlinker.pytensor.rewrites.patterns import is_scalar
 
 
 @node_rewriter([Blockwise])
@@ -86,7 +88,7 @@ def _equals(variable: Any, value: Any) -> bool:
     """Whether `variable` is a constant, equal to a scalar throughout or else to an array."""
     if not isinstance(variable, Constant):
         return False
-    return np.shape(value) in ((), variable.data.shape) and np.all(variable.data == value)
+    return np.shape(value) in ((), variable.data.shape) and bool(np.all(variable.data == value))
 
 
 def _factors(variable: Any) -> list[Any]:
@@ -243,6 +245,47 @@ def _gradient(fgraph: Any, twice_solved: Any) -> dict[Any, Any]:
     return {twice_solved: (outer + weight * inverse) / 2, back: scaled}
 
 
+def _is_only_totalled(fgraph: Any, variable: Any) -> bool:
+    """Whether all that is computed from `variable` depends on its sum alone."""
+    for node, position in fgraph.clients[variable]:
+        op = _core_op(node)
+        if isinstance(op, Sum) and node.outputs[0].ndim == 0:
+            continue
+        others = node.inputs[:position] + node.inputs[position + 1 :]
+        linear = (
+            isinstance(op, ps.Add | ps.Sub | ps.Neg | DimShuffle)
+            or (isinstance(op, ps.Mul) and all(map(is_scalar, others)))
+            or (isinstance(op, CheckAndRaise) and position == 0)
+            or (isinstance(op, ps.Switch) and position > 0 and is_scalar(node.inputs[0]))
+        )
+        if not (linear and _is_only_totalled(fgraph, node.outputs[0])):
+            return False
+    return True
+
+
+def _summarise(fgraph: Any, white: Any) -> dict[Any, Any]:
+    """Whiten a few columns with the mean and scatter of constant data, not each observation."""
+    factor, b = _solved(white, lower=True)
+    data, mean = (b, None) if isinstance(b, Constant) else _operands(b, ps.Sub)
+    _expect(isinstance(data, Constant) and b.ndim == 2 and b.dtype in ("float32", "float64"))
+    rows, count = data.data.shape
+    _expect(count > 4 * rows and np.isfinite(data.data).all())
+    _expect(mean is None or mean.broadcastable[1])
+    centre = data.data.mean(1, keepdims=True, dtype=np.float64)
+    scatter = np.linalg.qr((data.data - centre).T, mode="r").T / np.sqrt(count)
+    columns = pt.constant(np.hstack([scatter, centre]).astype(b.dtype))
+    if mean is not None:
+        _expect(rows == b.type.shape[0])
+        columns -= mean * np.eye(1, rows + 1, rows, dtype=b.dtype)
+    average = pt.sqr(white.owner.op(factor, columns)).sum()
+    found: dict[Any, Any] = {}
+    for node, axes in _readers(fgraph, white, (0, 1)):
+        _expect(isinstance(_core_op(node), ps.Sqr))
+        found.update(_reductions(fgraph, node, axes, Sum, pt.alloc(average, count)))
+    _expect(all(is_scalar(x) or _is_only_totalled(fgraph, x) for x in found))
+    return found
+
+
 def _rewriter(match: Callable[[Any, Any], dict[Any, Any]]) -> Any:
     @node_rewriter([Blockwise, SolveTriangular])
     def gaussian(fgraph: Any, node: Any) -> Any:
@@ -259,5 +302,6 @@ def _rewriter(match: Callable[[Any, Any], dict[Any, Any]]) -> Any:
 optdb.register(
     "jaxlinker_solve", dfs_rewriter(solve_by_the_given_triangle), "jaxlinker", position=1.4
 )
+optdb.register("jaxlinker_scatter_matrix", _rewriter(_summarise), "jaxlinker", position=49.19)
 optdb.register("jaxlinker_gaussian_gradient", _rewriter(_gradient), "jaxlinker", position=49.2)
 optdb.register("jaxlinker_gaussian", _rewriter(_density), "jaxlinker", position=49.21)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -11,6 +12,7 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
+from jaxlinker.errors import ExportError
 from jaxlinker.torch.arguments import Call, Reader
 from jaxlinker.torch.types import SYMBOLIC, name_of
 

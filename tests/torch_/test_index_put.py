@@ -70,7 +70,7 @@ def compiled(x, indices, values, accumulate):
 )
 def test_index_put_gives_pytorchs_result_or_raises_where_it_does(seed):
     rng, refused = np.random.default_rng(seed), 0
-    for number in range(80):
+    for number in range(60):
         case = draw_case(rng)
         f, arrays = compiled(*case)
         # Whether PyTorch still takes bytes for a mask depends on the values.

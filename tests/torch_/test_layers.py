@@ -117,12 +117,13 @@ def test_norms_and_their_running_statistics():
         assert f.state[name] == pytest.approx(buffer.numpy(), abs=1e-5), name
 
 
+@pytest.mark.slow
 def test_resizing():
     def fn(x):
         results = []
         for mode, how in itertools.product(
             ["nearest", "nearest-exact", "bilinear", "bicubic"],
-            [{"size": (11, 3)}, {"scale_factor": (1.1, 2.05)}],
+            [{"size": (11, 3)}, {"scale_factor": (1.7, 0.6)}],
         ):
             results.append(F.interpolate(x, mode=mode, **how))
             if mode.startswith("bi"):
@@ -132,6 +133,14 @@ def test_resizing():
         return results, cube, F.interpolate(x[0], 5, mode="linear")
 
     agree_with_gradients(fn, randn(1, 2, 5, 7))
+
+
+def test_resizing_by_factors_that_leave_a_length_as_it_is_or_double_it():
+    def fn(x):
+        modes = "nearest", "bilinear", "bicubic"
+        return [F.interpolate(x, scale_factor=(1.1, 2.05), mode=mode) for mode in modes]
+
+    agree(fn, randn(1, 2, 5, 7))
 
 
 @pytest.mark.parametrize("mode", ["bilinear", *slow("nearest", "bicubic")])

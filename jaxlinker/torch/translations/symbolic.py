@@ -68,7 +68,11 @@ def stride(x: Tensor, dim: int, *, node: Any) -> Any:
 
 @translates(aten.sym_storage_offset, aten.sym_is_contiguous)
 def layout(*args: Any, node: Any, out: TensorType | None) -> Any:
-    return node.meta["val"] if out is None else NotImplemented
+    if out is None:
+        return node.meta["val"]
+    # After a slice at a bound from data, export asserts that its offset is not negative.
+    only_asserted = all(user.target is operator.ge and user.args[1] == 0 for user in node.users)
+    return 0 if only_asserted else NotImplemented
 
 
 @translates(aten._assert_scalar, aten._assert_async)

@@ -39,6 +39,18 @@ def to_device(value: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, _HOST_TYPES) else x, value)
 
 
+def as_operand(value: Any) -> Any:
+    """Like `to_device`, inside a trace. An array of one repeated element becomes a broadcast.
+
+    JAX passes large constants as arguments, whose zeros XLA can neither see nor do without.
+    """
+    if type(value) is np.ndarray and value.size > 1 and value.dtype.kind in "biuf":
+        bits = value.view(f"u{value.itemsize}")
+        if bits.flat[0] == bits.flat[-1] == bits.flat[bits.size // 2] and bits.min() == bits.max():
+            return jnp.full(value.shape, to_device(value.flat[0]))
+    return to_device(value)
+
+
 def namespace(*values: Any) -> ModuleType:
     """Return NumPy if all values are known, so that the result is too, and else ``jax.numpy``."""
     return np if all(map(is_known, values)) else jnp

@@ -25,7 +25,7 @@ from jaxlinker.dispatch.scope import (
     failure_of,
     with_context,
 )
-from jaxlinker.dispatch.values import cast, is_known, is_traced, to_device, to_host
+from jaxlinker.dispatch.values import as_operand, cast, is_known, is_traced, to_device, to_host
 from jaxlinker.linker import observe
 from jaxlinker.linker.limits import require_sane
 from jaxlinker.linker.program import Program, Step
@@ -145,7 +145,7 @@ class Evaluation:
                 return to_device(value)
         slot = step.inputs[position]
         if slot not in self._on_device:
-            self._on_device[slot] = to_device(value)
+            self._on_device[slot] = as_operand(value)
         return self._on_device[slot]
 
     def _failure(self, step: Step, inputs: list[Any], error: Exception) -> BaseException:

@@ -36,7 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         a, b, lower=not upper, unit_diagonal=unit
     ),
     "cholesky": factors.cholesky,
-    "cholesky_solve": lambda factor, b, upper: linalg.cho_solve(factor, b, lower=not upper),
+    "cholesky_solve": factors.cholesky_solve,
     "lu_factor": factors.lu_factor,
     "lu_unpack": factors.lu_unpack,
     "lu_solve": factors.lu_solve,

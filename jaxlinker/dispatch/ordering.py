@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxlinker.dispatch.registry import Lowering, jax_funcify
 from jaxlinker.dispatch.values import cast
 from jaxlinker.numerics import ordering
+from jaxlinker.numerics.pointwise import logaddexp
 from jaxlinker.ops import ordering as ops
 
 _STATISTICS: dict[str, Callable[[Array], Array]] = {
@@ -80,7 +81,16 @@ def lower_running_extreme(op: ops.RunningExtreme) -> Lowering:
 
 @jax_funcify.register(ops.RunningLogSumExp)
 def lower_running_logsumexp(op: ops.RunningLogSumExp) -> Lowering:
-    return Lowering(lambda x: lax.cumlogsumexp(x, op.axis % x.ndim))
+    def running(x: Array) -> Array:
+        if not jnp.iscomplexobj(x):
+            return lax.cumlogsumexp(x, op.axis % x.ndim)
+        # The branch of each logarithm depends on the order in which the terms are added.
+        terms = jnp.moveaxis(x, op.axis, 0)
+        start = jnp.full(terms.shape[1:], -jnp.inf, x.dtype)
+        totals = lax.scan(lambda total, term: (logaddexp(term, total),) * 2, start, terms)[1]
+        return jnp.moveaxis(totals, 0, op.axis)
+
+    return Lowering(running)
 
 
 @jax_funcify.register(ops.SearchSorted)

@@ -118,6 +118,14 @@ def xlog1py(x: Array, y: Array) -> Array:
     return jnp.where(jnp.isnan(y), y, _times_logarithm(x, jnp.log1p(y)))
 
 
+def logaddexp(x: Array, y: Array) -> Array:
+    """A complex result stays on the branch of the larger term; JAX's takes the principal one."""
+    if not jnp.iscomplexobj(x):
+        return jnp.logaddexp(x, y)
+    low, high = jnp.where(x.real < y.real, x, y), jnp.where(x.real < y.real, y, x)
+    return jnp.where(low.real == -jnp.inf, high, high + jnp.log1p(jnp.exp(low - high)))
+
+
 def ldexp(x: Array, n: Array) -> Array:
     return x * 2**n
 

@@ -10,6 +10,10 @@ GAPS = {
         [f"nn.functional.linear_cross_entropy.{form}" for form in ("chunked", "chunked_none")],
         "the chunked form is a custom operator with no decomposition: leave out `options`",
     ),
+    **dict.fromkeys(
+        ["sparse.mm.reduce", "sparse.sampled_addmm", "to_sparse"],
+        "only dense tensors are supported",
+    ),
 }
 
 # Entries that return uninitialised memory. Like random ones, they have only a shape and a dtype.

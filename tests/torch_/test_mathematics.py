@@ -99,6 +99,7 @@ def test_complex():
     rows = {
         **named(torch, "abs angle sgn sqrt exp log2 tanh sigmoid reciprocal var view_as_real"),
         "conj": lambda z: z.conj() * z.imag + z.real,
+        "branches": lambda z: (torch.logaddexp(z * 5, z.mT), (z * 5).logcumsumexp(1)),
         "polar": lambda z: torch.polar(z.real, z.imag),
         "norm": lambda z: (linalg.vector_norm(z), linalg.vector_norm(z, 3, 0)),
         "fft": lambda z: (torch.fft.ifft2(z, norm="ortho"), torch.fft.hfft(z, 7)),
@@ -212,6 +213,8 @@ MATRIX_ROWS = {
     "qr": lambda a: linalg.qr(a[..., :2])[0],
     "svd": lambda a: linalg.svd(a[..., :2])[0][..., :2].abs(),
     "pinv": lambda a: linalg.pinv(a[..., :1] @ a[..., :1, :2]),
+    "hermitian pinv": lambda a: linalg.pinv(a + a.mT.detach(), hermitian=True),
+    "factored": lambda a: torch.cholesky_solve(a.exp(), a.tril().detach() + (a - a.detach())),
     "reflections": lambda a: linalg.householder_product(a, a[..., 0]),
 }
 
@@ -233,6 +236,10 @@ def test_indefinite_matrices():
 
 def test_gradients_of_matrices():
     check_gradients(MATRIX_ROWS, randn(2, 3, 3))
+
+
+def test_slices_at_bounds_from_data():
+    check_values({"split": lambda x, at: x.tensor_split(at, 1)}, randn(3, 5), tensor([1, 3]))
 
 
 def test_losses_and_their_gradients():

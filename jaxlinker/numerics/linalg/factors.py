@@ -67,6 +67,20 @@ def cholesky(a: Array, upper: bool) -> tuple[Array, Array]:
     return factor, status
 
 
+@partial(jax.custom_jvp, nondiff_argnums=[2])
+def cholesky_solve(factor: Array, b: Array, upper: bool) -> Array:
+    """Solve a factored system. As in autograd, the triangle that is not read has a gradient."""
+    return positive.cho_solve(factor, b, lower=not upper)
+
+
+@cholesky_solve.defjvp
+def _cholesky_solve_jvp(upper: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (factor, b), (change, db) = primals, tangents
+    x = cholesky_solve(factor, b, upper)
+    half = matmul(adjoint(factor), change) if upper else matmul(change, adjoint(factor))
+    return x, positive.cho_solve(factor, db - matmul(half + adjoint(half), x), lower=not upper)
+
+
 def lu_factor(a: Array) -> tuple[Array, Array, Array]:
     """Both triangles in one matrix, the pivots and the status."""
     if not a.size:
@@ -143,18 +157,18 @@ def reflect(packed: Array, scales: Array, b: Array, adjoined: bool) -> Array:
     return lax.scan(step, broadcast_batches(b, packed)[0], reflections, reverse=not adjoined)[0]
 
 
-@jax.custom_jvp
-def pinv(a: Array, atol: Array, rtol: Array) -> Array:
+@partial(jax.custom_jvp, nondiff_argnums=[3])
+def pinv(a: Array, atol: Array, rtol: Array, is_hermitian: bool) -> Array:
     """The pseudoinverse, without the singular values up to either tolerance."""
-    u, s, vh = jnp.linalg.svd(a, full_matrices=False)
+    u, s, vh = jnp.linalg.svd(hermitian(a, True) if is_hermitian else a, full_matrices=False)
     kept = s > jnp.maximum(atol[..., None], rtol[..., None] * s[..., :1])
     return matmul(adjoint(vh) * jnp.where(kept, 1 / s, 0)[..., None, :], adjoint(u))
 
 
 @pinv.defjvp
-def _pinv_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _pinv_jvp(is_hermitian: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """The derivative at constant rank (Golub and Pereyra, 1973)."""
-    a, da, p = primals[0], tangents[0], pinv(*primals)
+    a, da, p = primals[0], tangents[0], pinv(*primals, is_hermitian)
     left = matmul(matmul(p, adjoint(p)), adjoint(da))
     right = matmul(matmul(adjoint(da), adjoint(p)), p)
     outside = left - matmul(matmul(left, a), p) + right - matmul(p, matmul(a, right))

@@ -243,8 +243,12 @@ def pinv(a: Tensor, *, atol: Any, rtol: Any, hermitian: bool) -> Tensor:
     if rtol is None:
         longer = ops.maximum(types.size(a, -2), types.size(a, -1))
         rtol = ops.where(ops.greater(atol, 0), 0.0, longer * float(limits.eps))
-    if hermitian:
-        a = _apply("hermitian", a, options=(True,))
-    else:
+    if not hermitian:
         _refuse_nan(a, "linalg.pinv")
-    return _apply("pinv", a, ops.astype(atol, limits.dtype), ops.astype(rtol, limits.dtype))
+    return _apply(
+        "pinv",
+        a,
+        ops.astype(atol, limits.dtype),
+        ops.astype(rtol, limits.dtype),
+        options=(hermitian,),
+    )

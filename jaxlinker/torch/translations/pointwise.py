@@ -26,7 +26,7 @@ _LIKE_NUMPY = {
     **_same("exp expm1 log log1p sqrt reciprocal sin cos tan sinh cosh tanh sinc sigmoid erf"),
     **_same("floor ceil trunc isnan isinf isfinite signbit maximum minimum hypot gcd"),
     **_same("logical_not logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor"),
-    **_same("logaddexp logaddexp2"),
+    "logaddexp2": "logaddexp2",
     **{f"a{name}": f"arc{name}" for name in "sin cos tan sinh cosh tanh".split()},
     **dict.fromkeys(["neg", "_neg_view"], "negative"),
     **dict.fromkeys(["_conj", "_conj_physical", "conj_physical"], "conj"),
@@ -44,7 +44,7 @@ _LIKE_NUMPY = {
 # The same for the functions in which PyTorch goes its own way, or that NumPy lacks.
 _OWN = {
     **_same("sign copysign atan2 angle fmax fmin fmod remainder rsqrt exp2 log2 log10 xlogy"),
-    **_same("erfc erfinv digamma i0 complex lerp lcm"),
+    **_same("erfc erfinv digamma i0 complex lerp lcm logaddexp"),
     **_same("erfcx ndtr log_ndtr ndtri zeta xlog1py i0e i1 i1e airy_ai", "special_"),
     **_same(" ".join(POLYNOMIALS), "special_"),
     **_same("j0 j1 y0 y1", "special_bessel_"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +24,7 @@ class Call(NamedTuple):
     spec: Any
     dtypes: list[str | None]
 
-    def key(self) -> tuple[Hashable, ...]:
+    def key(self) -> tuple[Any, ...]:
         """Return all that an export bakes in about the leaves."""
         return tuple(
             (type(x), repr(x)) if name is None else (name, tuple(x.shape))

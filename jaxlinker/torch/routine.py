@@ -39,8 +39,10 @@ class TorchRoutine(Routine):
             return super().trace(*args, **kwargs)
 
     def call(self, arguments: Sequence[Any]) -> list[Any]:
+        if self._on_stored is None:
+            return super().call(arguments)
         with _as_in_pytorch():
-            return (self._on_stored or super()).call(arguments)
+            return self._on_stored.call(arguments)
 
     @cached_property
     def _on_stored(self) -> Routine | None:

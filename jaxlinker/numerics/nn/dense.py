@@ -83,7 +83,7 @@ def attention(
     scores = _product(query, key.mT, tf32)
     scores *= 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
     if causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     if mask is not None:
         scores += (jnp.where(mask, 0.0, -jnp.inf) if mask.dtype == bool else mask).astype(
             scores.dtype

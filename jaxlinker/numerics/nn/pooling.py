@@ -95,8 +95,8 @@ def _in_windows(x: Array, index: Array, axis: int, count: int, size: int) -> Arr
 
 def _read(x: Array, places: Array, rank: int) -> Array:
     """Return the elements at flat positions within the last `rank` axes."""
-    flat = [lax.collapse(y, x.ndim - rank) for y in (x, places)]
-    return jnp.take_along_axis(*flat, axis=-1, mode="clip").reshape(places.shape)
+    lines, index = (lax.collapse(y, x.ndim - rank) for y in (x, places))
+    return jnp.take_along_axis(lines, index, axis=-1, mode="clip").reshape(places.shape)
 
 
 def _sliding_argmax(x: Array, windows: Sequence[Window]) -> Array:

@@ -39,7 +39,7 @@ def resize(
     align_corners: bool,
 ) -> Array:
     """``torch.nn.functional.interpolate``."""
-    real = np.float64 if x.dtype == np.float64 else np.float32
+    real: Any = np.float64 if x.dtype == np.float64 else np.float32
     result = x
     for axis, new, scale in reversed(list(zip(range(-len(lengths), 0), lengths, scales))):
         old = x.shape[axis]

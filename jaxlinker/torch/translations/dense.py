@@ -204,4 +204,5 @@ def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *rest: Any,
 
 @translates(aten._native_batch_norm_legit_no_training)
 def frozen_batch_norm(*args: Any, out: tuple[TensorType, ...]) -> list[Any]:
-    return batch_norm(*args[:5], False, *args[5:], out=out)[:3]  # type: ignore[call-arg, arg-type]
+    inputs = [*args[:5], False, *args[5:]]
+    return batch_norm_without_update(*inputs, out=out)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlinker.dispatch.scope import Scope, current_scope, entering
 from jaxlinker.dispatch.values import is_traced, to_device, to_host
-from jaxlinker.linker import debug, limits, observe
+from jaxlinker.linker import debug, internals, limits, observe
 from jaxlinker.linker.evaluate import Evaluation
 from jaxlinker.linker.history import History
 from jaxlinker.linker.program import Program
@@ -135,6 +135,8 @@ class Staged:
     def _variant(
         self, stage: Stage, key: Signature, to_numpy: bool, device: Any, *keyed: Frozen
     ) -> Variant:
+        if self.variant.cache_info().misses % (2 * CACHED_VARIANTS) == 0:  # Shapes come and go.
+            internals.forget_traces()
         variant = Variant(Traced(stage, keyed, self.checks), key, to_numpy)
         if self.history is not None:
             self.history.note(stage, key, keyed)

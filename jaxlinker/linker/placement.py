@@ -45,7 +45,7 @@ class Spread:
                 return cls(x.sharding.mesh)
         with jax.core.eval_context():
             mesh = jax.sharding.get_mesh()
-        return None if mesh.empty else cls(mesh)
+        return cls(mesh) if isinstance(mesh, Mesh) and not mesh.empty else None
 
     def layout(self, x: Any) -> jax.ShapeDtypeStruct:
         """Return an argument's stand-in. One that lies nowhere goes whole to every device."""

@@ -110,7 +110,7 @@ class Program:
         """The slots at which a long chain is cut, so that XLA does not fuse across them."""
         total: dict[int, int] = {}
         since: dict[int, int] = {}
-        cuts = []
+        cuts: list[int] = []
         for step in self.steps:
             depth = 1 + max((total.get(slot, 0) for slot in step.value_inputs), default=0)
             run = 1 + max((since.get(slot, 0) for slot in step.value_inputs), default=0)

@@ -77,8 +77,8 @@ def with_revisions(program: Program, attempt: Callable[[Program], T]) -> tuple[P
     while True:
         try:
             return program, attempt(program)
-        except Unmask as request:
-            sources = [s for s in program.steps if s.node in request.origins]
+        except Unmask as unmask:
+            sources = [s for s in program.steps if s.node in unmask.origins]
             program = program.with_steps({s: replace(s, may_mask=False) for s in sources})
             continue
         except Stuck as caught:

@@ -35,6 +35,8 @@ class Traced:
     Tracing fills in the `structure` of the outputs, and the `table` that explains the status.
     """
 
+    structure: Any
+
     def __init__(self, stage: Stage, keyed: Sequence[Frozen], checks: bool) -> None:
         self.stage, self.keyed, self.checks = stage, keyed, checks
 
@@ -86,7 +88,10 @@ class Variant:
                 results[-1] = jax.lax.with_sharding_constraint(results[-1], spread.replicated)
             return results if packing is None else packing.pack(results)
 
-        tuned = internals.KEEP_BARRIERS | traced.stage.program.dialect.cpu_options
+        tuned = (
+            internals.cpu_options(self.sharding is not None)
+            | traced.stage.program.dialect.cpu_options
+        )
         options: dict[str, Any] = {"compiler_options": tuned} if on_cpu else {}
         if spread is not None:
             layouts = jax.tree.map(spread.layout, layouts)

@@ -35,7 +35,9 @@ def mixed():
     calls = jl.shared(0, "calls")
     with pytest.warns(jl.FallbackWarning):
         f = jl.function(
-            [x, n], [jl.eye(n) * x[n], jl.sort(x[x > 0]), Reversed()(x)], updates={calls: calls + 1}
+            [x, n],
+            [jl.eye(n) * x[calls], jl.sort(x[x > 0]), Reversed()(x)],
+            updates={calls: calls + 1},
         )
     f(X, 1), f(X, 2)
     return f, f.explain(X, 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -82,8 +83,8 @@ def save(
 
 
 def _numbered(values: Sequence[Any]) -> list[Any]:
-    leaves, structure = jax.tree.flatten(list(values))
-    return structure.unflatten(Leaf(i, x.dtype.name) for i, x in enumerate(leaves))
+    positions = itertools.count()
+    return jax.tree.map(lambda x: Leaf(next(positions), x.dtype.name), list(values))
 
 
 def _refuse_fallbacks(routine: Routine) -> None:
@@ -177,7 +178,7 @@ class _Flat:
         structure = jax.tree.structure(self.values)
 
         def linked(*leaves: jax.Array) -> list[jax.Array]:
-            results = traced.linked(*structure.unflatten(leaves))
+            results = traced.linked(*jax.tree.unflatten(structure, leaves))
             if traced.has_status:  # As two words, for callers that have 64 bits off.
                 results[-1] = jax.lax.bitcast_convert_type(results[-1], np.uint32)
             return results
@@ -220,7 +221,7 @@ def _updates(routine: Routine, state: list[Any], results: list[Any]) -> list[tup
     """Pair the position of each input that a call replaces with that of its new value."""
     before, pairs = dict(zip(routine.cells, state)), list[tuple[int, int]]()
     for name, after in zip(routine.writes, results):
-        if jax.tree.structure(before[name]) != jax.tree.structure(after):
+        if len({jax.tree.structure(before[name]), jax.tree.structure(after)}) > 1:
             raise ExportError(f"a call changes the structure of the state's {name!r}")
         leaves = zip(jax.tree.leaves(before[name]), jax.tree.leaves(after))
         pairs.extend((old.position, new.position) for old, new in leaves)

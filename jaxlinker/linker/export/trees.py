@@ -87,7 +87,8 @@ def build(tree: dict[str, Any], arrays: Sequence[Any]) -> Any:
         return arrays[tree["array"]] if "array" in tree else tree["fixed"]
     kind, items = tree["kind"], [build(item, arrays) for item in tree["items"]]
     if kind == "sparse":
-        matrix = SparseMatrix(*items, tuple(tree["shape"]), tree["format"])
+        data, major, minor, kept = items
+        matrix = SparseMatrix(data, major, minor, kept, tuple(tree["shape"]), tree["format"])
         return (
             _to_scipy(matrix)
             if isinstance(items[0], jax.Array) and not is_traced(items)

@@ -16,6 +16,7 @@ from jaxlinker.pytensor.rewrites import (  # noqa: F401  (importing registers th
     sparse,
     sums,
     switch_gradient,
+    traces,
 )
 
 REQUIRED = ("minimum_compile", "lazy_ifelse", "jaxlinker_sparse_shape")
@@ -34,6 +35,9 @@ EXCLUDED = (
     "local_elemwise_alloc",
     "local_advanced_subtensor_remove_broadcastable_index",
     "local_advanced_inc_subtensor_remove_broadcastable_index",
+    "specialize_matmul_to_batched_dot",
+    # This wraps an index past the end of a trace, and makes the number of steps follow the index.
+    "scan_reduce_nsteps",
     # This reads the wrong row of a slice of length one with a negative step.
     "local_dimshuffle_subtensor",
     # A mask has forms of fixed shape, and its positions have none.

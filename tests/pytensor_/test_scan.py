@@ -75,6 +75,7 @@ LOOPS = {
     "last row": lambda x: [y[-1] for y in every_tap(x)],
     "long taps": long_taps,
     "nested": nested,
+    "arithmetic": lambda x: [scan(lambda v, s: 0.5 * s * v + v, x, x[0])],
     "backwards": lambda x: [scan(lambda v, s: pt.cos(s) * v, x, x[0], go_backwards=True)],
 }
 

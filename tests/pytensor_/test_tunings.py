@@ -47,6 +47,14 @@ def limit(p):
     return pt.switch(p[0] > 5, Y * pt.log(pt.exp(eta) + p[0]), eta**2 * p[0] + pt.sin(eta)).sum()
 
 
+def volatility(p):
+    def step(y, sigma, p):
+        return pt.sqrt(p[0] ** 2 + y**2 + p[1] ** 2 * sigma**2)
+
+    sigmas = pytensor.scan(step, pt.constant(Y), -pt.exp(p[2]), p, return_updates=False)
+    return pt.log(sigmas).sum()
+
+
 # Sums that need no pass over the rows.
 SHORTENED = {
     "mean": lambda p: normal(Y, p[0], pt.exp(p[1])),
@@ -72,6 +80,7 @@ OTHERS = {
     "mixture": mixture,
     "softmax": lambda p: (pt.special.log_softmax(DESIGN @ p[:12].reshape((3, 4)), 1) ** 2).sum(),
     "limit": limit,
+    "volatility": volatility,
 }
 COSTS = SHORTENED | OTHERS
 
@@ -195,6 +204,13 @@ def test_logsumexp_at_the_edges():
     np.testing.assert_allclose(jax.grad(total)(point), wanted[1])
     curvature = jax.hessian(lambda row: total(row[None]))(point[0])
     np.testing.assert_allclose(curvature, jax.hessian(jax.nn.logsumexp)(point[0]))
+
+
+def test_a_carried_square_keeps_a_nan():
+    x = pt.tensor("x", shape=(4,))
+    path = pytensor.scan(lambda v, s: pt.sqrt(v + s**2), x, np.float64(-1), return_updates=False)
+    assert "Sqrt" in ops(x, [path])
+    np.testing.assert_allclose(link([x], path)([3.0, 5, -10, 9]), [2, 3, np.nan, np.nan])
 
 
 @on_cpu

@@ -6,13 +6,16 @@ the buffers are put together afterwards. A buffer that is too short for all rows
 ones, and one that is too long ends in zeros.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from pytensor.scalar import basic as ps
 from pytensor.scan.op import Scan
+from pytensor.tensor.elemwise import Elemwise
 
 from jaxlinker.dispatch import checked, loops, masked
 from jaxlinker.dispatch.control import truth
@@ -46,6 +49,12 @@ def _as_row(value: Any, buffer: Any) -> Any:
             f"a step returned shape {value.shape} for a state that started with shape {shape}"
         )
     return namespace(value).broadcast_to(cast(value, buffer.dtype), shape)
+
+
+def is_arithmetic(nodes: Iterable[Any]) -> bool:
+    """Whether nodes only add and multiply."""
+    cheap = ps.Add | ps.Sub | ps.Mul | ps.Neg | ps.Sqr
+    return all(isinstance(n.op, Elemwise) and isinstance(n.op.scalar_op, cheap) for n in nodes)
 
 
 class _Run:
@@ -136,8 +145,13 @@ class _Run:
             0 if front is not None and size == len(front) else size
             for front, size in zip(self.fronts, self.sizes)
         ]
+        step = self.step
+        in_callers_trace = current_scope().table is None and not is_eager()
+        if in_callers_trace and is_arithmetic(self.op.fgraph.apply_nodes):
+            # Should ``jax.grad`` follow, doing such a step again is quicker than storing its parts.
+            step = jax.checkpoint(step, prevent_cse=False)
         (spans, windows, untraced), ys = loops.scan_tails(
-            self.step, self.init, sequences, n, [*[n] * k, *kept, 0]
+            step, self.init, sequences, n, [*[n] * k, *kept, 0]
         )
         mit_mots = [
             jnp.concatenate([done, jnp.asarray(span).reshape(len(span), *done.shape[1:]), rest[n:]])

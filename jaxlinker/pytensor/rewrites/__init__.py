@@ -13,6 +13,7 @@ from jaxlinker.pytensor.rewrites import (  # noqa: F401  (importing registers th
     inline,
     layouts,
     linalg,
+    recurrences,
     sparse,
     sums,
     switch_gradient,

@@ -105,7 +105,7 @@ def _without(variable: Any, constant: Any) -> list[Any]:
     return others
 
 
-def _masked_outer_product(variable: Any, n: int) -> tuple[Any, Any, Any]:
+def _masked_outer_product(variable: Any, n: Any) -> tuple[Any, Any, Any]:
     """Match ``scale * tril(left @ right.T)``, which may be spelt as a sum over the columns."""
     if isinstance(_core_op(variable.owner), ps.Neg):
         scale, left, right = _masked_outer_product(variable.owner.inputs[0], n)
@@ -286,8 +286,17 @@ def _summarise(fgraph: Any, white: Any) -> dict[Any, Any]:
     return found
 
 
-def _rewriter(match: Callable[[Any, Any], dict[Any, Any]]) -> Any:
-    @node_rewriter([Blockwise, SolveTriangular])
+def _contract(fgraph: Any, total: Any) -> dict[Any, Any]:
+    """The gradient of a solve with many vectors sums their outer products, which is one product."""
+    n = total.type.shape[0] if total.ndim == 2 else None
+    _expect(n is not None and total.dtype in ("float32", "float64"))
+    scale, left, right = _masked_outer_product(total, n)
+    _expect(left.type.shape == right.type.shape and left.type.shape[0] == n)
+    return {total: (left @ right.T) * (scale * np.tri(n, dtype=total.dtype))}
+
+
+def _rewriter(match: Callable[[Any, Any], dict[Any, Any]], cls: type = Blockwise) -> Any:
+    @node_rewriter([cls])
     def gaussian(fgraph: Any, node: Any) -> Any:
         try:
             found = match(fgraph, node.outputs[0])
@@ -305,3 +314,4 @@ optdb.register(
 optdb.register("jaxlinker_scatter_matrix", _rewriter(_summarise), "jaxlinker", position=49.19)
 optdb.register("jaxlinker_gaussian_gradient", _rewriter(_gradient), "jaxlinker", position=49.2)
 optdb.register("jaxlinker_gaussian", _rewriter(_density), "jaxlinker", position=49.21)
+optdb.register("jaxlinker_outer_products", _rewriter(_contract, Sum), "jaxlinker", position=49.22)

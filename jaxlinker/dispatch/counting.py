@@ -138,6 +138,7 @@ def lower_xor_reduce(op: ops.XorReduce) -> Lowering:
     def xor_reduce(x: Array) -> Array:
         wide = cast(x, "float64" if jnp.issubdtype(x.dtype, jnp.floating) else "int64")
         bits = lax.bitcast_convert_type(wide, canonical("uint64"))
-        return jnp.bitwise_xor.reduce(bits, op.axes, keepdims=op.keepdims)
+        result = lax.reduce_xor(bits, op.axes)
+        return jnp.expand_dims(result, op.axes) if op.keepdims else result
 
     return Lowering(xor_reduce)

@@ -20,7 +20,8 @@ def _solve(a: Array, b: Array) -> Array:
 
 
 def _householder_product(packed: Array, scales: Array) -> Array:
-    return factors.reflect(packed, scales, jnp.eye(*packed.shape[-2:], dtype=packed.dtype), False)
+    rows, columns = packed.shape[-2:]
+    return factors.reflect(packed, scales, jnp.eye(rows, columns, dtype=packed.dtype), False)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

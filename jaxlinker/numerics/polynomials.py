@@ -26,7 +26,7 @@ def _family(first: Callable[[Array], Array], step: Step) -> Callable[[Array, Arr
             k, p, q = state
             return k + 1, q, jnp.where(is_open(state), step(x, k.astype(x.dtype), p, q), q)
 
-        start = jnp.ones((), int), jnp.ones_like(x), first(x)
+        start: tuple[Array, ...] = jnp.ones((), int), jnp.ones_like(x), first(x)
         last = lax.while_loop(lambda state: is_open(state).any(), advance, start)[2]
         return jnp.where(n > 0, last, n == 0)
 

@@ -224,6 +224,7 @@ def test_matrices():
     check_values(rows, randn(2, 3, 3))
 
 
+@pytest.mark.slow
 def test_indefinite_matrices():
     def factored(z, hermitian):
         a = (z + z.mH if hermitian else z + z.mT).tril(-1) + torch.eye(5) / 4
@@ -246,6 +247,7 @@ def test_losses_and_their_gradients():
     labels, weights = tensor([[1, 3, 3], [2, -100, 0]]), tensor([1, 2, 0.5, 3]).double()
     rows = {
         "classes": lambda x: F.cross_entropy(x.permute(1, 2, 0)[..., :3], labels, weights),
+        "renormalised": lambda x: F.embedding(labels.abs() % 4, x[:, 0] * 2, max_norm=1.0),
         "smoothed": lambda x: F.cross_entropy(x[0], labels[:, 1], label_smoothing=0.1),
     }
     check_values(rows, randn(6, 2, 4))

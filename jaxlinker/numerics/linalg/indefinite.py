@@ -69,7 +69,7 @@ def _factor(a: Array, hermitian: bool) -> tuple[Array, Array, Array]:
         jnp.zeros_like(order[0]),
         jnp.pad(mirror(a, lower=True, conjugate=hermitian), (0, 1)),
     )
-    start = zero, padded, jnp.zeros_like(order), zero
+    start: tuple[Array, ...] = zero, padded, jnp.zeros_like(order), zero
     _, a, pivots, status = lax.while_loop(lambda s: s[0] < n, eliminate, start) if n else start
     return jnp.tril(a[:n, :n]), pivots[:n].astype(np.int32), status.astype(np.int32)
 

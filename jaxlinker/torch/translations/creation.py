@@ -59,7 +59,7 @@ def _is_whole(x: Any) -> bool:
 def arange(*bounds: Any, out: Any) -> Tensor:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if all(map(_is_whole, (start, stop, step))):
-        return ops.arange(*(b + 0 for b in (start, stop, step)), dtype="int64")
+        return ops.arange(start, stop, step, dtype="int64")
     count = out.shape[0]
     if count is None:
         count = ops.ceil((stop - start) / step).astype("int64")

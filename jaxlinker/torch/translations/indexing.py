@@ -249,7 +249,12 @@ def embedding(
 
 
 @translates(aten.embedding_renorm)
-def embedding_renorm(weight: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
+def embedding_renorm(
+    weight: Tensor, indices: Tensor, limit: float, order: float, *, node: Any, values: Any
+) -> Tensor:
+    # Eager writes through a detached alias, and the weight itself keeps its gradient.
+    if node.args[0].target is aten.detach.default:
+        weight = values[node.args[0].args[0]]
     rows = stop_gradient(weight[indices.ravel()])
     norms = abs(rows).max(1) if order == math.inf else (abs(rows) ** order).sum(1) ** (1 / order)
     scales = ops.where(norms > limit, limit / (norms + 1e-7), 1)[:, None]

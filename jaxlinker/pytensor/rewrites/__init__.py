@@ -18,6 +18,7 @@ from jaxlinker.pytensor.rewrites import (  # noqa: F401  (importing registers th
     sums,
     switch_gradient,
     traces,
+    windows,
 )
 
 REQUIRED = ("minimum_compile", "lazy_ifelse", "jaxlinker_sparse_shape")

@@ -1,0 +1,135 @@
+"""Slices that slide along an array in a Scan, such as ``x[t - 7:t]``, without unrolling the loop.
+
+A slice's bounds decide a shape, so they must be known at compile time. If they come from
+sequences, then all of them are, and where they give one length only the position need be traced.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile import optdb
+from pytensor.graph import Apply, Constant, FunctionGraph, Op
+from pytensor.graph.rewriting.basic import copy_stack_trace, dfs_rewriter, node_rewriter
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import ScalarFromTensor
+from pytensor.tensor.subtensor import IncSubtensor, Subtensor, basic_subtensor, get_idx_list
+
+from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.dispatch.scope import NeedsValue
+from jaxlinker.dispatch.values import is_known
+
+
+class Window(Op):
+    """``x[starts[i]:stops[i]:step]`` along an axis, or with `values`, x after they are put there."""
+
+    __props__ = ("axis", "step")
+
+    def __init__(self, axis: int, step: int) -> None:
+        self.axis, self.step = axis, step
+
+    def make_node(self, x: Any, i: Any, starts: Any, stops: Any, *values: Any) -> Any:
+        shape = [None if k == self.axis and not values else n for k, n in enumerate(x.type.shape)]
+        return Apply(self, [x, i, starts, stops, *values], [x.type.clone(shape=shape)()])
+
+    def perform(self, node: Any, inputs: Any, outputs: Any) -> None:
+        x, i, starts, stops, *values = inputs
+        x, key = x.copy(), (*[slice(None)] * self.axis, slice(starts[i], stops[i], self.step))
+        if values:
+            x[key] = values[0]
+        outputs[0][0] = x if values else x[key]
+
+
+@jax_funcify.register(Window)
+def lower_window(op: Window) -> Lowering:
+    def window(x: jax.Array, i: Any, starts: np.ndarray, stops: np.ndarray, *values: Any) -> Any:
+        positions = range(x.shape[op.axis])
+        bounds = [(starts[i], stops[i])] if is_known(i) else zip(starts, stops)
+        spans = [positions[start : stop : op.step][:: op.step] for start, stop in bounds] or [()]
+        length = len(spans[0])
+        if any(len(span) != length for span in spans):
+            raise NeedsValue([1], "a slice changes its length from step to step")
+        firsts = np.array([span[0] if length else 0 for span in spans])
+        first = firsts[0] if is_known(i) else jnp.asarray(firsts)[i]
+        flipped = () if op.step == 1 else op.axis
+        if values:
+            return jax.lax.dynamic_update_slice_in_dim(
+                x, jnp.flip(values[0], flipped), first, op.axis
+            )
+        return jnp.flip(jax.lax.dynamic_slice_in_dim(x, first, length, op.axis), flipped)
+
+    return Lowering(window, static=[2, 3], peek=[1])
+
+
+def _sliding(entry: Any, sequences: list[Any]) -> tuple[list[int], int] | None:
+    """Return the numbers of the sequences that bound a slice, and its step, if it may slide."""
+    if not isinstance(entry, slice):
+        return None
+    step = 1 if entry.step is None else isinstance(entry.step, Constant) and int(entry.step.data)
+    sources = [
+        bound.owner.inputs[0]
+        for bound in (entry.start, entry.stop)
+        if bound is not None and bound.owner and isinstance(bound.owner.op, ScalarFromTensor)
+    ]
+    numbers = [sequences.index(source) for source in sources if source in sequences]
+    return (numbers, step) if len(numbers) == 2 and step in (1, -1) else None
+
+
+def _through_windows(node: Any, x: Any, key: list[Any], windows: list[Any]) -> Any:
+    """Return what a node reads or writes, where `key` applies inside all of the `windows`."""
+    writes = isinstance(node.op, IncSubtensor)
+    if windows:
+        (window, where), *rest = windows
+        inside = _through_windows(node, window(x, *where), key, rest)
+        return window(x, *where, inside) if writes else inside
+    part = basic_subtensor(x, *key)
+    if not writes:
+        return part
+    return pt.inc_subtensor(part, node.inputs[1], set_instead_of_inc=node.op.set_instead_of_inc)
+
+
+@node_rewriter([Scan])
+def slide_windows(fgraph: Any, loop: Any) -> Any:
+    op, body = loop.op, loop.op.fgraph.unfreeze()
+    inner, outer = list(op.inner_seqs(body.inputs)), op.outer_seqs(loop.inputs)
+    body = FunctionGraph(body.inputs, body.outputs, clone=False)
+    counter, wholes = pt.lscalar("step"), dict[int, Any]()
+    for node in body.toposort():
+        if not isinstance(node.op, Subtensor | IncSubtensor):
+            continue
+        indices = node.inputs[2 if isinstance(node.op, IncSubtensor) else 1 :]
+        key, windows = list(get_idx_list([node.inputs[0], *indices], node.op.idx_list)), []
+        for axis, entry in enumerate(key):
+            if found := _sliding(entry, inner):
+                bounds = [wholes.setdefault(k, outer[k].type()) for k in found[0]]
+                windows.append((Window(axis, found[1]), [counter, *bounds]))
+                key[axis] = slice(None)
+        if windows:
+            old, new = node.outputs[0], _through_windows(node, node.inputs[0], key, windows)
+            body.replace(old, copy_stack_trace(old, new), import_missing=True)
+    if not wholes:
+        return None
+    sliding = Scan(
+        [counter, *body.inputs[: len(op.fgraph.inputs)], *wholes.values()],
+        body.outputs,
+        dataclasses.replace(
+            op.info, n_seqs=op.info.n_seqs + 1, n_non_seqs=op.info.n_non_seqs + len(wholes)
+        ),
+        mode=op.mode,
+        name=op.name,
+    )
+    bounds = [outer[k] for k in wholes]
+    steps = pt.arange(bounds[0].shape[0])
+    return sliding(loop.inputs[0], steps, *loop.inputs[1:], *bounds, return_list=True)
+
+
+# After PyTensor has moved the arithmetic on sequences out of the body, and rewritten the rest.
+optdb.register(
+    "jaxlinker_slide_windows",
+    dfs_rewriter(slide_windows, ignore_newtrees=True),
+    "jaxlinker",
+    position=49.75,
+)

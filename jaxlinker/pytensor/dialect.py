@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sysconfig
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +11,8 @@ from typing import Any
 
 from pytensor.graph import Constant
 from pytensor.graph.op import HasInnerGraph
-from pytensor.tensor.type_other import NoneConst
 from pytensor.sparse import SparseTensorType
+from pytensor.tensor.type_other import NoneConst
 
 from jaxlinker.dispatch.fallback import PythonCode
 from jaxlinker.graph import Graph, toposort
@@ -20,6 +21,10 @@ from jaxlinker.pytensor import foreign, lookup
 from jaxlinker.pytensor.values import is_dense, to_value
 
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+_SYSTEM_FOLDERS = tuple(
+    folder + os.sep
+    for folder in (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)))
+)
 _NAMES_SHOWN, _VARIABLES_SEARCHED = 6, 200
 
 
@@ -57,7 +62,7 @@ class PyTensorDialect(Dialect):
 def _users_line(node: Any) -> str | None:
     for trace in getattr(node.outputs[0].tag, "trace", None) or ():
         for path, number, *_ in reversed(trace):
-            if not any(library in path for library in _LIBRARIES):
+            if not (path.startswith(_SYSTEM_FOLDERS) or any(name in path for name in _LIBRARIES)):
                 return f"{path}:{number}"
     return None
 

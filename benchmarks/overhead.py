@@ -20,7 +20,7 @@ GRAPHS: dict[str, Callable[[Any], list[Any]]] = {
 }
 
 
-def race(calls: list[Callable[[], Any]], rounds: int = 60, count: int = 100) -> list[float]:
+def race(calls: list[Callable[[], Any]], rounds: int = 300, count: int = 10) -> list[float]:
     """Return each call's best microseconds, taking turns so that drift hits all alike."""
     best = [np.inf] * len(calls)
     for _ in range(rounds):

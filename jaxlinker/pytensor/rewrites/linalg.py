@@ -105,7 +105,7 @@ def _without(variable: Any, constant: Any) -> list[Any]:
     return others
 
 
-def _masked_outer_product(variable: Any, n: Any) -> tuple[Any, Any, Any]:
+def _masked_outer_product(variable: Any, n: int) -> tuple[Any, Any, Any]:
     """Match ``scale * tril(left @ right.T)``, which may be spelt as a sum over the columns."""
     if isinstance(_core_op(variable.owner), ps.Neg):
         scale, left, right = _masked_outer_product(variable.owner.inputs[0], n)
@@ -288,8 +288,8 @@ def _summarise(fgraph: Any, white: Any) -> dict[Any, Any]:
 
 def _contract(fgraph: Any, total: Any) -> dict[Any, Any]:
     """The gradient of a solve with many vectors sums their outer products, which is one product."""
-    n = total.type.shape[0] if total.ndim == 2 else None
-    _expect(n is not None and total.dtype in ("float32", "float64"))
+    n = total.type.shape[0] if total.ndim == 2 else 0
+    _expect(n and total.dtype in ("float32", "float64"))
     scale, left, right = _masked_outer_product(total, n)
     _expect(left.type.shape == right.type.shape and left.type.shape[0] == n)
     return {total: (left @ right.T) * (scale * np.tri(n, dtype=total.dtype))}

@@ -1,6 +1,7 @@
 """Functions that share one exponential with their own derivatives."""
 
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,17 +26,17 @@ def logistics(x: Array) -> tuple[Array, Array, Array, Array]:
 
 
 @logistics.defjvp
-def _logistics_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, ...], ...]:
+def _logistics_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     values, (dx,) = logistics(*primals), tangents
     p, q = values[2:]
     return values, (p * dx, -q * dx, p * q * dx, -p * q * dx)
 
 
-def _folded(function: jnp.ufunc, x: Array, axes: tuple[int, ...], initial: float) -> Array:
+def _folded(pairwise: Any, whole: Any, x: Array, axes: tuple[int, ...]) -> Array:
     """Reduce, keeping the axes. A short one is written out, which fuses with its neighbours."""
     if len(axes) == 1 and tunable(x) and x.shape[axes[0]] <= _MAX_UNROLLED:
-        return reduce(function, jnp.split(x, x.shape[axes[0]], axes[0]))
-    return function.reduce(x, axes, keepdims=True, initial=initial)
+        return reduce(pairwise, jnp.split(x, x.shape[axes[0]], axes[0]))
+    return whole(x, axes, keepdims=True)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=[1])
@@ -44,17 +45,15 @@ def logsumexp(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
 
     Where the greatest term is infinite, the gradient is one for each term that equals it.
     """
-    top = _folded(jnp.maximum, x, axes, -jnp.inf)
+    top = _folded(jnp.maximum, partial(jnp.max, initial=-jnp.inf), x, axes)
     terms = jnp.exp(x - top)
-    total = _folded(jnp.add, terms, axes, 0)
+    total = _folded(jnp.add, jnp.sum, terms, axes)
     value = jnp.where(jnp.isinf(top), top, jnp.log(total) + top)
     return value.squeeze(axes), jnp.where(jnp.isinf(top), x == top, terms * (1 / total))
 
 
 @logsumexp.defjvp
-def _logsumexp_jvp(
-    axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, ...], ...]:
+def _logsumexp_jvp(axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]) -> Any:
     (value, weights), (dx,) = logsumexp(*primals, axes), tangents
     change = (weights * dx).sum(axes, keepdims=True)
     return (value, weights), (change.squeeze(axes), weights * (dx - change))

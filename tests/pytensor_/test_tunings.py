@@ -206,6 +206,17 @@ def test_logsumexp_at_the_edges():
     np.testing.assert_allclose(curvature, jax.hessian(jax.nn.logsumexp)(point[0]))
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((3, 9), None), ((2, 0), 1), ((2, 3, 9), (0, 2))])
+def test_logsumexp_over_other_axes(shape, axis):
+    x, point = pt.tensor("x", shape=(None,) * len(shape)), np.resize(X, shape)
+    value = pt.logsumexp(x, axis=axis)
+    outputs = [value, pt.grad(pt.sin(value).sum(), x)]
+    with np.errstate(all="ignore"):
+        wanted = pytensor.function([x], outputs, mode=PLAIN)(point)
+    for got, want in zip(link([x], outputs)(point), wanted):
+        np.testing.assert_allclose(got, want, strict=True)
+
+
 def test_a_carried_square_keeps_a_nan():
     x = pt.tensor("x", shape=(4,))
     path = pytensor.scan(lambda v, s: pt.sqrt(v + s**2), x, np.float64(-1), return_updates=False)

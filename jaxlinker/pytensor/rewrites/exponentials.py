@@ -14,6 +14,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.special import LogSumExp
 from pytensor.tensor.symbolic import FusibleSymbolicOpDerivative
 
+from jaxlinker.dispatch import masked
 from jaxlinker.dispatch.registry import Lowering, jax_funcify
 from jaxlinker.numerics import exponentials
 from jaxlinker.pytensor.rewrites.patterns import is_elementwise, is_long, op_of, replace, tuning
@@ -64,7 +65,16 @@ def lower_logistics(op: Logistics) -> Lowering:
 
 @jax_funcify.register(WeightedLogSumExp)
 def lower_weighted_logsumexp(op: WeightedLogSumExp) -> Lowering:
-    return Lowering(lambda x: exponentials.logsumexp(x, op.axis))
+    def of_masked(x: masked.Masked) -> tuple[Any, Any]:
+        if x.axis not in op.axis:
+            value, weights = exponentials.logsumexp(x.data, op.axis)
+            axis = x.axis - sum(i < x.axis for i in op.axis)
+            return masked.Masked(value, x.mask, axis), masked.Masked(weights, x.mask, x.axis)
+        value, weights = exponentials.logsumexp(x.filled(-np.inf), op.axis)
+        rows = masked.select(weights, x.mask.ravel(), x.axis)
+        return value, masked.Masked(rows.data, x.mask, x.axis)
+
+    return Lowering(lambda x: exponentials.logsumexp(x, op.axis), masked=of_masked)
 
 
 # Before PyTensor writes logsumexp out, whose derivative would then pass through the maximum.

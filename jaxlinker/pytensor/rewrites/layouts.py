@@ -79,7 +79,7 @@ def _join_shuffles(fgraph: Any) -> None:
 
 
 def _is_tall(variable: Any) -> bool:
-    shape = variable.type.shape if is_long(variable) else ()
+    shape: Any = variable.type.shape if is_long(variable) else ()
     return (
         len(shape) == 2
         and None not in shape

@@ -51,7 +51,7 @@ def _is_rows(variable: Any) -> bool:
 
 def _terms(variable: Any) -> list[tuple[Any, bool]]:
     """Return the terms of nested additions, each with whether it is subtracted."""
-    terms, pending = [], [(variable, False)]
+    terms, pending = list[Any](), [(variable, False)]
     while pending:
         x, minus = pending.pop()
         op = op_of(x) if x.type.dtype == "float64" and not is_scalar(x) else None

@@ -121,7 +121,7 @@ def as_digraph(survey: Survey) -> Any:
     try:
         import graphviz
     except ImportError as error:
-        raise ImportError('a picture needs Graphviz: pip install "jaxlinker[explain]"') from error
+        raise ImportError("a picture needs the graphviz package: pip install graphviz") from error
     font = {"fontname": "Helvetica", "fontsize": "12"}
     drawing = graphviz.Digraph(
         graph_attr={**font, "ranksep": "0.3", "nodesep": "0.3", "pad": "0.15", "newrank": "true"},

@@ -163,6 +163,7 @@ def test_padding_and_patches():
     agree_with_gradients(fn, randn(1, 4, 4, 4))
 
 
+@pytest.mark.slow
 def test_embeddings():
     def fn(*args):
         *layers, factors, ids, offsets = args

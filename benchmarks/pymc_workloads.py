@@ -15,7 +15,6 @@ import pytensor.tensor as pt
 from numpy.random import Generator
 from pymc.blocking import DictToArrayBijection
 from pymc.model.transform.optimization import freeze_dims_and_data
-from pymc_extras.statespace import structural
 
 
 def varying_slopes(rng: Generator, rows: int, groups: int) -> None:
@@ -97,6 +96,9 @@ def loop_kalman(rng: Generator) -> None:
 
 
 def loop_structural(rng: Generator) -> None:
+    # This import takes seconds and memory, which the other models' processes can do without.
+    from pymc_extras.statespace import structural
+
     parts = structural.LevelTrend(order=2) + structural.TimeSeasonality(4, name="season")
     space = (parts + structural.MeasurementError(name="obs")).build(verbose=False)
     pm.modelcontext(None).add_coords(space.coords)

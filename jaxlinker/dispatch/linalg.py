@@ -2,6 +2,7 @@
 
 import jax
 
+from jaxlinker.dispatch import masked
 from jaxlinker.dispatch.registry import Lowering, jax_funcify
 from jaxlinker.numerics import linalg
 from jaxlinker.ops.linalg import MatMul
@@ -16,4 +17,4 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 @jax_funcify.register(MatMul)
 def lower_matmul(op: MatMul) -> Lowering:
-    return Lowering(matmul)
+    return Lowering(matmul, masked=masked.product(matmul))

@@ -43,6 +43,10 @@ class Masked:
         """The mask in a shape that broadcasts with `data`."""
         return self.mask.reshape(-1, *[1] * (self.data.ndim - self.axis - 1))
 
+    def filled(self, value: Any) -> jax.Array:
+        """Return `data` with `value` in the rows that are not selected."""
+        return jnp.where(self.valid, self.data, jnp.asarray(value, self.data.dtype))
+
 
 def merge_axes(x: jax.Array, axis: int, mask: jax.Array) -> jax.Array:
     """Return `x` with the axes that `mask` covers, from `axis` on, made into one."""
@@ -75,6 +79,25 @@ def elementwise(fn: Callable[..., Any]) -> Callable[..., Any]:
     return masked
 
 
+def product(fn: Callable[[Any, Any], jax.Array]) -> Callable[[Any, Any], Any]:
+    """Return the masked form of a product of vectors or matrices."""
+
+    def masked(a: Any, b: Any) -> Any:
+        left, right = (x.data if isinstance(x, Masked) else x for x in (a, b))
+        if (jnp.ndim(left), jnp.ndim(right)) not in ((1, 1), (1, 2), (2, 1), (2, 2)):
+            raise NoFixedShape
+        if isinstance(a, Masked) and isinstance(b, Masked):
+            if a.mask is b.mask and (a.axis, b.axis) == (left.ndim - 1, 0):
+                return fn(a.filled(0), b.filled(0))
+        elif isinstance(a, Masked) and a.axis < left.ndim - 1:
+            return Masked(fn(left, right), a.mask, 0)
+        elif isinstance(b, Masked) and b.axis > 0:
+            return Masked(fn(left, right), b.mask, left.ndim - 1)
+        raise NoFixedShape
+
+    return masked
+
+
 def _identity(name: str, dtype: Any) -> Any:
     if name in ("sum", "any", "prod", "all"):
         return name in ("prod", "all")
@@ -98,14 +121,12 @@ def reduction(
             dropped = 0 if data.ndim == ndim else sum(axis < x.axis for axis in reduced)
             return Masked(data, x.mask, x.axis - dropped)
         if name == "mean":
-            diluted = fn(jnp.where(x.valid, x.data, jnp.zeros_like(x.data)))
+            diluted = fn(x.filled(0))
             return diluted * (x.mask.size / x.count).astype(diluted.dtype)
         if name not in ("sum", "prod", "any", "all", "max", "min"):
             raise NoFixedShape
         if name in ("max", "min"):
             require(x.count > 0, ValueError, f"zero-size array to reduction operation {name}")
-        return fn(
-            jnp.where(x.valid, x.data, jnp.asarray(_identity(name, x.data.dtype), x.data.dtype))
-        )
+        return fn(x.filled(_identity(name, x.data.dtype)))
 
     return masked

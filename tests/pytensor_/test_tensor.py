@@ -77,6 +77,14 @@ TRACEABLE = {
     "duplicates": (lambda x, i: pt.inc_subtensor(x[i], x, ignore_duplicates=True), V, I),
     "masked_sum": (lambda x: [pt.log(x[x > 0.5] - 0.5).sum(), x[x[:, 0] > 0.2].sum(0)], A),
     "masked_mean": (lambda x: [x[x > 0.5].mean(), x[x > 0.5].var()], A),
+    "masked_product": (
+        lambda x: [pt.exp((y := x[x[:, 0] > 0.2]) @ x[0]).sum(), y.T @ y, (x @ y.T).max(1)],
+        A,
+    ),
+    "masked_logsumexp": (
+        lambda x: [pt.logsumexp(x[x > 0.5]), pt.logsumexp(x[x[:, 0] > 0.2], axis=1).sum()],
+        A,
+    ),
     "masked_write": (lambda x: [x[x[:, 0] > 0.2].set(x[0]), x[x > 0.5].set(x[x > 0.5] ** 2)], A),
     "sorting": (lambda x: [pt.sort(x), pt.argsort(x, 0), pt.cumprod(x, 1)], A),
     "searching": (lambda x, y: pt.searchsorted(x, y, sorter=pt.argsort(x)), V, B),

@@ -8,6 +8,7 @@ from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.sort import ArgSortOp, SortOp
 
+from jaxlinker.dispatch import masked
 from jaxlinker.dispatch.linalg import matmul
 from jaxlinker.dispatch.reduction import arg_extreme
 from jaxlinker.dispatch.registry import Lowering, jax_funcify
@@ -17,7 +18,11 @@ from jaxlinker.dispatch.values import cast
 @jax_funcify.register(Dot)
 def lower_dot(op: Any, node: Any) -> Lowering:
     dtype = node.outputs[0].type.dtype
-    return Lowering(lambda a, b: matmul(cast(a, dtype), cast(b, dtype)))
+
+    def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+        return matmul(cast(a, dtype), cast(b, dtype))
+
+    return Lowering(dot, masked=masked.product(dot))
 
 
 @jax_funcify.register(BatchedDot)

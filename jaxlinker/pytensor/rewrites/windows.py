@@ -24,7 +24,7 @@ from jaxlinker.dispatch.values import is_known
 
 
 class Window(Op):
-    """``x[starts[i]:stops[i]:step]`` along an axis, or with `values`, x after they are put there."""
+    """``x[starts[i]:stops[i]:step]`` along an axis, or with `values`, x with them put there."""
 
     __props__ = ("axis", "step")
 

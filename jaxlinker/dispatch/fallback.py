@@ -100,7 +100,8 @@ def _host_to_words(layout: Layout, x: Any) -> np.ndarray:
     if np.shape(x) != layout.shape:
         raise ValueError(
             f"the Op's Python code returned shape {np.shape(x)} where {layout.shape} was expected: "
-            "inside a loop or a JAX transformation, its shapes must follow from its inputs' shapes"
+            "its shapes must be those that it declares, and under a JAX transformation they must "
+            "follow from its inputs' shapes"
         )
     array = np.array(x, layout.dtype, order="C")
     words = _words_layout(layout)

@@ -74,6 +74,11 @@ class Routine:
         previous = swap_x64(True)
         try:
             return self.executable.run(values, to_numpy, key)
+        except NeedsValue as request:
+            raise NotImplementedError(
+                "A shape can be found only by running a node, but its batch or loop is empty. "
+                f"{request}"
+            ) from request.__cause__
         finally:
             restore_x64(previous)
 

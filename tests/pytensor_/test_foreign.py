@@ -144,3 +144,10 @@ def test_jax_grad_obeys_gradients_that_the_graph_sets():
 )
 def test_jax_grad_stays_out_of_an_untaken_branch(build):
     compare_transformed(lambda x, a: build(x, a).sum(), np.array([-1.0, 2.0]), 1.5)
+
+
+def test_an_empty_batch_of_unknown_shapes_is_refused_clearly():
+    x = pt.dmatrix("x")
+    f = link([x], PLACES["blockwise"](Root(), x))
+    with pytest.raises(NotImplementedError, match="batch or loop is empty"):
+        f(X[:0])

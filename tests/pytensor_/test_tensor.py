@@ -181,3 +181,14 @@ def test_dtypes_do_not_follow_floatX(floatX):
 def test_a_reversed_slice_of_one_row():
     x = pt.tensor("x", shape=A.shape)
     compare([x], x[4:1:-2].mean(0), [A])
+
+
+def test_signed_and_unsigned_integers_compare_exactly():
+    args = np.array([2**63 + 1, 2**53 + 1, 0], "uint64"), np.array([2**63 - 1, 2**53, -1])
+    a, b = symbolic(*args)
+    compare([a, b], [pt.eq(a, b), a > b, b >= a], args)
+
+
+def test_whole_quotients_are_exact():
+    x = pt.dvector("x")
+    compare([x], [pt.floor(x / (x.size + 41)), pt.floor(x / x[0])], [49 * np.arange(1.0, 9)])

@@ -44,6 +44,11 @@ def _chain(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *inputs: functools.reduce(function, inputs)
 
 
+def _divide(x: jax.Array, y: Any) -> jax.Array:
+    # From jax 0.12 on, only a constant divisor loses a digit, and the exact form is slower.
+    return elementwise.divide(x, y) if is_known(y) or jax.__version_info__ < (0, 12) else x / y
+
+
 def _round_half_away(x: jax.Array) -> jax.Array:
     return jnp.where(x < 0, jnp.ceil(x - 0.5), jnp.floor(x + 0.5))
 
@@ -53,15 +58,9 @@ Sin ArcSin Tan ArcTan ArcTan2 Cosh ArcCosh Sinh ArcSinh Tanh ArcTanh Real Imag C
 Invert""".split()
 
 register_functions({getattr(ps, name): getattr(jnp, name.lower()) for name in _SAME_NAME})
-register_functions({ps.Pow: power}, peek=[1])
+register_functions({ps.Pow: power, ps.TrueDiv: _divide}, peek=[1])
 register_functions(
     {
-        ps.LT: operator.lt,
-        ps.GT: operator.gt,
-        ps.LE: operator.le,
-        ps.GE: operator.ge,
-        ps.EQ: operator.eq,
-        ps.NEQ: operator.ne,
         ps.OR: _chain(operator.or_),
         ps.XOR: _chain(operator.xor),
         ps.AND: _chain(operator.and_),
@@ -70,7 +69,6 @@ register_functions(
         ps.Maximum: _chain(jnp.maximum),
         ps.Minimum: _chain(jnp.minimum),
         ps.Sub: operator.sub,
-        ps.TrueDiv: operator.truediv,
         ps.IntDiv: elementwise.floor_divide,
         ps.Mod: jnp.remainder,
         ps.Neg: operator.neg,
@@ -84,6 +82,36 @@ register_functions(
         MulWithoutZeros: lambda x, y: jnp.where(x == 0, y, jnp.where(y == 0, x, x * y)),
     }
 )
+
+
+_COMPARISONS = {
+    ps.LT: operator.lt,
+    ps.GT: operator.gt,
+    ps.LE: operator.le,
+    ps.GE: operator.ge,
+    ps.EQ: operator.eq,
+    ps.NEQ: operator.ne,
+}
+
+
+def lower_comparison(op: Any, node: Any) -> Lowering:
+    compare = next(function for cls, function in _COMPARISONS.items() if isinstance(op, cls))
+    dtype = working_dtype(node)
+    # The common dtype of uint64 and a signed integer is a float, which would round them.
+    rounds = dtype.kind == "f" and all(np.dtype(v.type.dtype).kind in "iu" for v in node.inputs)
+
+    def comparison(x: jax.Array, y: jax.Array) -> jax.Array:
+        result = compare(cast(x, dtype), cast(y, dtype))
+        if rounds:
+            exact = compare(cast(x, "uint64"), cast(y, "uint64"))
+            return jnp.where((x < 0) | (y < 0), result, exact)
+        return result
+
+    return Lowering(comparison)
+
+
+for comparison_class in _COMPARISONS:
+    jax_funcify.register(comparison_class, lower_comparison)
 
 
 @jax_funcify.register(ps.Cast)

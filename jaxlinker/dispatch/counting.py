@@ -13,8 +13,8 @@ from jaxlinker.dispatch.indexing import unique
 from jaxlinker.dispatch.registry import Lowering, jax_funcify
 from jaxlinker.dispatch.scope import read_size, require
 from jaxlinker.dispatch.values import canonical, cast
+from jaxlinker.numerics.elementwise import divide
 from jaxlinker.numerics.ordering import bisect
-from jaxlinker.numerics.pointwise import divide
 from jaxlinker.ops import counting as ops
 
 

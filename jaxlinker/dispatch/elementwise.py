@@ -36,6 +36,7 @@ def power(x: Any, y: Any) -> jax.Array:
 # Every other name is a function of ``jax.numpy``.
 FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "power": power,
+    "divide": elementwise.divide,
     "floor_divide": elementwise.floor_divide,
     "sigmoid": lambda x: jax.nn.sigmoid(x * 1.0),
     "erf": jax.scipy.special.erf,

@@ -9,6 +9,16 @@ def _is_integral(*values: ArrayLike) -> bool:
     return not jnp.issubdtype(jnp.result_type(*values), jnp.inexact)
 
 
+def divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
+    """The correctly rounded quotient.
+
+    XLA would multiply by the reciprocal of a divisor that is constant or broadcast, so that 49 / 49
+    fell short of one. Here the divisor seems to depend on each element.
+    """
+    x = jnp.true_divide(x, jnp.ones_like(y, shape=()))  # Only a float can seem to be NaN.
+    return jnp.true_divide(x, jnp.where(jnp.isnan(x), jnp.ones_like(y, shape=()), y))
+
+
 def floor_divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
     """``x // y``: zero for an integer divided by zero, and ``x / 0`` for a float."""
     zero = jnp.equal(y, 0)

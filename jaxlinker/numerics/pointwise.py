@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlinker.numerics import elementwise, special
+from jaxlinker.numerics.elementwise import divide
 
 
 def _is_integral(x: Array) -> bool:
@@ -72,15 +73,6 @@ def fmax(x: Array, y: Array) -> Array:
 
 def fmin(x: Array, y: Array) -> Array:
     return jnp.where((x <= y) | jnp.isnan(y), x, y)
-
-
-def divide(x: Array, y: Array) -> Array:
-    """The correctly rounded quotient.
-
-    XLA would multiply by the reciprocal of a divisor that is broadcast, so that 41 / 41 fell short
-    of one. Here the divisor seems to depend on each element.
-    """
-    return x / jnp.where(jnp.isnan(x), 1, y)
 
 
 def trunc_divide(x: Array, y: Array) -> Array:

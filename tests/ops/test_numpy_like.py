@@ -23,6 +23,7 @@ CASES = {
     "operators": (lambda xp, x: [2 - x, x / 3, 2**x, x**2, x**-1, -x, np.ones(4) + x], A),
     "weak_scalars": (lambda xp, x: [x * 2.0, x + 1, x**0.5], A.astype("float32")),
     "integers": (lambda xp, x, y: [x // y, x % y, x & y, x | y, x ^ y, ~x, x << 2], *INTS),
+    "whole_quotients": (lambda xp, n: [xp.floor(n / 49), xp.floor(n / n[0])], 49 * np.arange(1, 9)),
     "integer_power": (lambda xp, x, y: x**y, np.array([-1, 3, 2, 0]), np.array([101, 70, 64, 0])),
     "where_clip": (lambda xp, x, y: [xp.where(x > y, x, 0.0), x.clip(0.3, 0.6)], A, B),
     "reductions": (

@@ -1,7 +1,8 @@
 import os
 
 # The reference, PyTensor's Python mode, needs no C compiler and starts faster without one.
-os.environ.setdefault("PYTENSOR_FLAGS", "cxx=")
+# A rewrite that fails would otherwise only be logged.
+os.environ.setdefault("PYTENSOR_FLAGS", "cxx=,on_opt_error=raise")
 
 # Tests leave the user's cache of compiled code alone, and so do the processes that they start.
 os.environ["JAXLINKER_CACHE_DIR"] = ""

@@ -100,7 +100,8 @@ class Variant:
             layouts = [placed(x, self.sharding) for x in layouts]
             options |= {"out_shardings": self.sharding}
         jitted = jax.jit(linked, **options)
-        with jax.core.eval_context(), nullcontext() if spread is None else jax.set_mesh(None):
+        mesh = nullcontext() if spread is None else jax.set_mesh(None)
+        with jax.core.eval_context(), jax.disable_jit(False), mesh:
             return compile_lowered(jitted.lower(*layouts))
 
     def run(self, values: Sequence[Any]) -> list[Any]:
@@ -116,7 +117,13 @@ class Variant:
         for position, host, device in boxes:
             host[...] = arguments[position]
             arguments[position] = device
-        outputs = self.launch(*arguments)
+        try:
+            outputs = self.launch(*arguments)
+        except ValueError:  # Asking first would slow every call.
+            if not jax.config.jax_disable_jit:
+                raise
+            with jax.disable_jit(False):
+                outputs = self.launch(*arguments)
         if self.packing is not None:
             outputs = self.packing.unpack(outputs)
         elif outputs:  # Until they are ready, JAX reads the arguments' memory and may yet fail.

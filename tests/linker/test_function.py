@@ -106,3 +106,12 @@ def test_only_what_decides_a_shape_recompiles():
 def test_importing_loads_no_front_end():
     code = "import sys, jaxlinker; assert not {'pytensor', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_call_works_where_jit_is_disabled():
+    g = jl.function([x, n], jl.scan(lambda c, row: (c + row[n], None), 0, x)[0])
+    with jax.disable_jit():
+        assert g(X, 1) == 5
+        with pytest.raises(IndexError):
+            g(X, 3)
+    assert g(X, 2) == 7

@@ -5,8 +5,8 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.compile.builders import OpFromGraph
+from pytensor.conditional.op import ifelse
 from pytensor.graph import vectorize_graph
-from pytensor.ifelse import ifelse
 from pytensor.raise_op import Assert, CheckAndRaise
 from pytensor.scalar import ScalarLoop, float64
 from pytensor.tensor import extra_ops
@@ -192,3 +192,8 @@ def test_signed_and_unsigned_integers_compare_exactly():
 def test_whole_quotients_are_exact():
     x = pt.dvector("x")
     compare([x], [pt.floor(x / (x.size + 41)), pt.floor(x / x[0])], [49 * np.arange(1.0, 9)])
+
+
+def test_scalar_ops_outside_elemwise():
+    x, y = pt.dscalars("x", "y")
+    compare([x, y], [pytensor.scalar.second(x, y), pytensor.scalar.exp(x) * y], [1.0, 2.0])

@@ -11,6 +11,7 @@ from pytensor.graph import Constant
 from pytensor.graph.rewriting.basic import copy_stack_trace, graph_rewriter
 from pytensor.scalar import basic as ps
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.type import TensorType
 
 from jaxlinker.pytensor.values import is_dense
 
@@ -68,7 +69,7 @@ def is_elementwise(variable: Any) -> bool:
 
 def is_scalar(variable: Any) -> bool:
     """Whether a tensor has one element, whatever its rank."""
-    return all(variable.type.broadcastable)
+    return isinstance(variable.type, TensorType) and all(variable.type.broadcastable)
 
 
 def is_long(variable: Any) -> bool:

@@ -48,11 +48,11 @@ def lower_window(op: Window) -> Lowering:
     def window(x: jax.Array, i: Any, starts: np.ndarray, stops: np.ndarray, *values: Any) -> Any:
         positions = range(x.shape[op.axis])
         bounds = [(starts[i], stops[i])] if is_known(i) else zip(starts, stops)
-        spans = [positions[start : stop : op.step][:: op.step] for start, stop in bounds] or [()]
-        length = len(spans[0])
+        spans = [positions[start : stop : op.step][:: op.step] for start, stop in bounds]
+        length = len(spans[0]) if spans else 0
         if any(len(span) != length for span in spans):
             raise NeedsValue([1], "a slice changes its length from step to step")
-        firsts = np.array([span[0] if length else 0 for span in spans])
+        firsts = np.array([span[0] if length else 0 for span in spans] or [0])
         first = firsts[0] if is_known(i) else jnp.asarray(firsts)[i]
         flipped = () if op.step == 1 else op.axis
         if values:

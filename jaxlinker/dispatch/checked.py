@@ -81,7 +81,7 @@ def scan(step: Callable[[Any, Any], Any], init: Any, xs: Any = None, **options: 
         (carry, y), status = relay.call(step, state[0], x)
         return (carry, relay.first(state[1], status)), y
 
-    if jax.export.is_symbolic_dim(options.get("length")) and jax.tree.leaves(xs):
+    if jax.export.is_symbolic_dim(options.get("length", 0)) and jax.tree.leaves(xs):
         del options["length"]  # JAX takes a symbolic length only from the sequences.
     (carry, status), ys = lax.scan(checked_step, (init, relay.passed), xs, **options)
     relay.hand_over(status)

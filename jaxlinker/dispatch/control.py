@@ -72,7 +72,7 @@ def lower_scan(op: Scan, link: Any) -> Lowering:
             results = body(*carry, *xs, *fixed)
             return _carry(carry, results[: op.n_carries]), results[op.n_carries :]
 
-        carry, stacked = loops.scan(step, list(init), sequences, *lengths.pop(), op.reverse)
+        carry, stacked = loops.scan(step, list(init), sequences, lengths.pop()[0], op.reverse)
         return pack([*carry, *stacked])
 
     return around(scan, body, offset=op.counted, static=[0] if op.counted else [])

@@ -33,7 +33,7 @@ def lower_arange(op: Any) -> Lowering:
         if dtype.kind in "iu" and all(isinstance(n, int) for n in (start, stop, step)) and step:
             count = len(range(start, stop, step))
             return cast(start + step * jnp.arange(count), dtype)
-        return jnp.asarray(np.arange(start, stop, step, dtype), canonical(dtype))
+        return jnp.asarray(np.arange(start, stop, step, dtype=dtype), canonical(dtype))
 
     return Lowering(arange, static=[0, 1, 2], grows=True)
 

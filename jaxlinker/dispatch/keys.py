@@ -215,7 +215,8 @@ def _pad_masks(x: Any, key: list[Any], values: Any) -> tuple[Any, ...]:
         _require_hits(hits, wanted)
     length = next((n for n in (given, wanted) if n != 1), max(mask.size for mask in masks))
     used = jnp.arange(length) < hits
-    plain, first = [], None
+    plain: list[Any] = []
+    first = None
     for entry in key:
         if _is_mask(entry):
             first = len(plain)

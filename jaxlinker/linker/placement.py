@@ -41,7 +41,9 @@ class Spread:
     def of(cls, layouts: Any) -> Spread | None:
         """Return the spread of some arguments, or of ``jax.set_mesh``, if there is a mesh."""
         for x in jax.tree.leaves(layouts):
-            if isinstance(x.sharding, NamedSharding):
+            if isinstance(x.sharding, NamedSharding) and isinstance(
+                x.sharding.mesh, jax.sharding.Mesh
+            ):
                 return cls(x.sharding.mesh)
         with jax.core.eval_context():
             mesh = jax.sharding.get_mesh()

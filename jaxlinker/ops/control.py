@@ -104,9 +104,9 @@ def _graphs(*traces: tuple[list[Tensor], list[Tensor], Any]) -> tuple[list[Graph
 
 
 def _require_same_structure(first: Any, second: Any, what: str) -> None:
-    if jax.tree.structure(first) != jax.tree.structure(second):
-        found = f"{jax.tree.structure(first)} and {jax.tree.structure(second)}"
-        raise TypeError(f"{what} must have the same structure, got {found}")
+    found: list[Any] = [jax.tree.structure(tree) for tree in (first, second)]
+    if found[0] != found[1]:
+        raise TypeError(f"{what} must have the same structure, got {found[0]} and {found[1]}")
 
 
 def _apply(op: Op, inputs: Sequence[Any], like: Any) -> Any:

@@ -55,7 +55,8 @@ def _as_index(entry: Any) -> Any:
 
 def index(x: Any, key: Any) -> Tensor:
     """Return ``x[key]`` by NumPy's rules; any part of the key may be symbolic."""
-    pattern, inputs = [], []
+    pattern: list[str] = []
+    inputs: list[Any] = []
     for entry in key if isinstance(key, tuple) else (key,):
         if entry is None or entry is Ellipsis:
             pattern.append("new" if entry is None else "...")

@@ -49,7 +49,7 @@ def _tensor_from_value(type: TensorType, value: Any) -> np.ndarray:
 
 
 @from_value.register(ScalarType)
-def _scalar_from_value(type: ScalarType, value: Any) -> np.generic:
+def _scalar_from_value(type: ScalarType, value: Any) -> Any:
     return np.asarray(value, type.dtype)[()]
 
 

@@ -26,7 +26,7 @@ def lower_blockwise(op: Any, node: Any, link: Any) -> Lowering:
     def batch_shape(inputs: Sequence[Any]) -> tuple[int, ...]:
         return common_shape([x.shape[:rank] for x in inputs], node.inputs)
 
-    if isinstance(op.core_op, Dot) and lookup.find(type(op.core_op)) is lower_dot:
+    if isinstance(op.core_op, Dot) and lookup.find(type(op.core_op)) == lower_dot:
         dot = lower_dot(op, node)
 
         def matmul(*inputs: Any) -> Any:

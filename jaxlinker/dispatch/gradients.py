@@ -9,12 +9,22 @@ from jaxlinker.dispatch.elementwise import broadcasting
 from jaxlinker.dispatch.registry import Lowering, jax_funcify, pack
 from jaxlinker.dispatch.scope import Scope, entering
 from jaxlinker.dispatch.values import cast, to_device
-from jaxlinker.ops.gradients import Pullback, StopGradient
+from jaxlinker.ops.gradients import Pullback, RefuseGradient, StopGradient
 
 
 @jax_funcify.register(StopGradient)
 def lower_stop_gradient(op: StopGradient) -> Lowering:
     return broadcasting(jax.lax.stop_gradient)
+
+
+@jax_funcify.register(RefuseGradient)
+def lower_refuse_gradient(op: RefuseGradient) -> Lowering:
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise NotImplementedError(op.message)
+
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(refuse)
+    return lambda x: identity(to_device(x))
 
 
 @jax_funcify.register(Pullback)

@@ -17,6 +17,13 @@ class StopGradient(Op):
 
 
 @dataclass(frozen=True)
+class RefuseGradient(Op):
+    """Its input. A derivative through it raises NotImplementedError with `message`."""
+
+    message: str
+
+
+@dataclass(frozen=True)
 class Pullback(Op):
     """Inputs: a cotangent of the one output of `graph`, then the graph's inputs.
 

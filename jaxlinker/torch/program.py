@@ -14,8 +14,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from jaxlinker import ops
 from jaxlinker.graph import Graph
 from jaxlinker.ops import Tensor
+from jaxlinker.ops.gradients import RefuseGradient
 from jaxlinker.torch import types
 from jaxlinker.torch.arguments import Layout
+from jaxlinker.torch.backward import DROPPED, refusal
 from jaxlinker.torch.decompose import functional
 from jaxlinker.torch.effects import recording
 from jaxlinker.torch.routine import TorchRoutine
@@ -66,6 +68,7 @@ def link(
     # Decomposing copies the constants that need gradients.
     known = {target: name_of(tensor) for target, tensor in program.constants.items()}
     layouts = _layouts(program)
+    dropped = program.graph_module.meta.get(DROPPED)
     program = functional(program)
     signature = program.graph_signature
     values: list[Any] = []
@@ -97,6 +100,8 @@ def link(
     leaves: list[Any] = []
     updates: dict[str, Tensor] = {}
     for spec, value in zip(signature.output_specs, results):
+        if dropped and isinstance(value, Tensor):
+            value = types.with_type(RefuseGradient(refusal(dropped))(value), value.type, True)
         if spec.kind is OutputKind.USER_OUTPUT:
             leaves.append(value)
         elif spec.kind is OutputKind.USER_INPUT_MUTATION:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from jaxlinker.torch.arguments import Call
+from jaxlinker.torch.backward import DROPPED, hooks_of, watching
 
 
 def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -57,7 +58,10 @@ def export(
         for position in batched:
             shapes[leaves[position]] = {0: torch.export.Dim.DYNAMIC}  # type: ignore[index]
         args, kwargs = call.spec.unflatten(leaves)
-        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+        with watching() as dropped:
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+    program.graph_module.meta[DROPPED] = [*hooks_of(module), *dropped]
+    return program
 
 
 class Blueprint:
@@ -69,6 +73,7 @@ class Blueprint:
         self._originals = {name: weakref.ref(tensor) for name, tensor in _tensors(module).items()}
         self._module: torch.nn.Module | None = None
         self._lost = ""
+        self._hooks = hooks_of(module)  # The copies of parameters have none.
         try:
             self._module = _copy_with(module, lambda _, x: torch.empty_like(x, device="meta"))
         except (TypeError, RuntimeError, copy.Error):  # It holds a lock, a file or the like.
@@ -95,9 +100,10 @@ class Blueprint:
             )
         if devices := self._devices:
             module = _copy_with(module, lambda name, x: torch.empty_like(x, device=devices[name]))
-        return export(
-            module, call._replace(leaves=list(map(self._moved, call.leaves))), self._device, batched
-        )
+        call = call._replace(leaves=list(map(self._moved, call.leaves)))
+        program = export(module, call, self._device, batched)
+        program.graph_module.meta[DROPPED] += self._hooks
+        return program
 
     def _moved(self, x: Any) -> Any:
         return torch.empty_like(x, device=self._device) if isinstance(x, torch.Tensor) else x

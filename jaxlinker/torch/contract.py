@@ -118,8 +118,7 @@ class Contract:
         return low <= length <= high
 
     def _range(self, expression: Any) -> tuple[float, float]:
-        low, high = self._ranges.get(expression, (-math.inf, math.inf))
-        return 0 if 0 < low <= 2 else low, high  # Export claims two for "any", as PyTorch knows.
+        return self._ranges.get(expression, (-math.inf, math.inf))
 
     def _limits(self, expected: Any, symbols: dict[Any, int]) -> list[str]:
         entries = expected if isinstance(expected, tuple) else (expected,)

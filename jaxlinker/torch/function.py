@@ -17,6 +17,7 @@ from jaxlinker.linker.function import Bound, Function
 from jaxlinker.linker.history import WARN_AFTER, History
 from jaxlinker.torch.arguments import Call, Reader
 from jaxlinker.torch.contract import Contract
+from jaxlinker.torch.outline import holds_for_one_row
 from jaxlinker.torch.program import Linked, link
 from jaxlinker.torch.sources import Blueprint, export
 from jaxlinker.torch.state import State
@@ -148,7 +149,18 @@ class ModuleFunction(TorchFunction):
             except (torch._dynamo.exc.UserError, ValueError) as error:
                 raise ExportError(f"the batch size cannot be symbolic: {error}") from error
             linked = link(program, self._state, self._checks, self._blueprint.name_of)
-        return linked.routine, Contract(program).batch_range(leaves)
+            low, high = Contract(program).batch_range(leaves)
+            if low == 2 and self._takes_one_row(program, call, leaves):
+                low = 1
+        return linked.routine, (low, high)
+
+    def _takes_one_row(self, program: Any, call: Call, batched: list[int]) -> bool:
+        leaves = [x[:1] if i in batched else x for i, x in enumerate(call.leaves)]
+        try:
+            single = self._blueprint.export(call._replace(leaves=leaves))
+        except Exception:  # Whatever the module raises for one row, as batch norm does in training.
+            return False
+        return holds_for_one_row(program, single)
 
     def _history(self, routine: Any) -> History:
         return self._changes

@@ -199,6 +199,14 @@ def test_a_program_refuses_shapes_on_which_its_code_would_branch_otherwise():
         f(torch.ones(4), 5)
 
 
+@pytest.mark.parametrize(("dim", "low"), [(Dim("n", min=1), 1), (Dim.AUTO, 2)])
+def test_a_program_refuses_lengths_below_its_range(dim, low):
+    f = compile(export(nn.ReLU(), (randn(3),), dynamic_shapes=({0: dim},)))
+    assert f(torch.ones(low)).tolist() == [1] * low
+    with pytest.raises(ValueError, match=f"{low} <= "):
+        f(torch.ones(low - 1))
+
+
 @torch.library.custom_op("jaxlinker_tests::first", mutates_args=())
 def first(x: torch.Tensor, shift: float = 2.0) -> torch.Tensor:
     return x + shift

@@ -16,6 +16,7 @@ from jaxlinker.linker.executable import CACHED_VARIANTS
 from jaxlinker.linker.function import Bound, Function
 from jaxlinker.linker.history import WARN_AFTER, History
 from jaxlinker.torch.arguments import Call, Reader
+from jaxlinker.torch.caches import register_caches
 from jaxlinker.torch.contract import Contract
 from jaxlinker.torch.outline import holds_for_one_row
 from jaxlinker.torch.program import Linked, link
@@ -194,6 +195,7 @@ def compile(
     has_examples = example_args is not None or example_kwargs is not None
     args, kwargs = tuple(example_args or ()), dict(example_kwargs or {})
     with _EXPORTING:
+        register_caches()
         if isinstance(module, str | os.PathLike):
             with open(module, "rb") as file:
                 module = torch.export.load(file)

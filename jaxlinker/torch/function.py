@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
+import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -198,6 +199,9 @@ def compile(
         register_caches()
         if isinstance(module, str | os.PathLike):
             with open(module, "rb") as file:
+                if not zipfile.is_zipfile(file):
+                    raise ValueError(f"{os.fspath(module)} is truncated, or is no .pt2 file")
+                file.seek(0)
                 module = torch.export.load(file)
         if isinstance(module, torch.export.ExportedProgram):
             function = ProgramFunction(module, checks)

@@ -6,7 +6,8 @@ import copy
 import pickle
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,6 +35,30 @@ def _copy_with(module: torch.nn.Module, make: Callable[[str, Any], Any]) -> torc
     return copy.deepcopy(module, memo)
 
 
+def _numbers(module: torch.nn.Module) -> dict[str, str]:
+    return {
+        f"{path}.{name}".lstrip("."): repr(value)
+        for path, inner in module.named_modules()
+        for name, value in vars(inner).items()
+        if isinstance(value, int | float)
+    }
+
+
+@contextmanager
+def _warning_of_counters(module: torch.nn.Module) -> Iterator[None]:
+    """Warn if a forward pass changes a Python number of the module, which export bakes in."""
+    before, after = _numbers(module), {}
+    # Export restores the attributes before it returns.
+    with module.register_forward_hook(lambda *_: after.update(_numbers(module))):
+        yield
+    if changed := [name for name, old in before.items() if after.get(name, old) != old]:
+        warnings.warn(
+            f"The module changes {', '.join(changed)}, but a Python number does not last from call "
+            "to call: register it as a buffer",
+            stacklevel=2,
+        )
+
+
 def export(
     module: torch.nn.Module, call: Call, device: Any, batched: Sequence[int] = ()
 ) -> torch.export.ExportedProgram:
@@ -58,7 +83,7 @@ def export(
         for position in batched:
             shapes[leaves[position]] = {0: torch.export.Dim.DYNAMIC}  # type: ignore[index]
         args, kwargs = call.spec.unflatten(leaves)
-        with watching() as dropped:
+        with _warning_of_counters(module), watching() as dropped:
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
     program.graph_module.meta[DROPPED] = [*hooks_of(module), *dropped]
     return program

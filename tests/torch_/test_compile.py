@@ -128,6 +128,17 @@ def test_buffers_last_from_call_to_call_and_a_failed_call_changes_none():
     assert (total, state["length"], f.state["length"], module.length) == (7, 3, 2, 0)
 
 
+def test_a_python_number_that_the_module_changes_is_named():
+    def count(layer, x):
+        layer.steps += 1
+        return x * layer.steps
+
+    layer = nn.Identity()
+    layer.steps = 0
+    with pytest.warns(UserWarning, match="changes layers.0.steps.*buffer"):
+        compile(Fn(count, layer), (torch.ones(1),))
+
+
 def test_an_argument_is_never_changed():
     x = torch.ones(2)
     with pytest.warns(UserWarning, match="in place"):
@@ -243,10 +254,13 @@ def test_64_bits_need_no_setting_and_are_never_narrowed_in_silence():
         jax.jit(f.jax_fn)(x.numpy(), np.array([1]))
 
 
-def test_bad_arguments_of_compile():
+def test_bad_arguments_of_compile(tmp_path):
     with pytest.raises(TypeError, match="must be a tuple"):
         compile(nn.Tanh(), randn(2))
     with pytest.raises(TypeError, match="needs example_args"):
         compile(nn.Tanh())
     with pytest.raises(FileNotFoundError):
         compile("missing.pt2")
+    (tmp_path / "cut.pt2").write_bytes(b"PK\x03\x04")
+    with pytest.raises(ValueError, match="cut.pt2 is truncated"):
+        compile(tmp_path / "cut.pt2")

@@ -118,7 +118,8 @@ class Contract:
         return low <= length <= high
 
     def _range(self, expression: Any) -> tuple[float, float]:
-        return self._ranges.get(expression, (-math.inf, math.inf))
+        low, high = self._ranges.get(expression, (-math.inf, math.inf))
+        return low, high
 
     def _limits(self, expected: Any, symbols: dict[Any, int]) -> list[str]:
         entries = expected if isinstance(expected, tuple) else (expected,)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,14 +59,47 @@ def _is_new(node: torch.fx.Node) -> bool:
     return node.op != "placeholder"
 
 
-def functional(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """Return a program without mutation, in core operators and translated ones."""
+@contextmanager
+def _untied_buffers(
+    program: torch.export.ExportedProgram, names: Mapping[str, str]
+) -> Iterator[None]:
+    """Use a tied buffer by one name only: functionalisation fails at a write to one with two."""
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    first: dict[str, torch.fx.Node] = {}
+    replaced = []
+    for placeholder, name in program.graph_signature.inputs_to_buffers.items():
+        node = nodes[placeholder]
+        if (kept := first.setdefault(names.get(name, name), node)) is not node:
+            node.replace_all_uses_with(kept)
+            holder = program.state_dict if name in program.state_dict else program.constants
+            replaced.append((holder, name, holder[name]))
+            holder[name] = torch.empty_like(holder[name])
+    if replaced:
+        program.graph_module.recompile()
+    try:
+        yield
+    finally:
+        for holder, name, tensor in replaced:
+            holder[name] = tensor
+
+
+def functional(
+    program: torch.export.ExportedProgram, names: Mapping[str, str]
+) -> torch.export.ExportedProgram:
+    """Return a program without mutation, in core operators and translated ones.
+
+    `names` maps the name of each buffer to the first that its tensor has.
+    """
     # Loading a program files ranges under derived lengths, such as 2*n, which PyTorch trips over.
     mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
     ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
     for derived in [expression for expression in ranges if not expression.is_Symbol]:
         del ranges[derived]
-    with _detached_regions(program.graph_module), warnings.catch_warnings():
+    with (
+        _detached_regions(program.graph_module),
+        _untied_buffers(program, names),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, at itself.
         return program.run_decompositions(decompositions())
 

@@ -69,7 +69,7 @@ def link(
     known = {target: name_of(tensor) for target, tensor in program.constants.items()}
     layouts = _layouts(program)
     dropped = program.graph_module.meta.get(DROPPED)
-    program = functional(program)
+    program = functional(program, state.names)
     signature = program.graph_signature
     values: list[Any] = []
     arguments: list[Any] = []

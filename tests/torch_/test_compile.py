@@ -128,6 +128,13 @@ def test_buffers_last_from_call_to_call_and_a_failed_call_changes_none():
     assert (total, state["length"], f.state["length"], module.length) == (7, 3, 2, 0)
 
 
+def test_a_buffer_with_two_names_is_updated_as_one():
+    norm = nn.BatchNorm1d(2)
+    module = nn.Sequential(norm, nn.Tanh(), norm)
+    f = agree(module, randn(3, 2))
+    assert_same(f.state, dict([*module.named_parameters(), *module.named_buffers()]))
+
+
 def test_a_python_number_that_the_module_changes_is_named():
     def count(layer, x):
         layer.steps += 1

@@ -24,7 +24,7 @@ def lower_refuse_gradient(op: RefuseGradient) -> Lowering:
 
     identity = jax.custom_jvp(lambda x: x)
     identity.defjvp(refuse)
-    return lambda x: identity(to_device(x))
+    return Lowering(lambda x: identity(to_device(x)))
 
 
 @jax_funcify.register(Pullback)

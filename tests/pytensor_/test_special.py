@@ -83,5 +83,5 @@ def test_under_jax_transformations():
 def test_complex_arguments_run_as_python_code():
     z = pt.zvector("z")
     with pytest.warns(jl.FallbackWarning):
-        result = pytensor.function([z], pt.erf(z) + 1, mode="JAXLINKER")(X + 1j)
-    np.testing.assert_allclose(result, scipy.special.erf(X + 1j) + 1)
+        result = pytensor.function([z], 2 * pt.erf(z), mode="JAXLINKER")(X + 1j)
+    np.testing.assert_allclose(result, 2 * scipy.special.erf(X + 1j))

@@ -87,7 +87,9 @@ def linear_algebra(x, w, i):
 @pytest.mark.parametrize("family", [mathematics, shapes, indexing, linear_algebra])
 def test_operations(family):
     inputs = variables()
-    compare(inputs, family(*inputs), arguments(2, 3), arguments(4, 5))
+    # One of PyTensor's own rewrites fails on renamed dims, in the reference too.
+    with pytensor.config.change_flags(on_opt_error="warn"):
+        compare(inputs, family(*inputs), arguments(2, 3), arguments(4, 5))
 
 
 def test_errors():

@@ -33,9 +33,17 @@ def power(x: Any, y: Any) -> jax.Array:
     return elementwise.power(x, y)
 
 
+def _multiply(x: jax.Array, y: jax.Array) -> jax.Array:
+    """A boolean that meets a float goes through `cast`, which keeps ``False * nan`` a NaN."""
+    if any(jnp.issubdtype(v.dtype, jnp.inexact) and not v.weak_type for v in (x, y)):
+        x, y = (cast(v, jnp.result_type(x, y)) if v.dtype == bool else v for v in (x, y))
+    return jnp.multiply(x, y)
+
+
 # Every other name is a function of ``jax.numpy``.
 FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "power": power,
+    "multiply": _multiply,
     "divide": elementwise.divide,
     "floor_divide": elementwise.floor_divide,
     "sigmoid": lambda x: jax.nn.sigmoid(x * 1.0),

@@ -70,6 +70,9 @@ def cast(x: Any, dtype: DTypeLike) -> Any:
         return x
     if x.dtype.kind == "c" and target.kind != "c":
         x = x != 0 if target.kind == "b" else x.real
+    if x.dtype == bool and jnp.issubdtype(target, jnp.inexact):
+        # XLA would turn a product with a converted boolean into a selection, and lose a NaN.
+        x = x.astype("uint8")
     return jax.lax.convert_element_type(x, target)
 
 

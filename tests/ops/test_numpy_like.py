@@ -24,6 +24,7 @@ CASES = {
     "weak_scalars": (lambda xp, x: [x * 2.0, x + 1, x**0.5], A.astype("float32")),
     "integers": (lambda xp, x, y: [x // y, x % y, x & y, x | y, x ^ y, ~x, x << 2], *INTS),
     "whole_quotients": (lambda xp, n: [xp.floor(n / 49), xp.floor(n / n[0])], 49 * np.arange(1, 9)),
+    "false_times_nan": (lambda xp, i: (i > 0) * xp.sqrt(i), np.array([-1, 4])),
     "integer_power": (lambda xp, x, y: x**y, np.array([-1, 3, 2, 0]), np.array([101, 70, 64, 0])),
     "where_clip": (lambda xp, x, y: [xp.where(x > y, x, 0.0), x.clip(0.3, 0.6)], A, B),
     "reductions": (
@@ -52,7 +53,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
 def test_agrees_with_numpy(name):
     case, *args = CASES[name]
     check_lowering(lambda *xs: case(jl, *xs), lambda *xs: case(np, *xs), *args)

@@ -197,3 +197,15 @@ def test_whole_quotients_are_exact():
 def test_scalar_ops_outside_elemwise():
     x, y = pt.dscalars("x", "y")
     compare([x, y], [pytensor.scalar.second(x, y), pytensor.scalar.exp(x) * y], [1.0, 2.0])
+
+
+def test_false_times_nan_is_nan():
+    args = [np.array([False, True]), np.float32([np.nan, 2])]
+    mask, x = symbolic(*args)
+    compare([mask, x], mask * x, args)
+
+
+def test_a_diagonal_of_leading_axes():
+    x = pt.dtensor3("x")
+    outputs = [pt.diagonal(-x, -1), pt.diagonal(pt.exp(x), 1, 2, 0), pt.diagonal(x + 1, 0, 2, 1)]
+    compare([x], outputs, [A.reshape(3, 2, 2)])

@@ -8,6 +8,7 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
 from jaxlinker.pytensor.rewrites import (  # noqa: F401  (importing registers them)
     bounds,
+    diagonals,
     distances,
     exponentials,
     inline,

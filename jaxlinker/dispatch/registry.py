@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from jaxlinker.errors import UnsupportedOpError
@@ -51,10 +51,6 @@ class Lowering:
 
     def __call__(self, *inputs: Any) -> Any:
         return self.fn(*inputs)
-
-    def with_(self, **changes: Any) -> Lowering:
-        """Return a copy with other fields."""
-        return replace(self, **changes)
 
 
 def from_position(start: int) -> range:

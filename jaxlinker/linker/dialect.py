@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,6 @@ class Dialect:
     """The ways of one kind of graph. `cpu_options` are XLA's, for its executables on the CPU."""
 
     cpu_options: dict[str, Any] = {}
-
-    def prepare(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Any, Any]:
-        """Return the inputs and outputs of the graph to link in the place of this one."""
-        return inputs, outputs
 
     def factory(self, node: Any) -> Callable[..., Any] | None:
         """Return the registered function that lowers `node`, if there is one."""

@@ -43,7 +43,7 @@ class Lowerer:
         self._links += 1
         self._depth += 1
         try:
-            program = self._program(*self.dialect.prepare(inputs, outputs))
+            program = self._program(inputs, outputs)
         finally:
             self._depth -= 1
         if self._depth == 0:

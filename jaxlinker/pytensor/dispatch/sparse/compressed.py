@@ -1,6 +1,6 @@
 """Lowerings of Ops that take or return a matrix as SciPy's arrays: data, indices and indptr."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -99,7 +99,7 @@ def _read_shape(shape: np.ndarray) -> tuple[int, int]:
 def _either_form(function: Any, **fields: Any) -> Lowering:
     """Return a lowering whose function takes `Masked` inputs as well."""
     found = lowering(function, **fields)
-    return found.with_(masked=found.fn)
+    return replace(found, masked=found.fn)
 
 
 @jax_funcify.register(CSM)

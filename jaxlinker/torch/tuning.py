@@ -11,7 +11,7 @@ import torch
 
 from jaxlinker import ops
 from jaxlinker.graph import Graph, TensorType, toposort
-from jaxlinker.linker.dialect import NATIVE, Dialect
+from jaxlinker.linker.dialect import Dialect
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.nn import Convolution
 from jaxlinker.torch import types
@@ -43,10 +43,16 @@ def stored_order(tied: list[torch.fx.Node]) -> tuple[int, ...] | None:
     return orders.pop() if len(orders) == 1 and _on_cpu() else None
 
 
+class _Layers(Dialect):
+    """Lets activations use the widest registers, which the products between them use anyway."""
+
+    cpu_options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+
+
 class _DenseConvolutions(Dialect):
     """Leaves convolutions to Eigen, which is up to twice as fast as YNNPACK on small images."""
 
-    cpu_options = {
+    cpu_options = _Layers.cpu_options | {
         "xla_cpu_experimental_ynn_fusion_type": (
             "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
         )
@@ -58,7 +64,7 @@ def dialect_for(graph: Graph) -> Dialect:
     found = [node.op for node in toposort(graph.outputs) if isinstance(node.op, Convolution)]
     dense = found and all(op.groups == 1 and op.output_padding is None for op in found)
     # The option is experimental, so it is set only for versions that are known to have it.
-    return _DenseConvolutions() if dense and jax.__version_info__ < (0, 13) else NATIVE
+    return _DenseConvolutions() if dense and jax.__version_info__ < (0, 13) else _Layers()
 
 
 def _is_batch_norm(node: torch.fx.Node) -> bool:

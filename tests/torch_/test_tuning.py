@@ -1,9 +1,11 @@
 """The CPU layouts against eager PyTorch, which has none of them."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
+from jaxlinker.torch import compile
 from tests.torch_.agree import Fn, agree_with_gradients, assert_same
 
 
@@ -31,9 +33,42 @@ class Products(nn.Module):
         return torch.addmm(x[0, 0, :3], self.wide(x).flatten(0, 1), self.weight)
 
 
-def test_swapped_factors_and_weights_that_are_stored_transposed():
+@pytest.mark.parametrize("rows", [(1, 1), (1, 3), (2, 8), (3, 7)], ids=str)
+def test_swapped_factors_and_weights_that_are_stored_transposed(rows):
     torch.manual_seed(0)
-    module, x = Products(), randn(2, 8, 512)
+    module, x = Products(), randn(*rows, 512)
     f = agree_with_gradients(module, x)
-    x[1, 2, 3] = torch.nan
+    x[-1, -1, 3] = torch.nan
     assert_same(f(x), module(x))
+
+
+def test_the_padding_of_swapped_factors_makes_no_nan_of_an_infinite_weight():
+    torch.manual_seed(0)
+    module, x = nn.Linear(512, 1024), randn(3, 512)
+    module.weight.data[5, 7] = torch.inf
+    assert_same(compile(module, (x,))(x), module(x))
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_attention_at_a_size_where_it_becomes_one_kernel(batch):
+    torch.manual_seed(0)
+    query, key, value = randn(3, batch, 4, 128, 32)
+    mask = torch.rand(batch, 1, 128, 128) < 0.5
+    mask[0, 0, 0], mask[0, 0, 1] = False, torch.arange(128) == 9  # No key, and exactly one.
+    module = Fn(F.scaled_dot_product_attention)
+    f = agree_with_gradients(module, query, key, value, mask)
+    query[0, 1, 2, 3], value[0, 2, 9, 1] = torch.nan, torch.nan
+    assert_same(f(query, key, value, mask), module(query, key, value, mask))
+
+    lowest = torch.zeros(mask.shape).masked_fill(~mask, torch.finfo(torch.float32).min)
+    lowest[0, 0, 4, 5] = torch.nan
+    assert_same(f(query, key, value, lowest), module(query, key, value, lowest))
+
+
+def test_a_safe_softmax_of_lines_with_infinities_and_nan():
+    torch.manual_seed(0)
+    x = randn(256, 512)
+    x[0], x[1, 1:], x[2, 7], x[3, 7] = -torch.inf, -torch.inf, torch.nan, torch.inf
+    x[4], x[4, 5] = -torch.inf, torch.nan
+    module = Fn(lambda x: torch.ops.aten._safe_softmax(x, -1))
+    assert_same(compile(module, (x,))(x), module(x))

@@ -10,9 +10,9 @@ from jax import Array, lax
 from jaxlinker.numerics.linalg import matmul
 from jaxlinker.numerics.linalg.deferred import tunable
 
-# The rows become columns, of which a vector register holds sixteen.
-_FEW_ROWS = (16, 32, 64)
-_MANY_WEIGHTS = 1 << 19
+# From so many weights on, swapping the factors pays for up to so many rows.
+_SWAPPED = ((1 << 19, 16), (1 << 21, 64))
+_MAX_PADDING = 12
 
 
 def working_dtype(x: Array) -> np.dtype:
@@ -33,19 +33,26 @@ def _product(a: Array, b: Array, tf32: bool) -> Array:
     return jnp.matmul(a, b, precision=precision(tf32), preferred_element_type=working_dtype(a))
 
 
-def _has_few_rows(a: Array, b: Array) -> bool:
-    """Whether to swap the factors: the CPU kernel repacks the right one in each call."""
+def _columns_for(a: Array, b: Array) -> int:
+    """Return how many columns to make of the rows of `a`, or 0 to leave the factors unswapped.
+
+    The CPU kernel repacks the right factor in each call, and likes widths that are powers of two.
+    """
     if not (b.ndim == 2 and a.dtype == "float32" and tunable(a, b)):
-        return False
-    return math.prod(a.shape[:-1]) in _FEW_ROWS and b.size >= _MANY_WEIGHTS
+        return 0
+    rows = math.prod(a.shape[:-1])
+    columns = 1 << (rows - 1).bit_length()
+    pays = any(b.size >= weights and columns <= most for weights, most in _SWAPPED)
+    return columns if pays and columns - rows < _MAX_PADDING else 0
 
 
 def linear(a: Array, b: Array, *bias: Array, transposed: bool, tf32: bool) -> Array:
     """Return ``a @ b``, or ``a @ b.mT``, plus the bias if there is one."""
     b = b.mT if transposed and b.ndim > 1 else b
-    if transposed and _has_few_rows(a, b):
-        columns = lax.optimization_barrier(a.reshape(-1, len(b)).T)
-        product = lax.optimization_barrier(_product(b.T, columns, tf32)).T
+    if transposed and (width := _columns_for(a, b)):
+        rows = a.reshape(-1, len(b))
+        columns = lax.optimization_barrier(jnp.pad(rows.T, ((0, 0), (0, width - len(rows)))))
+        product = lax.optimization_barrier(_product(b.T, columns, tf32)).T[: len(rows)]
         product = product.reshape(*a.shape[:-1], -1)
     else:
         product = _product(a, b, tf32)
@@ -53,12 +60,16 @@ def linear(a: Array, b: Array, *bias: Array, transposed: bool, tf32: bool) -> Ar
 
 
 def _exponentials(x: Array, axis: int, safe: bool) -> tuple[Array, Array, Array]:
-    """Return `x` less its maximum, the exponential of that, and the sum of those."""
-    top = lax.stop_gradient(jnp.max(x, axis, keepdims=True, initial=-jnp.inf))
-    hidden = (top == -jnp.inf) & safe
-    shifted = x - jnp.where(hidden, 0, top)
+    """Return `x` less its maximum, the exponential of that, and the sum of those.
+
+    With `safe` a line of -inf sums to a half, where any other sums to one or more. A selection in
+    place of these two floors would keep XLA from making one CPU kernel of a whole attention.
+    """
+    floor = jnp.finfo(x.dtype).min if safe else -jnp.inf
+    shifted = x - lax.stop_gradient(jnp.max(x, axis, keepdims=True, initial=floor))
     terms = jnp.exp(shifted)
-    return shifted, terms, jnp.where(hidden, 1, terms.sum(axis, keepdims=True))
+    total = terms.sum(axis, keepdims=True)
+    return shifted, terms, jnp.maximum(total, 0.5) if safe else total
 
 
 def softmax(x: Array, *, axis: int, log: bool, safe: bool) -> Array:
@@ -80,14 +91,16 @@ def attention(
 ) -> Array:
     """Return scaled dot-product attention. A query that sees no key gets zeros."""
     key, value = _for_each_head(key, query), _for_each_head(value, query)
-    scores = _product(query, key.mT, tf32)
-    scores *= 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+    if working_dtype(query) == query.dtype:  # There are fewer queries than scores.
+        scores = _product(query * scale, key.mT, tf32)
+    else:
+        scores = _product(query, key.mT, tf32) * scale
     if causal:
         scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     if mask is not None:
-        scores += (jnp.where(mask, 0.0, -jnp.inf) if mask.dtype == bool else mask).astype(
-            scores.dtype
-        )
+        mask = jnp.where(mask, np.float32(0), -np.inf) if mask.dtype == bool else mask
+        scores += mask.astype(scores.dtype)
     # There are fewer results than weights to divide by the total.
     _, weights, total = _exponentials(scores, -1, safe=True)
     if dropout is not None:

@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxlinker.dispatch.fallback import PythonCode, perform
+from jaxlinker.dispatch.host import host_form
 from jaxlinker.dispatch.registry import jax_funcify
 from jaxlinker.ops.base import Constant, Tensor, as_tensor
 
@@ -29,12 +30,12 @@ class Dialect:
         gradient = partial(_pullback, node, link) if hasattr(node.op, "pullback") else None
         return PythonCode(lambda inputs: perform(node, [x.copy() for x in inputs]), None, gradient)
 
-    def reference(self, node: Any) -> Callable[[list[Any]], list[Any]] | None:
-        """Return the node in NumPy, if the front end has that.
+    def reference(self, node: Any) -> Callable[[list[Any]], list[Any] | None] | None:
+        """Return the node in NumPy, if the front end has that. It may decline, with None.
 
         It folds known values faster than JAX can, and shows which error bad shapes should raise.
         """
-        return None
+        return host_form(node.op)
 
     def is_constant(self, variable: Any) -> bool:
         return isinstance(variable, Constant)

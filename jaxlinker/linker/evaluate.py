@@ -98,8 +98,9 @@ class Evaluation:
 
     def _on_host(self, step: Step, inputs: list[Any]) -> Sequence[Any]:
         """Run a step now, outside any trace."""
-        if step.reference is not None and not self.scope.eager:
-            return _typed(step, step.reference(to_host(inputs)))
+        found = None if step.reference is None or self.scope.eager else step.reference(inputs)
+        if found is not None:
+            return _typed(step, found)
         table = [] if jax.config.jax_enable_x64 else None  # type: ignore[var-annotated]
         scope = Scope(table, self.scope.checking or not self.scope.eager, eager=True)
         with jax.core.eval_context():

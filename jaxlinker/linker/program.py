@@ -34,7 +34,7 @@ class Step:
     eager: bool
     declared: bool
     has_inner_graph: bool
-    reference: Callable[[list[Any]], list[Any]] | None
+    reference: Callable[[list[Any]], list[Any] | None] | None
     sizes: tuple[int, ...] = ()
     measures: bool = False
     may_mask: bool = True

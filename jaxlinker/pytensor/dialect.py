@@ -6,7 +6,6 @@ import os
 import sysconfig
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from pytensor.graph import Constant
@@ -15,6 +14,7 @@ from pytensor.sparse import SparseTensorType
 from pytensor.tensor.type_other import NoneConst
 
 from jaxlinker.dispatch.fallback import PythonCode
+from jaxlinker.dispatch.values import to_host
 from jaxlinker.graph import Graph, toposort
 from jaxlinker.linker.dialect import Dialect
 from jaxlinker.pytensor import foreign, lookup
@@ -39,7 +39,7 @@ class PyTensorDialect(Dialect):
         plain = all(is_dense(v.type) or isinstance(v, Constant) for v in node.inputs)
         plain = plain and all(is_dense(v.type) for v in node.outputs)
         if plain and foreign.has_python_code(node.op) and not isinstance(node.op, HasInnerGraph):
-            return partial(foreign.run_node, node)
+            return lambda inputs: foreign.run_node(node, to_host(inputs))
         return None
 
     def is_constant(self, variable: Any) -> bool:

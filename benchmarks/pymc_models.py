@@ -135,11 +135,12 @@ def starts(names: list[str]) -> dict[str, Table]:
         for path in PATHS:
             with tempfile.TemporaryDirectory() as cache:
                 found = {b: in_new_process(cache, name, b, path) for b in ("stock", "jaxlinker")}
-                rows = {"cold, s": (found, "seconds"), "peak memory, MB": (found, "peak")}
-                # On the samplers' path the caller compiles, so our cache has nothing to keep.
-                if path == "call":
-                    warm = in_new_process(cache, name, "jaxlinker", path)
-                    rows["warm cache, s"] = found | {"jaxlinker": warm}, "seconds"
+                warm = found | {"jaxlinker": in_new_process(cache, name, "jaxlinker", path)}
+            rows = {
+                "cold, s": (found, "seconds"),
+                "warm cache, s": (warm, "seconds"),
+                "peak memory, MB": (found, "peak"),
+            }
             for title, (results, key) in rows.items():
                 row = {backend: result[key] for backend, result in results.items()}
                 tables.setdefault(f"{path}, {title}", {})[name] = row

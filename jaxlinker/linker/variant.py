@@ -12,7 +12,7 @@ import numpy as np
 from jaxlinker.dispatch.scope import PASSED, Check, Scope, entering, failure_of
 from jaxlinker.dispatch.values import to_device
 from jaxlinker.linker import internals
-from jaxlinker.linker.disk import compile_lowered
+from jaxlinker.linker.compiled import compile_lowered
 from jaxlinker.linker.evaluate import Evaluation
 from jaxlinker.linker.placement import Spread, placed, runs_on_cpu
 from jaxlinker.linker.signature import Frozen, Signature, abstract, is_numpy

@@ -38,6 +38,13 @@ def _added_to_stock(module: str, registry: str, cls: type) -> Any:
     return None if (getattr(theirs, "__module__", None) or "").startswith(_STOCK) else theirs
 
 
+def registered_by_others() -> list[type]:
+    """Return the classes of Ops whose lowering is a user's or another package's."""
+    stock = sys.modules.get("pytensor.link.jax.dispatch.basic")
+    theirs = filter(_third_party, stock.jax_funcify.registry if stock else ())
+    return [*theirs, *(cls for cls, f in jax_funcify.registry.items() if not is_builtin(f))]
+
+
 def _third_party(cls: type) -> Callable[..., Any] | None:
     """Return the lowering that PyTensor's own registries give for exactly `cls`, if any."""
     if sampler := _added_to_stock("random", "jax_sample_fn", cls):

@@ -12,8 +12,10 @@ import jax
 from pytensor.compile import mode
 from pytensor.graph.fg import AbstractFunctionGraph, FunctionGraph
 
+from jaxlinker.linker.compiled import restoring_jax_cache, start_jax_cache
 from jaxlinker.pytensor import rewrites
 from jaxlinker.pytensor.linker import InstalledLinker, JaxlinkerLinker, JitFunction
+from jaxlinker.pytensor.rewritten import remembering
 
 _GRAPHS = (AbstractFunctionGraph, FunctionGraph)
 
@@ -34,22 +36,25 @@ def _set_hooks(linker: Any, query: Any, link_graph: Any) -> None:
 def install() -> None:
     """Make the mode "JAX" and PyMC's JAX samplers use jaxlinker, for the rest of the process.
 
-    Like the stock backend, this turns JAX's 64-bit mode on.
+    Like the stock backend, this turns JAX's 64-bit mode on. The samplers compile for themselves,
+    so it also turns JAX's cache of compiled code on, unless jaxlinker's disk cache is off.
     """
     # This imports the stock lowerings, which set JAX's precision by floatX, so ours comes after.
     _set_hooks(InstalledLinker(), rewrites.QUERY, _link_graph)
     jax.config.update("jax_enable_x64", True)
+    start_jax_cache()
 
 
 @contextmanager
 def undoing_install() -> Iterator[None]:
-    """Leave the mode "JAX" and JAX's precision as the stock backend would have them."""
+    """Leave the mode "JAX" and JAX's settings as the stock backend would have them."""
     from pytensor.link.jax.dispatch import jax_funcify
 
     precision = jax.config.jax_enable_x64
     before = mode.JAX.linker, mode.JAX.provided_optimizer, jax_funcify.dispatch(FunctionGraph)
     try:
-        yield
+        with restoring_jax_cache():
+            yield
     finally:
         _set_hooks(*before)
         jax.config.update("jax_enable_x64", precision)
@@ -90,5 +95,15 @@ class JaxlinkerMode(mode.Mode):
         self._linker = linker
 
 
+_stock_optimizer = mode.Mode.optimizer
+
+
+def _optimizer(self: Any) -> Any:
+    """`Mode.optimizer`, for every mode: PyMC rebuilds ours as a plain `Mode` around our linker."""
+    rewriter = _stock_optimizer.__get__(self)
+    return remembering(rewriter) if isinstance(self.linker, JaxlinkerLinker) else rewriter
+
+
+mode.Mode.optimizer = property(_optimizer)  # type: ignore[assignment, method-assign]
 mode.register_linker("jaxlinker", JaxlinkerLinker())
 mode.register_mode("JAXLINKER", JaxlinkerMode(JaxlinkerLinker(), rewrites.QUERY))

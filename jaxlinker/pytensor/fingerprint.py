@@ -1,0 +1,159 @@
+"""A digest of all that decides how a graph is rewritten, which is the same in every process.
+
+It is taken of a pickle, which leaves nothing out. Two equal graphs may still get two digests.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import hashlib
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+import pytensor
+import scipy
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph import Constant, Op, Type
+from pytensor.graph.rewriting.basic import OpToRewriterTracker, Rewriter
+from pytensor.graph.utils import Scratchpad
+from pytensor.tensor.elemwise import CAReduce
+from pytensor.tensor.type import TensorType
+
+from jaxlinker.pytensor import lookup
+
+# Their files join the digest. Anyone else's code could change unnoticed, so it gets no digest.
+_WATCHED = ("jaxlinker", "pytensor", "pymc", "pymc_extras")
+_KNOWN = {*_WATCHED, "numpy", "scipy", *sys.stdlib_module_names}
+# The first would start a search for BLAS, and the rewriter stands for the second.
+_SKIPPED_FLAGS = ("blas", "mode", "_")
+_PLAIN = {str, bool, int, float, type(None)}
+
+
+def fingerprint(graph: Any, rewriter: Any) -> str:
+    """Return the digest of a flat graph and its rewriter, or raise if it can have none."""
+    config = pytensor.config
+    flags = {
+        name: getattr(config, name) for name in dir(config) if not name.startswith(_SKIPPED_FLAGS)
+    }
+    facts = (
+        [sys.version, np.__version__, scipy.__version__, jax.__version__, _sources()],
+        [jax.default_backend(), sorted(map(_name, lookup.registered_by_others()))],
+        [item for item in flags.items() if type(item[1]) in _PLAIN],
+        sorted(set(_parts(rewriter))),
+    )
+    return _digest((repr(facts), graph), {}).hex()
+
+
+def _digest(value: Any, found: dict[int, Any]) -> bytes:
+    digest = hashlib.sha256()
+    _Describer(SimpleNamespace(write=digest.update), value, found).dump(value)
+    return digest.digest()
+
+
+@functools.cache
+def _sources() -> str:
+    """Describe the watched packages' files: a version number outlives many edits."""
+    digest = hashlib.sha256()
+    for spec in filter(None, map(find_spec, _WATCHED)):
+        for folder, inner, names in os.walk(os.path.dirname(spec.origin or "")):
+            inner[:] = sorted(set(inner) - {"__pycache__"})
+            for name in sorted(names):
+                status = os.stat(f"{folder}/{name}")
+                digest.update(f"{name} {status.st_size} {status.st_mtime_ns}".encode())
+    return digest.hexdigest()
+
+
+def _name(code: Any) -> str:
+    return f"{code.__module__}.{code.__qualname__}"
+
+
+def _known(code: Any) -> str:
+    if _name(code).partition(".")[0] not in _KNOWN:
+        raise LookupError(f"{_name(code)} may differ in another process")
+    return _name(code)
+
+
+def _parts(rewriter: Any) -> Iterator[str]:
+    """Yield the functions, classes, names and patterns that a rewriter is made of."""
+    pending, seen = [rewriter], {}
+    while pending:
+        if id(part := pending.pop()) in seen:
+            continue
+        seen[id(part)] = part
+        if isinstance(part, FunctionType | type):
+            yield _known(part)
+        elif type(part) in _PLAIN or isinstance(part, Op | Constant):
+            yield str(part)
+        else:
+            yield _known(type(part))
+        if isinstance(part, Rewriter | OpToRewriterTracker):
+            pending.append(vars(part) | {"pre_profile": None})
+        if isinstance(part, functools.partial):
+            pending += [part.func, part.args, part.keywords]
+        if isinstance(part, MethodType):
+            pending += [part.__func__, part.__self__]
+        if isinstance(part, list | tuple | set):
+            pending.extend(part)
+        if isinstance(part, dict):  # Its numbers are timers and counters.
+            pending.extend(x for x in part.values() if not isinstance(x, int | float))
+
+
+class GraphPickler(pickle.Pickler):
+    """Leaves out what Ops remember under private names and can rebuild, since some is closures."""
+
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, OpFromGraph):
+            state = vars(value) | {"_lop_op_cache": {}, "_rop_op_cache": None}
+        elif isinstance(value, CAReduce):
+            state = {name: field for name, field in vars(value).items() if name != "_ufunc"}
+        else:
+            return NotImplemented
+        return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=1024)
+def _counts_by_value(kind: type) -> bool:
+    return issubclass(kind, Op | Type | Constant)
+
+
+class _Describer(GraphPickler):
+    """Leaves out what differs between equal graphs, such as the lines that built them."""
+
+    def __init__(self, file: Any, root: Any, found: dict[int, Any]) -> None:
+        super().__init__(file)
+        self.root, self.found = root, found
+
+    def persistent_id(self, value: Any) -> int | None:
+        """Put a number for a part that counts by its value: pickle would note which are shared."""
+        kind = type(value)
+        if kind is str or (kind is tuple and _PLAIN.issuperset(map(type, value))):
+            return int.from_bytes(repr(value).encode())
+        if kind is TensorType:
+            return int.from_bytes(f"{value.dtype}{value.shape}".encode())
+        if value is self.root or not _counts_by_value(kind):
+            return None
+        if id(value) not in self.found:
+            self.found[id(value)] = value, int.from_bytes(_digest(value, self.found))
+        return self.found[id(value)][1]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType | type):
+            _known(value)
+        elif isinstance(value, Scratchpad):
+            return dict, (vars(value) | {"trace": None},)
+        elif isinstance(value, Constant):
+            return tuple, ([type(value), value.type, value.data, value.name, value.tag],)
+        elif type(value) is np.ndarray and value.dtype.kind in "biufc":  # Writable or not.
+            return tuple, ([value.shape, value.dtype.str, value.tobytes()],)
+        return super().reducer_override(value)

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxlinker.dispatch.fallback import fallback
 from jaxlinker.dispatch.registry import Lowering, call_factory, is_builtin, unsupported
 from jaxlinker.errors import FallbackWarning, MissingInputError
@@ -15,8 +17,10 @@ from jaxlinker.linker.executable import Executable
 from jaxlinker.linker.history import History
 from jaxlinker.linker.program import Program, Step
 from jaxlinker.linker.report import describe, located
+from jaxlinker.linker.signature import Frozen
 
 _WIDE_DTYPES = ("float64", "complex128")
+_INTERNED_BYTES = 1 << 12
 
 
 class Lowerer:
@@ -37,6 +41,7 @@ class Lowerer:
         self._depth = 0
         self._links = 0
         self._warned: set[str] = set()
+        self._arrays: dict[Frozen, Any] = {}
 
     def link(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Executable:
         """Return a graph as a function of arrays. Lowerings get this as `link`."""
@@ -77,7 +82,7 @@ class Lowerer:
             if variable not in slots:
                 if not self.dialect.is_constant(variable):
                     raise self._missing_input(variable, reader)
-                value = self.dialect.constant(variable)
+                value = self._interned(self.dialect.constant(variable))
                 self._note_dtype(self.dialect.dtype(variable), "a constant")
                 is_number = type(value) in (bool, int, float)
                 slots[variable] = scalars.setdefault(repr(value), n_slots) if is_number else n_slots
@@ -97,6 +102,12 @@ class Lowerer:
                 slots.setdefault(variable, slot)
         results = tuple(slot_of(variable, None) for variable in outputs)
         return Program(self.dialect, tuple(inputs), constants, tuple(steps), results, n_slots)
+
+    def _interned(self, value: Any) -> Any:
+        """Make one array of equal ones, since JAX's program, a cache key, tells them apart."""
+        if type(value) is not np.ndarray or value.nbytes > _INTERNED_BYTES:
+            return value
+        return self._arrays.setdefault(Frozen(value), value)
 
     def _missing_input(self, variable: Any, reader: Any) -> MissingInputError:
         context = "" if reader is None else "\n" + describe(self.dialect, reader)

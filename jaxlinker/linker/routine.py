@@ -15,6 +15,7 @@ from jaxlinker.linker import limits
 from jaxlinker.linker.dialect import NATIVE, Dialect
 from jaxlinker.linker.internals import restore_x64, swap_x64
 from jaxlinker.linker.lower import Lowerer
+from jaxlinker.linker.pause import collector_paused
 from jaxlinker.linker.signature import Signature
 
 
@@ -101,7 +102,7 @@ class Routine:
         with jax.core.eval_context():
             values = [x if is_traced(x) else to_device(jax.tree.map(_narrowed, x)) for x in values]
         try:
-            with entering(Scope()):
+            with entering(Scope()), collector_paused():
                 return self.executable.trace(values)
         except NeedsValue as request:
             raise TracedValueError(

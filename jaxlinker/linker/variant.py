@@ -14,6 +14,7 @@ from jaxlinker.dispatch.values import to_device
 from jaxlinker.linker import internals
 from jaxlinker.linker.compiled import compile_lowered
 from jaxlinker.linker.evaluate import Evaluation
+from jaxlinker.linker.pause import collector_paused
 from jaxlinker.linker.placement import Spread, placed, runs_on_cpu
 from jaxlinker.linker.signature import Frozen, Signature, abstract, is_numpy
 from jaxlinker.linker.stages import Stage
@@ -102,7 +103,9 @@ class Variant:
         jitted = jax.jit(linked, **options)
         mesh = nullcontext() if spread is None else jax.set_mesh(None)
         with jax.core.eval_context(), jax.disable_jit(False), mesh:
-            return compile_lowered(jitted.lower(*layouts))
+            with collector_paused():
+                lowered = jitted.lower(*layouts)
+            return compile_lowered(lowered)
 
     def run(self, values: Sequence[Any]) -> list[Any]:
         """Compute the stage's outputs."""

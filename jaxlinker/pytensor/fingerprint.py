@@ -11,7 +11,7 @@ import hashlib
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -34,6 +34,7 @@ _WATCHED = ("jaxlinker", "pytensor", "pymc", "pymc_extras")
 _KNOWN = {*_WATCHED, "numpy", "scipy", *sys.stdlib_module_names}
 # The first would start a search for BLAS, and the rewriter stands for the second.
 _SKIPPED_FLAGS = ("blas", "mode", "_")
+_REWRITERS = Rewriter, OpToRewriterTracker
 _PLAIN = {str, bool, int, float, type(None)}
 
 
@@ -81,29 +82,35 @@ def _known(code: Any) -> str:
     return _name(code)
 
 
+def _is(value: Any, *bases: type) -> bool:
+    """``isinstance``, which for an abstract base would first search all its subclasses."""
+    return not set(bases).isdisjoint(type(value).__mro__)
+
+
 def _parts(rewriter: Any) -> Iterator[str]:
     """Yield the functions, classes, names and patterns that a rewriter is made of."""
     pending, seen = [rewriter], {}
     while pending:
-        if id(part := pending.pop()) in seen:
-            continue
-        seen[id(part)] = part
-        if isinstance(part, FunctionType | type):
-            yield _known(part)
-        elif type(part) in _PLAIN or isinstance(part, Op | Constant):
+        part = pending.pop()
+        if type(part) in _PLAIN:
             yield str(part)
-        else:
-            yield _known(type(part))
-        if isinstance(part, Rewriter | OpToRewriterTracker):
-            pending.append(vars(part) | {"pre_profile": None})
-        if isinstance(part, functools.partial):
-            pending += [part.func, part.args, part.keywords]
-        if isinstance(part, MethodType):
-            pending += [part.__func__, part.__self__]
-        if isinstance(part, list | tuple | set):
-            pending.extend(part)
-        if isinstance(part, dict):  # Its numbers are timers and counters.
-            pending.extend(x for x in part.values() if not isinstance(x, int | float))
+        elif id(part) not in seen:
+            seen[id(part)] = part
+            yield _known(part if _is(part, FunctionType, type) else type(part))
+            pending += _members(part)
+
+
+def _members(part: Any) -> Iterable[Any]:
+    if isinstance(part, dict):  # Its numbers are timers and counters.
+        return [x for x in part.values() if type(x) not in (int, float)]
+    if isinstance(part, functools.partial):
+        return part.func, part.args, part.keywords
+    if isinstance(part, MethodType):
+        return part.__func__, part.__self__
+    if _is(part, Op, Constant):
+        return [str(part)]
+    inner = _members(vars(part) | {"pre_profile": None}) if _is(part, *_REWRITERS) else ()
+    return [*inner, *part] if isinstance(part, list | tuple | set) else inner
 
 
 class GraphPickler(pickle.Pickler):
@@ -113,18 +120,13 @@ class GraphPickler(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, OpFromGraph):
+        if _is(value, OpFromGraph):
             state = vars(value) | {"_lop_op_cache": {}, "_rop_op_cache": None}
-        elif isinstance(value, CAReduce):
+        elif _is(value, CAReduce):
             state = {name: field for name, field in vars(value).items() if name != "_ufunc"}
         else:
             return NotImplemented
         return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
-
-
-@functools.lru_cache(maxsize=1024)
-def _counts_by_value(kind: type) -> bool:
-    return issubclass(kind, Op | Type | Constant)
 
 
 class _Describer(GraphPickler):
@@ -141,7 +143,7 @@ class _Describer(GraphPickler):
             return int.from_bytes(repr(value).encode())
         if kind is TensorType:
             return int.from_bytes(f"{value.dtype}{value.shape}".encode())
-        if value is self.root or not _counts_by_value(kind):
+        if value is self.root or not _is(value, Op, Type, Constant):
             return None
         if id(value) not in self.found:
             self.found[id(value)] = value, int.from_bytes(_digest(value, self.found))

@@ -16,6 +16,7 @@ from pytensor.graph.utils import Scratchpad
 
 from jaxlinker.graph import toposort
 from jaxlinker.linker import disk
+from jaxlinker.linker.pause import collector_paused
 from jaxlinker.pytensor.fingerprint import GraphPickler, fingerprint
 
 # A smaller graph is rewritten about as fast as it is looked up.
@@ -60,7 +61,7 @@ class _Flat(NamedTuple):
         return read(self.outputs)
 
     def constants(self) -> list[np.ndarray]:
-        """Return the array at each place that reads one: an equal graph may share them otherwise."""
+        """Return the array at each place that reads one: equal graphs may share them otherwise."""
         read = [*self.outputs, *(v for _, arguments, _ in self.nodes for v in arguments)]
         return [v.data for v in read if isinstance(v, Constant) and type(v.data) is np.ndarray]
 
@@ -118,7 +119,8 @@ class Remembered(GraphRewriter):
     def apply(self, fgraph: Any) -> Any:
         token = _rewriting.set(True)  # Inner graphs are kept with the outermost.
         try:
-            return self._apply(fgraph)
+            with collector_paused():
+                return self._apply(fgraph)
         finally:
             _rewriting.reset(token)
 

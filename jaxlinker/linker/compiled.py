@@ -89,8 +89,8 @@ def start_jax_cache() -> None:
         folder = root / f"jax-{hashlib.sha256(_machine().encode()).hexdigest()[:16]}"
         disk.make_folder(folder)
         disk.require_own(folder.stat())
-        folder.touch()  # JAX would warn at each compilation if it cannot write there.
-        _configure({**_JAX_SETTINGS, "jax_compilation_cache_dir": str(folder)})
+        if os.access(folder, os.W_OK):  # JAX would warn at each compilation.
+            _configure({**_JAX_SETTINGS, "jax_compilation_cache_dir": str(folder)})
 
 
 @contextmanager

@@ -17,7 +17,6 @@ from jaxlinker.linker.executable import Executable
 from jaxlinker.linker.history import History
 from jaxlinker.linker.program import Program, Step
 from jaxlinker.linker.report import describe, located
-from jaxlinker.linker.signature import Frozen
 
 _WIDE_DTYPES = ("float64", "complex128")
 _INTERNED_BYTES = 1 << 12
@@ -41,7 +40,7 @@ class Lowerer:
         self._depth = 0
         self._links = 0
         self._warned: set[str] = set()
-        self._arrays: dict[Frozen, Any] = {}
+        self._arrays: dict[Any, Any] = {}
 
     def link(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Executable:
         """Return a graph as a function of arrays. Lowerings get this as `link`."""
@@ -107,7 +106,7 @@ class Lowerer:
         """Make one array of equal ones, since JAX's program, a cache key, tells them apart."""
         if type(value) is not np.ndarray or value.nbytes > _INTERNED_BYTES:
             return value
-        return self._arrays.setdefault(Frozen(value), value)
+        return self._arrays.setdefault((value.shape, value.dtype, value.tobytes()), value)
 
     def _missing_input(self, variable: Any, reader: Any) -> MissingInputError:
         context = "" if reader is None else "\n" + describe(self.dialect, reader)

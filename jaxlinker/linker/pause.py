@@ -8,8 +8,8 @@ from contextlib import contextmanager
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Both make many objects that live on, and each full pass over PyMC's heap takes 0.1 s."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # Otherwise another thread may be about to turn it on.
+        gc.disable()
     try:
         yield
     finally:

@@ -11,9 +11,9 @@ import hashlib
 import os
 import pickle
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib.util import find_spec
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, SimpleNamespace, UnionType
 from typing import Any
 
 import jax
@@ -21,9 +21,11 @@ import numpy as np
 import pytensor
 import scipy
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.mode import Mode
 from pytensor.graph import Constant, Op, Type
-from pytensor.graph.rewriting.basic import OpToRewriterTracker, Rewriter
+from pytensor.graph.rewriting.basic import FromFunctionNodeRewriter, OpToRewriterTracker, Rewriter
 from pytensor.graph.utils import Scratchpad
+from pytensor.misc.frozendict import frozendict
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.type import TensorType
 
@@ -31,10 +33,9 @@ from jaxlinker.pytensor import lookup
 
 # Their files join the digest. Anyone else's code could change unnoticed, so it gets no digest.
 _WATCHED = ("jaxlinker", "pytensor", "pymc", "pymc_extras")
-_KNOWN = {*_WATCHED, "numpy", "scipy", *sys.stdlib_module_names}
+_KNOWN = {*_WATCHED, *"numpy scipy builtins types collections copyreg functools _operator".split()}
 # The first would start a search for BLAS, and the rewriter stands for the second.
 _SKIPPED_FLAGS = ("blas", "mode", "_")
-_REWRITERS = Rewriter, OpToRewriterTracker
 _PLAIN = {str, bool, int, float, type(None)}
 
 
@@ -48,7 +49,7 @@ def fingerprint(graph: Any, rewriter: Any) -> str:
         [sys.version, np.__version__, scipy.__version__, jax.__version__, _sources()],
         [jax.default_backend(), sorted(map(_name, lookup.registered_by_others()))],
         [item for item in flags.items() if type(item[1]) in _PLAIN],
-        sorted(set(_parts(rewriter))),
+        _outline(rewriter, {}),
     )
     return _digest((repr(facts), graph), {}).hex()
 
@@ -84,33 +85,44 @@ def _known(code: Any) -> str:
 
 def _is(value: Any, *bases: type) -> bool:
     """``isinstance``, which for an abstract base would first search all its subclasses."""
-    return not set(bases).isdisjoint(type(value).__mro__)
+    return any(map(type(value).__mro__.__contains__, bases))
 
 
-def _parts(rewriter: Any) -> Iterator[str]:
-    """Yield the functions, classes, names and patterns that a rewriter is made of."""
-    pending, seen = [rewriter], {}
-    while pending:
-        part = pending.pop()
-        if type(part) in _PLAIN:
-            yield str(part)
-        elif id(part) not in seen:
-            seen[id(part)] = part
-            yield _known(part if _is(part, FunctionType, type) else type(part))
-            pending += _members(part)
+def _outline(part: Any, found: dict[int, Any]) -> int:
+    """Return a digest of a rewriter, which cannot be pickled, or of a part of one."""
+    if type(part) in _PLAIN:
+        return int.from_bytes(repr(part).encode())
+    if id(part) not in found:
+        found[id(part)] = part, 0  # For a part that leads back to itself.
+        if _is(part, Op, Type, Constant, np.ndarray):
+            digest = _digest(part, found)
+        else:
+            members = [_outline(member, found) for member in _members(part)]
+            members = sorted(members) if isinstance(part, set | frozenset | dict) else members
+            name = _known(part if _is(part, FunctionType, type) else type(part))
+            digest = hashlib.sha256(f"{name}{[*map(hex, members)]}".encode()).digest()
+        found[id(part)] = part, int.from_bytes(digest)
+    return found[id(part)][1]
 
 
 def _members(part: Any) -> Iterable[Any]:
-    if isinstance(part, dict):  # Its numbers are timers and counters.
-        return [x for x in part.values() if type(x) not in (int, float)]
-    if isinstance(part, functools.partial):
-        return part.func, part.args, part.keywords
-    if isinstance(part, MethodType):
-        return part.__func__, part.__self__
-    if _is(part, Op, Constant):
-        return [str(part)]
-    inner = _members(vars(part) | {"pre_profile": None}) if _is(part, *_REWRITERS) else ()
-    return [*inner, *part] if isinstance(part, list | tuple | set) else inner
+    # The rest of these two only chooses the nodes to look at.
+    if type(part) is FromFunctionNodeRewriter:
+        return [part.fn]
+    if type(part) is OpToRewriterTracker:
+        return [frozenset(part.get_rewriters())]
+    if _is(part, Rewriter):
+        fields = (x for name, x in vars(part).items() if name not in ("pre_profile", "__doc__"))
+        return [*fields, *(part if isinstance(part, list) else ())]
+    if isinstance(part, dict):
+        return part.items()
+    if isinstance(part, list | tuple | set | frozenset):
+        return part
+    if isinstance(part, FunctionType):
+        return [cell.cell_contents for cell in part.__closure__ or ()]
+    if _is(part, type, Mode, UnionType):  # A mode's rewrites are here already.
+        return ()
+    return part.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[:3]
 
 
 class GraphPickler(pickle.Pickler):
@@ -153,9 +165,13 @@ class _Describer(GraphPickler):
         if isinstance(value, FunctionType | type):
             _known(value)
         elif isinstance(value, Scratchpad):
-            return dict, (vars(value) | {"trace": None},)
+            return dict, (vars(value) | {"trace": None, "values_eq_approx": None},)
+        elif type(value) is frozendict:  # Hashed yet or not.
+            return dict, (dict(value),)
         elif isinstance(value, Constant):
             return tuple, ([type(value), value.type, value.data, value.name, value.tag],)
         elif type(value) is np.ndarray and value.dtype.kind in "biufc":  # Writable or not.
             return tuple, ([value.shape, value.dtype.str, value.tobytes()],)
+        elif _is(value, Op) and type(value).__reduce__ is not object.__reduce__:
+            return tuple, ([type(value), vars(value)],)  # It may pickle a user's code as a name.
         return super().reducer_override(value)

@@ -65,7 +65,8 @@ def test_only_the_same_program_is_reused(cache, compilations):
     for _ in range(2):
         (result,) = jl.function([x, y], x * 2)._routine.run([X, Y], to_numpy=True)
         np.testing.assert_array_equal(result, X * 2)
-    assert len(compilations) == 5
+    # Only on the CPU does a call for NumPy's results have a program of its own.
+    assert len(compilations) == 4 + (jax.default_backend() == "cpu")
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:99] + b[100:]])

@@ -10,13 +10,15 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.mode import get_mode
+from pytensor.compile.mode import Mode, get_mode, optdb
+from pytensor.compile.ops import wrap_py
 from pytensor.graph.rewriting.basic import (
     PatternNodeRewriter,
     SequentialGraphRewriter,
     in2out,
     node_rewriter,
 )
+from pytensor.graph.rewriting.db import SequenceDB
 from pytensor.raise_op import Assert
 
 import jaxlinker.pytensor
@@ -135,27 +137,52 @@ class Scaled(pytensor.graph.Op):
         outputs[0][0] = inputs[0] * Scaled.factor
 
 
-def test_a_users_op_is_folded_anew(compile, monkeypatch):
+@wrap_py([pt.dvector], [pt.dvector])
+def scaled(x):
+    return x * Scaled.factor
+
+
+@pytest.mark.parametrize("op", [Scaled(), scaled], ids=["class", "function"])
+def test_a_users_op_is_folded_anew(compile, monkeypatch, op):
     x = pt.dvector("x")
     for factor in (2, 3):
         monkeypatch.setattr(Scaled, "factor", factor)
-        f, _ = compile([x], x + Scaled()(pt.constant(Y)))
+        f, _ = compile([x], x + op(pt.constant(Y)))
         np.testing.assert_array_equal(f(X), X + factor * Y)
 
 
-@pytest.mark.parametrize("as_pattern", [False, True])
-def test_a_users_rewrite_is_run_anew(compile, as_pattern):
+def with_rewrite(rewrite):
+    """Return our mode with one more rewrite, which has the same name each time."""
+    database = SequenceDB()
+    database.register("mine", in2out(rewrite, name="mine"), "fast_run", position=0)
+    database.register("rest", optdb, "fast_run", position=1)
+    return Mode("jaxlinker", "fast_run", database)
+
+
+def test_a_users_rewrite_is_run_anew(compile, monkeypatch):
     x = pt.dvector("x")
-    for factor in (2.0, 3.0):
+    mode = with_rewrite(node_rewriter([pt.sin])(lambda _, node: [node.inputs[0] * Scaled.factor]))
+    for factor in (2, 3):
+        monkeypatch.setattr(Scaled, "factor", factor)
+        np.testing.assert_array_equal(compile([x], pt.sin(x), mode)[0](X), X * factor)
 
-        @node_rewriter([pt.sin])
-        def scale(fgraph, node, factor=factor):
-            return [node.inputs[0] * factor]
 
-        pattern = PatternNodeRewriter((pt.sin, "x"), (pt.mul, "x", factor), name="scale")
-        rewrite = in2out(pattern if as_pattern else scale, name="scale")
-        f, _ = compile([x], pt.sin(x), get_mode("JAXLINKER").register((rewrite, 0)))
-        np.testing.assert_array_equal(f(X), X * factor)
+def test_a_users_pattern_counts_by_all_that_it_says(compile):
+    x, y = pt.dvector("x"), pt.dvector("y")
+    cases = [
+        ((pt.sub, "x", "y"), X - Y),
+        ((pt.sub, "y", "x"), Y - X),
+        ((pt.sub, (pt.sub, "y", "x"), "x"), Y - 2 * X),
+        ((pt.sub, "y", (pt.sub, "x", "x")), Y),
+        ((pt.mul, "x", 2.0), 2 * X),
+        ((pt.mul, "x", 3.0), 3 * X),
+    ]
+    for is_new in (True, False):
+        for pattern, expected in cases:
+            mode = with_rewrite(PatternNodeRewriter((pt.arctan2, "x", "y"), pattern, name="mine"))
+            f, rewrote = compile([x, y], pt.arctan2(x, y), mode)
+            np.testing.assert_allclose(f(X, Y), expected)
+            assert rewrote == is_new
 
 
 def test_a_damaged_entry_is_replaced(compile, cache):
@@ -204,6 +231,9 @@ def test_install_respects_the_switch_and_a_folder_of_the_users(cache, monkeypatc
     with undoing_install():
         jax.config.update("jax_compilation_cache_dir", "mine")
         assert folder_after_install() == "mine"
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda *_: False)
+        assert folder_after_install() is None
     (cache / "file").touch()
     for unusable in ("", str(cache / "file")):
         monkeypatch.setenv("JAXLINKER_CACHE_DIR", unusable)

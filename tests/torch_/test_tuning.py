@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 from jaxlinker.torch import compile
-from tests.torch_.agree import Fn, agree_with_gradients, assert_same
+from tests.torch_.agree import Fn, agree, agree_with_gradients, assert_same
 
 
 def test_channels_stay_last_through_broadcasts_joins_and_pools():
@@ -63,6 +63,12 @@ def test_attention_at_a_size_where_it_becomes_one_kernel(batch):
     lowest = torch.zeros(mask.shape).masked_fill(~mask, torch.finfo(torch.float32).min)
     lowest[0, 0, 4, 5] = torch.nan
     assert_same(f(query, key, value, lowest), module(query, key, value, lowest))
+
+
+def test_a_large_scale_does_not_overflow_the_queries():
+    torch.manual_seed(0)
+    query, key, value = randn(3, 1, 2, 4, 8)
+    agree(Fn(F.scaled_dot_product_attention), query * 1e37, key.sign() * 1e-37, value, scale=100.0)
 
 
 def test_a_safe_softmax_of_lines_with_infinities_and_nan():

@@ -92,7 +92,8 @@ def attention(
     """Return scaled dot-product attention. A query that sees no key gets zeros."""
     key, value = _for_each_head(key, query), _for_each_head(value, query)
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
-    if working_dtype(query) == query.dtype:  # There are fewer queries than scores.
+    # There are fewer queries than scores to scale, but they must not overflow or be rounded.
+    if working_dtype(query) == query.dtype and abs(scale) <= 1:
         scores = _product(query * scale, key.mT, tf32)
     else:
         scores = _product(query, key.mT, tf32) * scale

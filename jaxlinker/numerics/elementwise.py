@@ -1,8 +1,14 @@
 """Elementwise functions whose ``jax.numpy`` forms differ from NumPy's at the edges."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
+
+from jaxlinker.numerics.linalg.deferred import is_long
 
 
 def _is_integral(*values: ArrayLike) -> bool:
@@ -30,9 +36,11 @@ def floor_divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
 
 def power(x: ArrayLike, y: ArrayLike) -> jax.Array:
     """``x ** y``. Integers wrap around for any exponent; JAX reads only six bits of it."""
+    dtype = jnp.result_type(x, y)
+    if dtype.kind == "f" and not _is_integral(y) and isinstance(x, jax.Array) and is_long(x):
+        return _real_power(*jnp.broadcast_arrays(x.astype(dtype), jnp.asarray(y, dtype)))
     if not _is_integral(x, y) or (isinstance(y, int) and y >= 0):
         return jnp.power(x, y)
-    dtype = jnp.result_type(x, y)
     dtype = jnp.dtype("int8") if dtype.kind == "b" else dtype
     base, exponent = jnp.broadcast_arrays(
         jnp.asarray(x).astype(dtype), jnp.asarray(y).astype(dtype)
@@ -44,3 +52,41 @@ def power(x: ArrayLike, y: ArrayLike) -> jax.Array:
 
     start = jnp.ones_like(base), base, exponent
     return jax.lax.fori_loop(0, 8 * dtype.itemsize, one_bit, start)[0]
+
+
+@jax.custom_jvp
+def _real_power(x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.power(x, y)
+
+
+@partial(_real_power.defjvp, symbolic_zeros=True)
+def _real_power_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, y), (dx, dy) = primals, tangents
+    value = _real_power(x, y)
+    terms = []
+    if not isinstance(dx, SymbolicZero):
+        terms.append(_slope(x, y, jax.lax.stop_gradient(value)) * dx)
+    if not isinstance(dy, SymbolicZero):
+        terms.append(jnp.log(jnp.where(x == 0, 1, x)) * value * dy)
+    return value, sum(terms[1:], terms[0])
+
+
+def _plain_slope(x: jax.Array, y: jax.Array) -> jax.Array:
+    return y * jnp.power(x, y - 1)
+
+
+@jax.custom_jvp
+def _slope(x: jax.Array, y: jax.Array, value: jax.Array) -> jax.Array:
+    """Take a second power only where the first will not do, since one costs ten logarithms."""
+    usual = (x != 0) & (abs(value) >= jnp.finfo(x.dtype).tiny) & jnp.isfinite(value)
+    return jax.lax.cond(usual.all(), lambda: y * (value / x), lambda: _plain_slope(x, y))
+
+
+@partial(_slope.defjvp, symbolic_zeros=True)
+def _slope_jvp(primals: Any, tangents: Any) -> Any:
+    (x, y, _), (dx, dy, _) = primals, tangents
+    if isinstance(dy, SymbolicZero):  # Its term has a logarithm, which is NaN for a negative x.
+        return jax.jvp(lambda x: _plain_slope(x, y), (x,), (dx,))
+    if isinstance(dx, SymbolicZero):
+        return jax.jvp(lambda y: _plain_slope(x, y), (y,), (dy,))
+    return jax.jvp(_plain_slope, (x, y), (dx, dy))

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 _TUNED_DTYPES = frozenset({"float32", "float64", "complex64", "complex128"})
+_LONG = 256
 
 
 def tunable(*arrays: Array) -> bool:
@@ -26,6 +27,11 @@ def tunable(*arrays: Array) -> bool:
         and jax.typeof(array).sharding.mesh.empty
         for array in arrays
     )
+
+
+def is_long(array: Array) -> bool:
+    """Whether this is a tunable array for which a kernel's arithmetic costs more than its start."""
+    return tunable(array) and array.size >= _LONG
 
 
 def deferred(name: str, kernel: Callable[..., Array], choose: Callable[..., Array]) -> Primitive:

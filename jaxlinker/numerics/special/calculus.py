@@ -15,6 +15,8 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
+from jaxlinker.numerics.linalg.deferred import is_long
+
 Kernel = Callable[..., Array]
 
 
@@ -32,7 +34,9 @@ def elementwise(kernel: Kernel, *, widen: bool = False) -> Kernel:
             raise TypeError(f"{kernel.__name__} takes real arguments, got {dtype}")
         least = jax.dtypes.canonicalize_dtype("float64" if widen else "float32")
         working = jnp.promote_types(dtype, least)
-        return kernel(*(jnp.asarray(arg).astype(working) for arg in args)).astype(dtype)
+        result = kernel(*(jnp.asarray(arg).astype(working) for arg in args)).astype(dtype)
+        # XLA takes a polynomial for cheap, and would compute it again for each of its readers.
+        return jax.lax.optimization_barrier(result) if is_long(result) else result
 
     return function
 

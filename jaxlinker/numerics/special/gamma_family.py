@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxlinker.numerics.special.calculus import elementwise, forward, widened, with_partials
 from jaxlinker.numerics.special.elementary import is_pole, is_whole, parity, sincospi, sinpi_reduced
-from jaxlinker.numerics.special.loops import cases, polynomial
+from jaxlinker.numerics.special.loops import cases, polynomial, rarely
 
 LOG_ROOT_2PI = 0.9189385332046728
 
@@ -77,9 +77,12 @@ def gammaln(x: Array) -> Array:
     """log |gamma(x)|."""
     size = abs(x)
     positive = _gammaln_positive(size)
-    sine = abs(sinpi_reduced(size - jnp.round(size))) / math.pi
-    reflected = -jnp.log(sine * size) - positive
-    return cases((jnp.isinf(x), x), (x < -1e-18, reflected), otherwise=positive)
+
+    def reflected() -> Array:
+        sine = abs(sinpi_reduced(size - jnp.round(size))) / math.pi
+        return -jnp.log(sine * size) - positive
+
+    return jnp.where(jnp.isinf(x), x, rarely(x < -1e-18, reflected, positive))
 
 
 def _digamma(x: Array) -> Array:
@@ -87,9 +90,12 @@ def _digamma(x: Array) -> Array:
     distance = y - _DIGAMMA_ROOT
     rest = polynomial(_DIGAMMA, 1 - 3 / (y + 1.5))
     positive = jnp.log1p(distance / (_DIGAMMA_ROOT + 1)) + distance / y * rest
-    fraction = x - jnp.round(x)
-    cotangent = sinpi_reduced(0.5 - abs(fraction)) / sinpi_reduced(fraction)
-    return jnp.where(x < 0, positive - math.pi * cotangent, positive)
+
+    def reflected() -> Array:
+        fraction = x - jnp.round(x)
+        return positive - math.pi * (sinpi_reduced(0.5 - abs(fraction)) / sinpi_reduced(fraction))
+
+    return rarely(x < 0, reflected, positive)
 
 
 @elementwise

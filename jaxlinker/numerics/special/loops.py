@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlinker.numerics.linalg.deferred import is_long
+
 Arrays = tuple[Array, ...]
 # (count, state, parameters) -> (next state, pairs of a last change and the size to compare it with)
 Step = Callable[[Array, Arrays, Arrays], tuple[Arrays, Sequence[tuple[Array, Array]]]]
@@ -30,6 +32,17 @@ def cases(*branches: tuple[ArrayLike, ArrayLike], otherwise: Array) -> Array:
     for condition, value in reversed(branches):
         otherwise = jnp.where(condition, value, otherwise)
     return otherwise
+
+
+def rarely(condition: Array, special: Callable[[], Array], usual: Array) -> Array:
+    """``where(condition, special(), usual)``. A long array skips `special` if nothing needs it."""
+
+    def mixed() -> Array:
+        return jnp.where(condition, special(), usual)
+
+    if not is_long(usual):
+        return mixed()
+    return lax.cond(condition.any(), mixed, lambda: usual)
 
 
 def converge(step: Step, state: Sequence[ArrayLike], parameters: Arrays, active: Array) -> Arrays:

@@ -1,6 +1,6 @@
 """Time PyMC models' log density and gradient on jaxlinker, the stock JAX backend and Numba.
 
-    python benchmarks/pymc_models.py [MEASURE...] [--only SUBSTR] [--no-numba] [--json FILE]
+    python benchmarks/pymc_models.py [MEASURE...] [--wider] [--only SUBSTR] [--json FILE]
 
 sampler  one step inside a jitted loop, as NumPyro makes it
 call     one call from Python, as PyMC's own samplers make it
@@ -28,6 +28,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.sampling.jax import get_jaxified_graph
+from pymc_wider import WIDER
 from pymc_workloads import WORKLOADS, build
 
 MEASURES = ("sampler", "call", "start")
@@ -173,6 +174,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("measures", nargs="*", choices=MEASURES, help="all three if none is named")
+    parser.add_argument("--wider", action="store_true", help="twenty other models instead")
     parser.add_argument("--only", action="append", metavar="SUBSTR", help="may be repeated")
     parser.add_argument("--no-numba", action="store_true", help="it takes minutes to compile")
     parser.add_argument("--rounds", type=int, default=15)
@@ -183,9 +185,10 @@ def main() -> None:
     if options.child:
         print(json.dumps(first_result(*options.child)))
         return
-    names = [name for name in WORKLOADS if any(part in name for part in options.only or [""])]
+    known = WIDER if options.wider else WORKLOADS
+    names = [name for name in known if any(part in name for part in options.only or [""])]
     if not names:
-        parser.error(f"no model was selected; there are: {', '.join(WORKLOADS)}")
+        parser.error(f"no model was selected; there are: {', '.join(known)}")
     measures = options.measures or MEASURES
     tables: dict[str, Table] = {}
     # First, while this process holds no accelerator memory.

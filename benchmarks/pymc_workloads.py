@@ -15,6 +15,7 @@ import pytensor.tensor as pt
 from numpy.random import Generator
 from pymc.blocking import DictToArrayBijection
 from pymc.model.transform.optimization import freeze_dims_and_data
+from pymc_wider import WIDER
 
 
 def varying_slopes(rng: Generator, rows: int, groups: int) -> None:
@@ -138,7 +139,7 @@ def build(name: str) -> tuple[Any, Any, np.ndarray]:
     rng = np.random.default_rng(0)
     with pytensor.config.change_flags(mode="FAST_COMPILE"):
         with pm.Model() as model:
-            WORKLOADS[name](rng)
+            (WORKLOADS | WIDER)[name](rng)
         model = freeze_dims_and_data(model)
         start = model.initial_point(random_seed=0)
     [logp], flat = pm.pytensorf.join_nonshared_inputs(start, [model.logp()], model.value_vars)

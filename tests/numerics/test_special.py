@@ -142,3 +142,8 @@ def test_integers_and_python_scalars_are_promoted():
 def test_complex_arguments_are_refused():
     with pytest.raises(TypeError, match="gamma takes real arguments, got complex128"):
         special.gamma(1j)
+
+
+def test_erf_in_float32_is_rounded_correctly_near_one():
+    x = np.float32([*np.arange(2, 5, 0.25), np.inf])
+    np.testing.assert_array_equal(special.erf(np.r_[x, -x]), sc.erf(np.r_[x, -x]), strict=True)

@@ -29,7 +29,10 @@ _ERFCX = (
 @elementwise
 def erf(x: Array) -> Array:
     """The error function."""
-    return lax.erf(x)
+    if x.dtype == jnp.float64:
+        return lax.erf(x)
+    # XLA's float32 form can miss the last bit near 1, which is all that 1 - erf(x) is left with.
+    return jnp.where(abs(x) > 1, jnp.sign(x) * (1 - lax.erfc(abs(x))), lax.erf(x))
 
 
 @elementwise

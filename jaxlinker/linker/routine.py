@@ -16,7 +16,9 @@ from jaxlinker.linker.dialect import NATIVE, Dialect
 from jaxlinker.linker.internals import restore_x64, swap_x64
 from jaxlinker.linker.lower import Lowerer
 from jaxlinker.linker.pause import collector_paused
-from jaxlinker.linker.signature import Signature
+from jaxlinker.linker.signature import LastSignature, Signature, signature
+
+_MANY_CELLS = 16
 
 
 class Cell(Protocol):
@@ -58,6 +60,7 @@ class Routine:
         self.writes = list(writes)
         self.n_outputs = len(graph.outputs) - len(self.writes)
         self.lowerer = Lowerer(dialect, checks, fallback)
+        self._weights = LastSignature()
         self.executable = self.lowerer.link(graph.inputs, graph.outputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -86,7 +89,11 @@ class Routine:
     def call(self, arguments: Sequence[Any]) -> list[Any]:
         """Compute the outputs from the stored state, which changes only if all goes well."""
         state = {name: cell.get_value() for name, cell in self.cells.items()}
-        outputs = self.run([*arguments, *state.values()])
+        key = None
+        if len(state) >= _MANY_CELLS and not self.writes:
+            with jax.enable_x64(True):
+                key = signature(arguments) + self._weights.of([*state.values()])
+        outputs = self.run([*arguments, *state.values()], key=key)
         store(self.cells, dict(zip(self.writes, outputs[self.n_outputs :])), state)
         return outputs[: self.n_outputs]
 

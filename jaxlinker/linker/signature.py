@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Sequence
+from operator import call, is_
 from typing import Any
 
 import jax
@@ -16,6 +18,21 @@ Signature = tuple[Any, ...]
 def signature(values: Sequence[Any]) -> Signature:
     """Return the shapes, dtypes and placements of arrays or of pytrees of them."""
     return tuple([(x.shape, x.dtype) if type(x) is np.ndarray else _entry(x) for x in values])
+
+
+class LastSignature:
+    """Spares hundreds of weights a new look in each call, and keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._last: tuple[list[Any], Signature] = [], ()
+
+    def of(self, values: Sequence[Any]) -> Signature:
+        references, found = self._last
+        if len(references) != len(values) or not all(map(is_, map(call, references), values)):
+            found = signature(values)
+            if all(isinstance(x, jax.Array) for x in values):  # Others could change in place.
+                self._last = [*map(weakref.ref, values)], found
+        return found
 
 
 def array_signature(values: Sequence[Any]) -> Signature:

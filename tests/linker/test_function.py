@@ -115,3 +115,11 @@ def test_a_call_works_where_jit_is_disabled():
         with pytest.raises(IndexError):
             g(X, 3)
     assert g(X, 2) == 7
+
+
+def test_one_of_many_shared_variables_may_change_its_shape():
+    parts = [jl.shared(np.ones(2)) for _ in range(20)]
+    f = jl.function([], sum(part.sum() for part in parts))
+    assert float(f()) == float(f()) == 40
+    parts[7].set_value(np.ones(5))
+    assert float(f()) == 43

@@ -78,3 +78,28 @@ def test_a_safe_softmax_of_lines_with_infinities_and_nan():
     x[4], x[4, 5] = -torch.inf, torch.nan
     module = Fn(lambda x: torch.ops.aten._safe_softmax(x, -1))
     assert_same(compile(module, (x,))(x), module(x))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": 3, "stride": 2, "padding": 1},
+        {"kernel_size": (2, 3), "stride": (3, 2), "dilation": (2, 1), "ceil_mode": True},
+        {"kernel_size": 2, "padding": 1, "ceil_mode": True},
+    ],
+)
+def test_small_windows_of_a_large_image_are_unrolled(options):
+    torch.manual_seed(0)
+    module, x = nn.MaxPool2d(**options), randn(2, 3, 12, 11)
+    f = agree_with_gradients(module, x)
+    x[0, 0, 2, 2], x[1, 1] = torch.nan, -torch.inf
+    assert_same(f(x), module(x))
+
+
+def test_a_change_to_one_of_many_weights_is_seen():
+    torch.manual_seed(0)
+    module, x = nn.Sequential(*(nn.Linear(2, 2) for _ in range(10))), randn(3, 2)
+    f = agree(module, x)
+    module[9].bias.data += 1
+    f.state = {"9.bias": module[9].bias}
+    assert_same(f(x), module(x))

@@ -91,6 +91,10 @@ def attention(
 ) -> Array:
     """Return scaled dot-product attention. A query that sees no key gets zeros."""
     key, value = _for_each_head(key, query), _for_each_head(value, query)
+    if _splits_heads(query, key, value, mask):
+        query, key, value = (x.reshape(2, -1, *x.shape[2:]) for x in (query, key, value))
+        result = attention(query, key, value, mask, causal, scale, dropout, tf32)
+        return result.reshape(1, -1, *result.shape[2:])
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
     # There are fewer queries than scores to scale, but they must not overflow or be rounded.
     if working_dtype(query) == query.dtype and abs(scale) <= 1:
@@ -110,6 +114,16 @@ def attention(
         kept = jax.random.uniform(random, weights.shape, "float32") >= rate
         weights = jnp.where(kept, weights * (1 / (1 - rate) if rate < 1 else 0), 0)
     return (_product(weights.astype(value.dtype), value, tf32) / total).astype(query.dtype)
+
+
+def _splits_heads(query: Array, key: Array, value: Array, mask: Array | None) -> bool:
+    """Whether to make a batch of two from a batch of one, which XLA would not fuse."""
+    if not (query.ndim == key.ndim == value.ndim == 4 and tunable(query, key, value)):
+        return False
+    batch, heads = query.shape[:2]
+    alike = query.shape[:2] == key.shape[:2] == value.shape[:2]
+    shared = mask is None or all(n == 1 for n in mask.shape[:-2])
+    return alike and shared and batch == 1 and heads % 2 == 0
 
 
 def _for_each_head(x: Array, query: Array) -> Array:

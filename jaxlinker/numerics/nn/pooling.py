@@ -10,8 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlinker.numerics.linalg.deferred import is_long
 from jaxlinker.numerics.nn.dense import working_dtype
 from jaxlinker.numerics.nn.windows import Window, adaptive
+
+_MAX_UNROLLED = 9
 
 
 def _slide(x: Array, start: Any, combine: Any, windows: Sequence[Window]) -> Array:
@@ -19,16 +22,18 @@ def _slide(x: Array, start: Any, combine: Any, windows: Sequence[Window]) -> Arr
     channels, whole = x.ndim - len(windows) - 1, Window(1, 1, 0, 1, False)
     sides = [w.sides(n) for w, n in zip(windows, x.shape[channels + 1 :])]
     sizes, strides, _, dilations, _ = zip(*[whole] * channels, *windows, whole)
-    result = lax.reduce_window(
-        jnp.moveaxis(x, channels, -1),
-        np.array(start, x.dtype),
-        combine,
-        sizes,
-        strides,
-        [*[(0, 0)] * channels, *sides, (0, 0)],
-        window_dilation=dilations,
-    )
-    return jnp.moveaxis(result, -1, channels)
+    padding = [*[(0, 0)] * channels, *sides, (0, 0)]
+    x, start = jnp.moveaxis(x, channels, -1), np.array(start, x.dtype)
+    if combine is lax.max and is_long(x) and math.prod(sizes) <= _MAX_UNROLLED:
+        # The CPU's own kernel takes one channel at a time.
+        spans = [w.positions(n)[-1, 0] + w.padding + 1 for w, n in zip(windows, x.shape[channels:])]
+        x = jnp.pad(x, padding, constant_values=start)
+        for axis, (w, span) in enumerate(zip(windows, spans), channels):
+            offsets = range(0, w.size * w.dilation, w.dilation)
+            x = reduce(combine, (lax.slice_in_dim(x, i, i + span, w.stride, axis) for i in offsets))
+    else:
+        x = lax.reduce_window(x, start, combine, sizes, strides, padding, window_dilation=dilations)
+    return jnp.moveaxis(x, -1, channels)
 
 
 def average(

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlinker.dispatch.values import as_new_shape
+from jaxlinker.dispatch.values import as_new_shape, cast
 from jaxlinker.ops import shape
 from jaxlinker.ops.creation import Arange, Full
 from jaxlinker.ops.elementwise import Cast, Elementwise
@@ -44,7 +44,7 @@ _FORMS: dict[type, Callable[..., Any]] = {
     Elementwise: _elementwise,
     Arange: _arange,
     Full: _full,
-    Cast: lambda op, x: np.asarray(x).astype(op.dtype),
+    Cast: lambda op, x: cast(x, op.dtype),
     # These fail on a Python number, whose type is weak.
     shape.ExpandDims: lambda op, x: np.expand_dims(x.view(), op.axes),
     shape.Squeeze: lambda op, x: x.squeeze(op.axes),

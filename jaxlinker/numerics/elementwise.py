@@ -9,6 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxlinker.numerics.linalg.deferred import is_long
+from jaxlinker.numerics.special.calculus import with_partials
 
 
 def _is_integral(*values: ArrayLike) -> bool:
@@ -54,23 +55,6 @@ def power(x: ArrayLike, y: ArrayLike) -> jax.Array:
     return jax.lax.fori_loop(0, 8 * dtype.itemsize, one_bit, start)[0]
 
 
-@jax.custom_jvp
-def _real_power(x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.power(x, y)
-
-
-@partial(_real_power.defjvp, symbolic_zeros=True)
-def _real_power_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (x, y), (dx, dy) = primals, tangents
-    value = _real_power(x, y)
-    terms = []
-    if not isinstance(dx, SymbolicZero):
-        terms.append(_slope(x, y, jax.lax.stop_gradient(value)) * dx)
-    if not isinstance(dy, SymbolicZero):
-        terms.append(jnp.log(jnp.where(x == 0, 1, x)) * value * dy)
-    return value, sum(terms[1:], terms[0])
-
-
 def _plain_slope(x: jax.Array, y: jax.Array) -> jax.Array:
     return y * jnp.power(x, y - 1)
 
@@ -90,3 +74,11 @@ def _slope_jvp(primals: Any, tangents: Any) -> Any:
     if isinstance(dx, SymbolicZero):
         return jax.jvp(lambda y: _plain_slope(x, y), (y,), (dy,))
     return jax.jvp(_plain_slope, (x, y), (dx, dy))
+
+
+@with_partials(
+    lambda value, x, y: _slope(x, y, jax.lax.stop_gradient(value)),
+    lambda value, x, y: jnp.log(jnp.where(x == 0, 1, x)) * value,
+)
+def _real_power(x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.power(x, y)

@@ -128,8 +128,9 @@ class Remembered(GraphRewriter):
         entry, outputs = None, None
         with disk.harmless():
             original = _Flat.of(fgraph)
-            shared = original.constants(), original.traces()
-            entry = self._entry(original, fgraph)
+            constants = original.constants()
+            shared = constants, original.traces()
+            entry = self._entry(original, constants, fgraph)
             if entry is not None and entry.path.exists():
                 outputs = _Reader(io.BytesIO(entry.read()), *shared).load().build(fgraph.inputs)
         if outputs is not None:
@@ -144,9 +145,9 @@ class Remembered(GraphRewriter):
                 entry.write(file.getvalue())
         return profile
 
-    def _entry(self, graph: _Flat, fgraph: Any) -> disk.Entry | None:
+    def _entry(self, graph: _Flat, constants: list[np.ndarray], fgraph: Any) -> disk.Entry | None:
         root = disk.directory()
-        size = sum({id(data): data.nbytes for data in graph.constants()}.values())
+        size = sum({id(data): data.nbytes for data in constants}.values())
         if root is None or len(graph.nodes) < MIN_NODES or size > disk.FOLDER_BYTES:
             return None
         return disk.Entry(root, fingerprint((graph, fgraph.update_mapping), self.rewriter), "graph")

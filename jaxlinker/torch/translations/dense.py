@@ -10,13 +10,12 @@ from jaxlinker.graph import TensorType
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.gradients import stop_gradient
 from jaxlinker.ops.nn import Attention, Linear, Normalize, Softmax
-from jaxlinker.ops.pointwise import Pointwise
 from jaxlinker.torch.effects import fresh_key
 from jaxlinker.torch.registry import translates
+from jaxlinker.torch.translations.operands import kernel
 from jaxlinker.torch.types import cast, dtype, ndim, size, sizes, widened
 
 aten = torch.ops.aten
-_rsqrt = Pointwise("rsqrt")
 
 
 def allows_tf32(node: Any, settings: Any = torch.backends.cuda.matmul) -> bool:
@@ -134,7 +133,7 @@ def _last_axes(shape: list[Any]) -> tuple[int, ...]:
 @translates(aten.native_layer_norm)
 def layer_norm(x: Tensor, shape: list[Any], weight: Any, bias: Any, epsilon: float) -> list[Tensor]:
     standard, mean, variance = Normalize(_last_axes(shape), epsilon)(x)
-    return [_affine(standard, weight, bias), mean, _rsqrt(variance + epsilon)]
+    return [_affine(standard, weight, bias), mean, kernel("rsqrt", variance + epsilon)]
 
 
 @translates(aten._fused_rms_norm)
@@ -143,7 +142,7 @@ def rms_norm(x: Tensor, shape: list[Any], weight: Any, epsilon: float | None) ->
         return NotImplemented
     epsilon = torch.finfo(getattr(torch, widened(dtype(x)))).eps if epsilon is None else epsilon
     standard, _, variance = Normalize(_last_axes(shape), epsilon, centred=False)(x)
-    return [_affine(standard, weight, None), _rsqrt(variance + epsilon)]
+    return [_affine(standard, weight, None), kernel("rsqrt", variance + epsilon)]
 
 
 @translates(aten.native_group_norm)
@@ -153,7 +152,7 @@ def group_norm(
     grouped = x.reshape(n, groups, channels // groups * area)
     standard, mean, variance = Normalize((2,), epsilon)(grouped)
     result = _affine(standard.reshape(sizes(x)), weight, bias, ndim(x) - 2)
-    return [result, mean[..., 0], _rsqrt(variance[..., 0] + epsilon)]
+    return [result, mean[..., 0], kernel("rsqrt", variance[..., 0] + epsilon)]
 
 
 @translates(aten._native_batch_norm_legit_functional)
@@ -175,7 +174,7 @@ def batch_norm(
         # All per channel: each element then takes one multiplication and one addition.
         centre, inverse = (
             stop_gradient(mean),
-            _rsqrt(stop_gradient(cast(variance, name)) + epsilon),
+            kernel("rsqrt", stop_gradient(cast(variance, name)) + epsilon),
         )
         scale = _affine(inverse, weight, None)
         result = _affine(x, scale, _affine(-centre, scale, bias), trailing)
@@ -183,7 +182,7 @@ def batch_norm(
         return [result, *saved, mean, variance]
     standard, centre, spread = Normalize((0, *range(2, ndim(x))), epsilon)(x)
     centre, spread = centre.ravel(), spread.ravel()
-    outputs = [_affine(standard, weight, bias, trailing), centre, _rsqrt(spread + epsilon)]
+    outputs = [_affine(standard, weight, bias, trailing), centre, kernel("rsqrt", spread + epsilon)]
     if mean is None:
         return outputs
     count = cast(size(x, 0) * math.prod(sizes(x)[2:]), name)

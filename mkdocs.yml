@@ -9,9 +9,11 @@ nav:
   - Tutorials:
       - tutorial-compile.md
       - tutorial-pymc.md
+      - tutorial-generation.md
       - tutorial-op.md
       - tutorial-torch-op.md
   - PyTensor and PyMC:
+      - sampling.md
       - stock-backend.md
       - supported-ops.md
       - random.md
@@ -21,6 +23,7 @@ nav:
       - pytorch.md
       - pytorch-coverage.md
   - Running:
+      - sizes.md
       - explain.md
       - export.md
       - sharding.md

@@ -10,7 +10,7 @@ status=0
 for step in ${*:-tests pymc torch}; do
     case $step in
         tests) python -m pytest -q -n auto --maxprocesses 14 ;;
-        pymc) python benchmarks/pymc_models.py sampler call --no-numba ;;
+        pymc) python benchmarks/pymc_models.py sampler call --no-numba && python benchmarks/catalogue.py refit ;;
         torch) python benchmarks/torch_models.py --device cuda --random-weights ;;
         *) echo "unknown step: $step" >&2; false ;;
     esac || status=1

@@ -52,7 +52,7 @@ def in_jitted_loop(backend: str, flat: Any, logp: Any, point: np.ndarray) -> Run
 
     def step(x: jax.Array, _: None) -> Any:
         value, grad = value_and_grad(x)
-        return x + 1e-9 * grad, value
+        return x + 1e-300 * grad, value
 
     loop = jax.jit(lambda x: jax.lax.scan(step, x, length=STEPS))
     return lambda: [np.asarray(value) for value in loop(point)]
@@ -158,14 +158,14 @@ def show(title: str, table: Table, as_speedup: bool) -> None:
         }
         for peer in backends[:-1]
     }
-    print(f"\n{title:26}", *(f"{column:>11}" for column in (*backends, *ratios)))
+    print(f"\n{title:46}", *(f"{column:>11}" for column in (*backends, *ratios)))
     for name, row in table.items():
         cells = (*row.values(), *(column[name] for column in ratios.values()))
-        print(f"{name:26}", *(f"{cell:11.2f}" for cell in cells))
+        print(f"{name:46}", *(f"{cell:11.2f}" for cell in cells))
     summaries = {"geometric mean": statistics.geometric_mean, "worst": min if as_speedup else max}
     for label, summary in summaries.items():
         cells = tuple(summary(column.values()) for column in ratios.values())
-        print(f"{label:{26 + 12 * len(backends)}}", *(f"{cell:11.2f}" for cell in cells))
+        print(f"{label:{46 + 12 * len(backends)}}", *(f"{cell:11.2f}" for cell in cells))
     sys.stdout.flush()
 
 

@@ -66,7 +66,7 @@ def deep() -> None:
 def shapes() -> None:
     """Resident memory, on Linux, while one function meets 2,000 shapes."""
     warnings.simplefilter("ignore", jl.RecompileWarning)
-    f = jl.function([x], (x * 2).sum())
+    f = jl.function([x], (x * 2).sum(), pad=False)
     for size in range(1, 2001):
         f(np.ones(size, "float32"))
         if size == 1 or size % 250 == 0:

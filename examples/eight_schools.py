@@ -1,4 +1,4 @@
-"""Sample the eight-schools model with NumPyro, on a log density that jaxlinker compiles.
+"""Sample the eight-schools model, on a log density that jaxlinker compiles.
 
 The data are from Rubin (1981), "Estimation in parallel randomized experiments".
 """
@@ -6,7 +6,7 @@ The data are from Rubin (1981), "Estimation in parallel randomized experiments".
 import numpy as np
 import pymc as pm
 
-import jaxlinker.pytensor
+import jaxlinker.pytensor  # noqa: F401  (it registers the backend)
 
 EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
@@ -24,15 +24,7 @@ def eight_schools() -> pm.Model:
 
 
 def main() -> None:
-    jaxlinker.pytensor.install()
-    trace = pm.sample(
-        model=eight_schools(),
-        nuts_sampler="numpyro",
-        chains=2,
-        target_accept=0.9,
-        random_seed=0,
-        progressbar=False,
-    )
+    trace = pm.sample(model=eight_schools(), backend="jaxlinker", chains=4, random_seed=0)
     print(pm.stats.summary(trace, var_names=["mu", "tau", "theta"]))
 
 

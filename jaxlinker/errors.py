@@ -1,4 +1,9 @@
-"""The errors and warnings that are jaxlinker's own."""
+"""The errors and warnings that are jaxlinker's own, and how any error is told where it arose."""
+
+import os
+import sys
+import traceback
+import warnings
 
 __all__ = [
     "ExportError",
@@ -8,6 +13,8 @@ __all__ = [
     "TracedValueError",
     "UnsupportedOpError",
 ]
+
+PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class UnsupportedOpError(NotImplementedError):
@@ -32,3 +39,27 @@ class RecompileWarning(UserWarning):
 
 class ExportError(ValueError):
     """A function cannot be exported, or a file cannot be loaded."""
+
+
+def with_context(error: BaseException, context: str) -> BaseException:
+    """Add the description of a node to an exception's message, and keep its class."""
+    if context:
+        plain = len(error.args) == 1 and error.args[0] == str(error)
+        if plain:
+            error.args = (f"{error}\n{context}",)
+        if not (plain and error.args[0] == str(error)):
+            error.add_note(context)
+    vars(error)["jaxlinker_located"] = True
+    return error
+
+
+def is_located(error: BaseException) -> bool:
+    """Whether `with_context` has named a node in this exception."""
+    return "jaxlinker_located" in vars(error)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the first line of the stack that is outside this package."""
+    frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+    level = next((i for i, (f, _) in frames if not f.f_code.co_filename.startswith(PACKAGE)), 1)
+    warnings.warn(message, category, stacklevel=level)

@@ -22,7 +22,8 @@ PAGES = [
 
 def needs(page):
     code = "".join(block for block, _ in BLOCK.findall(page.read_text()))
-    return [name for name in ("pytensor", "pymc", "torch") if re.search(rf"import .*{name}", code)]
+    names = "pytensor", "pymc", "torch", "transformers"
+    return [name for name in names if re.search(rf"(import .*|from ){name}", code)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: "-".join([page.stem, *needs(page)]))
@@ -30,6 +31,13 @@ def test_examples(page, tmp_path):
     if missing := [name for name in needs(page) if not importlib.util.find_spec(name)]:
         pytest.skip(f"needs {missing}")
     subprocess.run([sys.executable, __file__, page], check=True, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["architecture", "performance"])
+def test_the_files_that_a_page_names_exist(name):
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs" / f"{name}.md").read_text())
+    found = [any((base / p).exists() for base in (ROOT, ROOT / "jaxlinker")) for p in paths]
+    assert paths and [p for p, exists in zip(paths, found) if not exists] == []
 
 
 def run(page):

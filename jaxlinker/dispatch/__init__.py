@@ -19,7 +19,7 @@ from jaxlinker.dispatch import (  # noqa: F401  (importing registers them)
     seeds,
     shape,
 )
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import read_size, require
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import read_size, require
 
 __all__ = ["Lowering", "jax_funcify", "read_size", "require"]

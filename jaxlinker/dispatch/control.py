@@ -1,33 +1,18 @@
 """Lowerings of branches, loops and assertions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlinker.dispatch import checked, loops
-from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify, pack
-from jaxlinker.dispatch.scope import current_scope, is_eager, require
-from jaxlinker.dispatch.values import as_new_shape, cast, to_device
+from jaxlinker.lowering import control, loops
+from jaxlinker.lowering.control import around, truth
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify, pack
+from jaxlinker.lowering.scope import current_scope, is_concrete, require
+from jaxlinker.lowering.values import as_new_shape, cast, to_device
 from jaxlinker.ops.control import Check, Cond, Scan, WhileLoop
-
-
-def around(
-    fn: Callable[..., Any], *inner: Any, offset: int = 0, static: Sequence[int] = ()
-) -> Lowering:
-    """Return the lowering of a node whose inputs, from `offset` on, are those of inner graphs."""
-    wanted = {offset + position for graph in inner for position in graph.wanted}
-    eager = any(graph.eager for graph in inner)
-    return Lowering(fn, static=static, peek=EVERY_INPUT, wanted=wanted, eager=eager)
-
-
-def truth(predicate: Any) -> Any:
-    """Return an array of one element as a boolean scalar."""
-    if np.size(predicate) != 1:
-        raise ValueError(f"a condition must have one element, got shape {np.shape(predicate)}")
-    return cast(predicate, bool).reshape(())
 
 
 @jax_funcify.register(Cond)
@@ -36,9 +21,9 @@ def lower_cond(op: Any, link: Any) -> Lowering:
 
     def cond(predicate: Any, *inputs: Any) -> Any:
         branches = (lambda: if_true(*inputs)), (lambda: if_false(*inputs))
-        return pack(checked.cond(truth(predicate), *branches))
+        return pack(control.cond(truth(predicate), *branches))
 
-    return around(cond, if_true, if_false, offset=1)
+    return control.Branch(**vars(around(cond, if_true, if_false, offset=1)))
 
 
 def _carry(before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
@@ -91,23 +76,23 @@ def lower_while_loop(op: WhileLoop, link: Any) -> Lowering:
         def step(carry: Sequence[Any]) -> list[Any]:
             return _carry(carry, body(*carry, *fixed))
 
-        if is_eager():
+        if is_concrete():
             steps = 0
             while steps != op.max_steps and goes_on(carry):
                 carry, steps = step(carry), steps + 1
             return pack(carry)
         try:
             if op.max_steps is None:
-                return pack(checked.while_loop(goes_on, step, carry))
+                return pack(control.while_loop(goes_on, step, carry))
             # A Python scalar takes its dtype from the first step, before both branches must agree.
-            layouts = checked.layouts(step, carry)
+            layouts = control.layouts(step, carry)
             carry = [cast(value, layout.dtype) for value, layout in zip(carry, layouts)]
-            return pack(checked.while_loop(goes_on, step, carry, op.max_steps))
+            return pack(control.while_loop(goes_on, step, carry, op.max_steps))
         except (IndexError, ValueError) as error:
             # A body that cannot be traced fails only the calls that enter the loop.
             if current_scope().table is None or not current_scope().checking:
                 raise
-            checked.defer(error, ~to_device(goes_on(carry)))
+            control.defer(error, ~to_device(goes_on(carry)))
             return pack(carry)
 
     return around(while_loop, condition, body)

@@ -10,17 +10,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlinker.dispatch.indexing import unique
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import read_size, require
-from jaxlinker.dispatch.values import canonical, cast
-from jaxlinker.numerics.elementwise import divide
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import read_size, require
+from jaxlinker.lowering.values import canonical, cast
+from jaxlinker.numerics.arithmetic import divide
 from jaxlinker.numerics.ordering import bisect
 from jaxlinker.ops import counting as ops
 
 
 def _run_starts(lines: Array) -> Array:
     changes = (lines[1:] != lines[:-1]).any(axis=range(1, lines.ndim))
-    return jnp.ones(len(lines), bool).at[1:].set(changes)
+    return jnp.ones(lines.shape[0], bool).at[1:].set(changes)
 
 
 def _runs(x: Any, axis: int | None) -> list[Array]:
@@ -29,7 +29,7 @@ def _runs(x: Any, axis: int | None) -> list[Array]:
     starts = _run_starts(jnp.asarray(lines))
     (first,) = jnp.nonzero(starts, size=size)
     values, inverse = jnp.asarray(lines)[first], jnp.cumsum(starts) - 1
-    counts = jnp.diff(first, append=len(lines))
+    counts = jnp.diff(first, append=lines.shape[0])
     if axis is None:
         return [values, inverse.reshape(x.shape), counts]
     return [jnp.moveaxis(values, 0, axis), inverse, counts]
@@ -114,7 +114,7 @@ def lower_segment_reduce(op: ops.SegmentReduce) -> Lowering:
     def reduce_line(data: Array, offsets: Array) -> Array:
         lengths = jnp.diff(offsets).reshape(-1, *[1] * (data.ndim - 1))
         start = identity if op.initial is None else op.initial
-        runs = bisect(offsets, jnp.arange(len(data)), right=True) - 1
+        runs = bisect(offsets, jnp.arange(data.shape[0]), right=True) - 1
         place = jnp.full((len(lengths), *data.shape[1:]), start, data.dtype).at[runs]
         result = getattr(place, update)(data, mode="drop", wrap_negative_indices=False)
         if op.name != "mean":

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlinker.dispatch.registry import Lowering, from_position, jax_funcify
-from jaxlinker.dispatch.values import as_new_shape, canonical, cast
+from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
+from jaxlinker.lowering.values import as_new_shape, canonical, cast
 from jaxlinker.ops.creation import Arange, Eye, Full
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlinker.dispatch.registry import Lowering, from_position, jax_funcify
-from jaxlinker.dispatch.scope import require
-from jaxlinker.dispatch.values import as_new_shape, canonical, cast
+from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
+from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import as_new_shape, canonical, cast
 from jaxlinker.numerics import sampling
 from jaxlinker.ops.draws import Choice, Draw, Permutation
 

@@ -1,18 +1,18 @@
 """Lowerings of elementwise Ops."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.special
 import numpy as np
 
-from jaxlinker.dispatch import masked
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import require
-from jaxlinker.dispatch.values import cast, is_known
-from jaxlinker.numerics import elementwise
+from jaxlinker.lowering import masked
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import cast, is_known
+from jaxlinker.numerics import arithmetic, elementwise
 from jaxlinker.ops.elementwise import Cast, Conform, Elementwise
 
 # Exponents for which repeated multiplication is as exact as ``pow``, and much faster.
@@ -23,6 +23,8 @@ def power(x: Any, y: Any) -> jax.Array:
     """``numpy.power``, whose exponent may be known."""
     dtype = jnp.result_type(x, y)
     if not jnp.issubdtype(dtype, jnp.inexact):
+        if 0 in np.shape(x):  # NumPy checks each element, and there is none.
+            return jnp.multiply(x, y)
         require(y >= 0, ValueError, "Integers to negative integer powers are not allowed.")
     if is_known(y) and np.size(y) == 1 and dtype.kind not in "bc":
         exponent = np.asarray(y).item()
@@ -30,7 +32,7 @@ def power(x: Any, y: Any) -> jax.Array:
             base = x if x.dtype == dtype else cast(x, dtype)
             shape = jnp.broadcast_shapes(x.shape, np.shape(y))
             return jax.lax.integer_pow(base, int(exponent)).reshape(shape)
-    return elementwise.power(x, y)
+    return arithmetic.power(x, y)
 
 
 def _multiply(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -40,16 +42,12 @@ def _multiply(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.multiply(x, y)
 
 
-# Every other name is a function of ``jax.numpy``.
-FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
-    "power": power,
-    "multiply": _multiply,
-    "divide": elementwise.divide,
-    "floor_divide": elementwise.floor_divide,
-    "sigmoid": lambda x: jax.nn.sigmoid(x * 1.0),
-    "erf": jax.scipy.special.erf,
-    "gammaln": jax.scipy.special.gammaln,
-}
+def _weakly(function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
+    """A function of Python numbers stays weakly typed, as those of ``jax.numpy`` do."""
+    result = function(*inputs)
+    if result.dtype.kind != "f" or result.weak_type or not all(x.weak_type for x in inputs):
+        return result
+    return jnp.vectorize(partial(jax.lax.full_like, 0.0))(result)
 
 
 def broadcasting(fn: Callable[..., Any], **declared: Any) -> Lowering:
@@ -65,8 +63,10 @@ def broadcasting(fn: Callable[..., Any], **declared: Any) -> Lowering:
 
 @jax_funcify.register(Elementwise)
 def lower_elementwise(op: Elementwise) -> Lowering:
-    fn = FUNCTIONS.get(op.name) or getattr(jnp, op.name)
-    return broadcasting(fn, peek=[1] if fn is power else [])
+    if op.name == "power":
+        return broadcasting(power, peek=[1])
+    function = _multiply if op.name == "multiply" else elementwise.FUNCTIONS[op.name]
+    return broadcasting(partial(_weakly, function))
 
 
 @jax_funcify.register(Cast)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.ops.fourier import Fourier
 
 

@@ -3,13 +3,21 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxlinker.dispatch.control import around
 from jaxlinker.dispatch.elementwise import broadcasting
-from jaxlinker.dispatch.registry import Lowering, jax_funcify, pack
-from jaxlinker.dispatch.scope import Scope, entering
-from jaxlinker.dispatch.values import cast, to_device
-from jaxlinker.ops.gradients import Pullback, RefuseGradient, StopGradient
+from jaxlinker.lowering.control import around
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify, pack
+from jaxlinker.lowering.scope import Scope, current_scope, entering
+from jaxlinker.lowering.values import cast, is_known, to_device
+from jaxlinker.ops.gradients import (
+    Checkpoint,
+    CustomGradient,
+    KeepGradient,
+    Pullback,
+    RefuseGradient,
+    StopGradient,
+)
 
 
 @jax_funcify.register(StopGradient)
@@ -27,14 +35,74 @@ def lower_refuse_gradient(op: RefuseGradient) -> Lowering:
     return Lowering(lambda x: identity(to_device(x)))
 
 
-@jax_funcify.register(Pullback)
-def lower_pullback(op: Pullback, link: Any) -> Lowering:
+def _may_be_differentiated() -> bool:
+    return not (current_scope().direct or current_scope().concrete)
+
+
+@jax.custom_jvp
+def _keep_gradient(new: jax.Array, old: jax.Array) -> jax.Array:
+    return new
+
+
+_keep_gradient.defjvp(lambda x, dx: (_keep_gradient(*x), cast(dx[1], x[0].dtype)))
+
+
+@jax_funcify.register(KeepGradient)
+def lower_keep_gradient(op: KeepGradient) -> Lowering:
+    return broadcasting(lambda new, old: _keep_gradient(jax.lax.stop_gradient(new), old))
+
+
+@jax_funcify.register(CustomGradient)
+def lower_custom_gradient(op: CustomGradient, link: Any) -> Lowering:
+    graph = link(op.backward.inputs, op.backward.outputs)
+    split = op.n_results + len(op.backward.outputs)
+
+    def custom_gradient(*inputs: Any) -> Any:
+        if not _may_be_differentiated():
+            return pack(inputs[: op.n_results])
+        results, primals = to_device([[*inputs[: op.n_results]], [*inputs[op.n_results : split]]])
+        known = [x if is_known(x) else None for x in inputs[split:]]
+        dtypes = [x.dtype for x in primals]
+
+        def forward(results: Any, primals: Any, traced: Any) -> Any:
+            outputs = attach(results, primals, traced)  # For second derivatives.
+            return outputs, (outputs, traced)
+
+        def backward(saved: Any, cotangents: Any) -> Any:
+            read = [old if new is None else new for old, new in zip(known, saved[1])]
+            with entering(Scope()):
+                found = graph(*map(jnp.conj, cotangents), *saved[0], *read)
+            return None, [jnp.conj(cast(g, dtype)) for g, dtype in zip(found, dtypes)], None
+
+        attach = jax.custom_vjp(lambda results, primals, traced: results)
+        attach.defvjp(forward, backward)
+        return pack(attach(results, primals, [None if is_known(x) else x for x in inputs[split:]]))
+
+    return Lowering(custom_gradient, peek=EVERY_INPUT)
+
+
+@jax_funcify.register(Checkpoint)
+def lower_checkpoint(op: Checkpoint, link: Any) -> Lowering:
     graph = link(op.graph.inputs, op.graph.outputs)
 
-    def pullback(cotangent: Any, *inputs: Any) -> Any:
+    def checkpoint(*inputs: Any) -> Any:
+        # The status of a check could not leave ``jax.checkpoint``.
+        if current_scope().table is None and _may_be_differentiated():
+            return pack(jax.checkpoint(lambda: graph(*inputs))())
+        return pack(graph(*inputs))
+
+    return around(checkpoint, graph)
+
+
+@jax_funcify.register(Pullback)
+def lower_pullback(op: Pullback, link: Any) -> Lowering:
+    graph, count = link(op.graph.inputs, op.graph.outputs), len(op.graph.outputs)
+
+    def pullback(*values: Any) -> Any:
+        cotangents, inputs = to_device(values[:count]), values[count:]
         primals, fixed = to_device(inputs[: op.n_primals]), inputs[op.n_primals :]
         with entering(Scope()):  # The forward pass made the checks.
-            result, transposed = jax.vjp(lambda *moving: graph(*moving, *fixed)[0], *primals)
-        return pack(transposed(cast(to_device(cotangent), result.dtype)))
+            results, transposed = jax.vjp(lambda *moving: graph(*moving, *fixed), *primals)
+        return pack(transposed([cast(g, y.dtype) for g, y in zip(cotangents, results)]))
 
-    return around(pullback, graph, offset=1)
+    return around(pullback, graph, offset=count)

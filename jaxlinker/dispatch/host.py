@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlinker.dispatch.values import as_new_shape, cast
+from jaxlinker.lowering.values import as_new_shape, cast
 from jaxlinker.ops import shape
 from jaxlinker.ops.creation import Arange, Full
 from jaxlinker.ops.elementwise import Cast, Elementwise

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlinker.dispatch import keys
-from jaxlinker.dispatch.masked import Masked, NoFixedShape
-from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, from_position, jax_funcify
-from jaxlinker.dispatch.scope import read_size
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering import subscripts
+from jaxlinker.lowering.bounds import Slicing
+from jaxlinker.lowering.masked import Masked, NoFixedShape
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, from_position, jax_funcify
+from jaxlinker.lowering.scope import read_size
+from jaxlinker.lowering.values import cast
 from jaxlinker.ops.indexing import ArgWhere, Index, IndexPut, Unique
 
 
@@ -29,13 +30,15 @@ def lower_index(op: Index) -> Lowering:
         rest, key = iter(inputs), list[Any]()
         for entry in op.pattern:
             if ":" in entry:
-                key.append(keys.make_slice(*(next(rest) if b else None for b in entry.split(":"))))
+                key.append(
+                    subscripts.make_slice(*(next(rest) if b else None for b in entry.split(":")))
+                )
             else:
                 key.append(next(rest) if entry == "array" else None if entry == "new" else ...)
-        return keys.take(x if isinstance(x, jax.Array) else np.asarray(x), key)
+        return subscripts.take(x if isinstance(x, jax.Array) else np.asarray(x), key)
 
     bounds = [position for position, role in enumerate(roles, 1) if role != "array"]
-    return Lowering(index, static=bounds, peek=EVERY_INPUT)
+    return Slicing(index, static=bounds, peek=EVERY_INPUT)
 
 
 def _as_dtype_of(x: jax.Array, values: jax.Array) -> jax.Array:
@@ -76,14 +79,14 @@ def lower_index_put(op: IndexPut) -> Lowering:
         # PyTorch reads a uint8 index as a mask.
         key = [i != 0 if getattr(i, "dtype", None) == np.uint8 else i for i in indices]
         for position in op.whole:
-            key.insert(position, keys.WHOLE)
+            key.insert(position, subscripts.WHOLE)
         if len(indices) == 1 and len(key) <= x.ndim:
             key = [_as_slice(entry, length) for entry, length in zip(key, x.shape)]
         if isinstance(values, Masked):
             values = replace(values, data=_as_dtype_of(x, values.data))
         else:
             values = _as_dtype_of(x, values)
-        return keys.put(x, key, values, op.accumulate)
+        return subscripts.put(x, key, values, op.accumulate)
 
     return Lowering(index_put, peek=from_position(2), masked=masked_put(index_put))
 
@@ -103,16 +106,16 @@ def lower_argwhere(op: ArgWhere) -> Lowering:
 
 def _sorted_runs(rows: jax.Array, equal_nan: bool) -> tuple[jax.Array, jax.Array]:
     """Return the stable order of the rows, and whether each in that order starts a run."""
-    order = jnp.lexsort(rows.T[::-1]) if rows.size else jnp.arange(len(rows))
+    order = jnp.lexsort(rows.T[::-1]) if rows.size else jnp.arange(rows.shape[0])
     before, after = rows[order][:-1], rows[order][1:]
     same = (before == after) | (equal_nan & jnp.isnan(before) & jnp.isnan(after))
-    return order, jnp.ones(len(rows), bool).at[1:].set(~same.all(axis=1))
+    return order, jnp.ones(rows.shape[0], bool).at[1:].set(~same.all(axis=1))
 
 
 def unique(x: Any, axis: int | None, equal_nan: bool = True) -> tuple[jax.Array, ...]:
     """``numpy.unique`` with the first positions, the inverse and the counts."""
     lines = x.ravel() if axis is None else np.moveaxis(x, axis, 0)
-    rows = lines.reshape(len(lines), math.prod(lines.shape[1:]))
+    rows = lines.reshape(lines.shape[0], math.prod(lines.shape[1:]))
     equal_nan &= axis is None or x.ndim == 1
     size = read_size(lambda rows: _sorted_runs(rows, equal_nan)[1].sum(), rows)
     order, starts = _sorted_runs(jnp.asarray(rows), equal_nan)
@@ -124,7 +127,7 @@ def unique(x: Any, axis: int | None, equal_nan: bool = True) -> tuple[jax.Array,
         values if axis is None else jnp.moveaxis(values, 0, axis),
         order[first],
         inverse.reshape(x.shape) if axis is None else inverse,
-        jnp.diff(first, append=len(rows)),
+        jnp.diff(first, append=rows.shape[0]),
     )
 
 

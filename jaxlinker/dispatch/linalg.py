@@ -2,8 +2,8 @@
 
 import jax
 
-from jaxlinker.dispatch import masked
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.lowering import masked
+from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.numerics import linalg
 from jaxlinker.ops.linalg import MatMul
 

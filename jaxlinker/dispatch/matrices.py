@@ -6,10 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.numerics import linalg
 from jaxlinker.numerics.linalg import factors, indefinite
 from jaxlinker.numerics.linalg.functions import expm
+from jaxlinker.numerics.linalg.products import in_full_precision
 from jaxlinker.numerics.linalg.stacks import adjoint
 from jaxlinker.ops.matrices import MatrixFunction
 
@@ -43,7 +44,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "lu_solve": factors.lu_solve,
     "ldl_factor": indefinite.ldl_factor,
     "ldl_solve": indefinite.ldl_solve,
-    "qr": lambda a, mode: jnp.linalg.qr(a, mode),
+    "qr": lambda a, mode: in_full_precision(lambda a: jnp.linalg.qr(a, mode), a),
     "reflectors": factors.reflectors,
     "reflect": factors.reflect,
     "householder_product": _householder_product,

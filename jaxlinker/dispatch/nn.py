@@ -5,14 +5,16 @@ from typing import Any
 
 import jax
 
-from jaxlinker.dispatch.registry import Lowering, from_position, jax_funcify
-from jaxlinker.dispatch.values import as_new_shape, as_shape, cast
-from jaxlinker.numerics.nn import convolution, dense, grids, pooling, resize
+from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
+from jaxlinker.lowering.values import as_new_shape, as_shape, cast
+from jaxlinker.numerics.nn import convolution, dense, experts, grids, pooling, resize
+from jaxlinker.numerics.nn.attention import attention
 from jaxlinker.ops import nn
 
 # Ops whose fields are the keywords of a function of their inputs.
 _FUNCTIONS: dict[type, Any] = {
     nn.Linear: dense.linear,
+    nn.GroupedLinear: experts.grouped,
     nn.Softmax: dense.softmax,
     nn.Normalize: dense.normalize,
     nn.Convolution: convolution.convolve,
@@ -48,12 +50,12 @@ for _class in _SIZED_FUNCTIONS:
 
 @jax_funcify.register(nn.Attention)
 def lower_attention(op: nn.Attention) -> Lowering:
-    def attention(query: jax.Array, key: jax.Array, value: jax.Array, *rest: Any) -> jax.Array:
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, *rest: Any) -> jax.Array:
         mask = rest[0] if op.masked else None
         dropout = (op.dropout, rest[-1]) if op.dropout else None
-        return dense.attention(query, key, value, mask, op.causal, op.scale, dropout, op.tf32)
+        return attention(query, key, value, mask, op.causal, op.scale, dropout, op.tf32)
 
-    return Lowering(attention)
+    return Lowering(attend)
 
 
 @jax_funcify.register(nn.Pad)

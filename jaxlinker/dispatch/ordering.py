@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.values import cast
 from jaxlinker.numerics import ordering
 from jaxlinker.numerics.pointwise import logaddexp
 from jaxlinker.ops import ordering as ops

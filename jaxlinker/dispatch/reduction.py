@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import jax.scipy.special
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxlinker.dispatch import masked
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.lowering import masked
+from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.ops.reduction import AlongAxis, Reduce
 
 

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
+from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.ops.seeds import FoldIn
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlinker.dispatch.registry import Lowering, from_position, jax_funcify
-from jaxlinker.dispatch.values import as_new_shape, as_shape
+from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
+from jaxlinker.lowering.values import as_new_shape, as_shape
 from jaxlinker.ops import shape as ops
 
 

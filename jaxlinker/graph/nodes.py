@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlinker.graph.order import leaves, toposort
+from jaxlinker.pickles import Portable, label_of, labelled, pickled_as, portably
 
 _serials = itertools.count()
 
 
 @dataclass(frozen=True)
-class TensorType:
+class TensorType(Portable):
     """A dtype's name, and a shape in which None stands for any length."""
 
     dtype: str
@@ -23,7 +24,7 @@ class TensorType:
         return f"{self.dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
 
 
-class Variable:
+class Variable(Portable):
     """A symbolic value. Its `type` is None where JAX infers it."""
 
     def __init__(self, type: TensorType | None = None, name: str | None = None) -> None:
@@ -40,10 +41,10 @@ class Variable:
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.owner is None:
             return super().__reduce_ex__(protocol)
-        return _only_output, (Graph([], [self]),)
+        return portably(_only_output, (Graph([], [self]),))
 
 
-class Apply:
+class Apply(Portable):
     """One use of an Op. `source` says which line of the user's code built it."""
 
     def __init__(
@@ -60,7 +61,7 @@ class Apply:
         return f"{self.op}({', '.join(map(repr, self.inputs))})"
 
 
-class Graph:
+class Graph(Portable):
     """The nodes that lead from `inputs` to `outputs`."""
 
     def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -76,7 +77,7 @@ class Graph:
         number = {variable: i for i, variable in enumerate(roots)}
         rows, count = [], len(roots)
         for node in toposort(self.outputs, self.inputs):
-            made = [(type(v), v.type, v.name) for v in node.outputs]
+            made = [(label_of(type(v)), v.type, v.name) for v in node.outputs]
             rows.append((node.op, [number[v] for v in node.inputs], made, node.source))
             for variable in node.outputs:
                 number.setdefault(variable, count)
@@ -84,14 +85,16 @@ class Graph:
         return _rebuild, (roots, len(self.inputs), rows, [number[v] for v in self.outputs])
 
 
+@pickled_as("table of nodes")
 def _rebuild(roots: list[Any], n_inputs: int, rows: list[Any], outputs: list[int]) -> Graph:
     variables = list(roots)
     for op, inputs, made, source in rows:
-        results = [cls(declared, name) for cls, declared, name in made]
+        results = [labelled(cls)(declared, name) for cls, declared, name in made]
         Apply(op, [variables[i] for i in inputs], results, source)
         variables.extend(results)
     return Graph(roots[:n_inputs], [variables[i] for i in outputs])
 
 
+@pickled_as("only output")
 def _only_output(graph: Graph) -> Variable:
     return graph.outputs[0]

@@ -1,4 +1,4 @@
-"""Function, which users call, and `function`, which makes one from a native graph."""
+"""Function, which users call."""
 
 from __future__ import annotations
 
@@ -7,36 +7,38 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxlinker.dispatch.values import is_traced
-from jaxlinker.graph import Graph, leaves
-from jaxlinker.linker import limits
-from jaxlinker.linker.executable import CACHED_VARIANTS
+from jaxlinker.linker.compile import process
+from jaxlinker.linker.compile.signature import array_signature
 from jaxlinker.linker.explain.explanation import Explanation
 from jaxlinker.linker.explain.survey import survey
-from jaxlinker.linker.export.save import save
-from jaxlinker.linker.history import History
-from jaxlinker.linker.routine import Cell, Routine, store
-from jaxlinker.linker.signature import array_signature
+from jaxlinker.linker.export.axes import Axes, Limits, open_axes
+from jaxlinker.linker.export.save import Call, save
+from jaxlinker.linker.export.trees import numbered
+from jaxlinker.linker.run.history import History
+from jaxlinker.linker.run.linked import CACHED_STAGES
+from jaxlinker.linker.run.stateful import Cell, StatefulGraph, store
+from jaxlinker.linker.trace.settings import are_strict, lenient
+from jaxlinker.lowering.values import is_traced
 from jaxlinker.ops.arguments import coerce
-from jaxlinker.ops.base import Constant, Shared, Tensor, as_tensor
-from jaxlinker.ops.elementwise import Conform
+from jaxlinker.pickles import Portable
+from jaxlinker.released import with_current_fields
 
 
 class Bound(NamedTuple):
-    """One call's routine, its flat arguments, and what gives flat outputs their structure."""
+    """One call's graph, its flat arguments, and what gives flat outputs their structure."""
 
-    routine: Routine
+    stateful: StatefulGraph
     arguments: list[Any]
     restructure: Callable[[list[Any]], Any]
 
 
-class Function:
+class Function(Portable):
     """A compiled graph. Calling it checks the arguments and returns JAX arrays.
 
     `jl.function`, `jaxlinker.pytensor.link` and `jaxlinker.torch.compile` make one.
@@ -61,27 +63,30 @@ class Function:
         """For `export`: the structure of a call's results, around stand-ins."""
         return self._bind(args, kwargs).restructure(flat)
 
-    def _for_any_batch(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], batched: list[int]
-    ) -> tuple[Routine, tuple[int, Any]]:
-        """For `export`: a routine with the first axes of `batched` free, and their range."""
-        return self._bind(args, kwargs).routine, (1, None)
+    def _with_open_axes(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], axes: Axes
+    ) -> tuple[StatefulGraph, Limits]:
+        """For `export`: a graph with these axes of the bound arguments free, and their ranges."""
+        return self._bind(args, kwargs).stateful, dict.fromkeys(axes.values(), (1, None))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(with_current_fields(state), _lock=threading.RLock())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if limits.forked:
-            raise limits.fork_error()
+        if process.forked:
+            raise process.fork_error()
         if is_traced((args, kwargs)):
             return self.jax_fn(*args, **kwargs)
+        if are_strict():
+            with lenient():
+                return self(*args, **kwargs)
         with jax.enable_x64(True):
-            routine, arguments, restructure = self._bind(args, kwargs)
-        with self._lock if routine.writes else nullcontext():
-            return restructure(routine.call(arguments))
+            stateful, arguments, restructure = self._bind(args, kwargs)
+        with self._lock if stateful.writes else nullcontext():
+            return restructure(stateful.call(arguments))
 
     @property
     def state(self) -> dict[str, Any]:
@@ -101,8 +106,8 @@ class Function:
 
     def apply(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """The pure function with explicit state. Return the outputs and the new state."""
-        routine, arguments, restructure = self._bind(args, kwargs)
-        outputs, new_state = routine.apply(state, arguments)
+        stateful, arguments, restructure = self._bind(args, kwargs)
+        outputs, new_state = stateful.apply(state, arguments)
         return restructure(outputs), new_state
 
     def jax_fn(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,14 +123,15 @@ class Function:
 
         It compiles and runs the call apart from the usual ones, and changes no state.
         """
-        with jax.enable_x64(True):
-            routine, arguments, _ = self._bind(args, kwargs)
-        state = self.state
-        values = [*arguments, *(state[name] for name in routine.cells)]
-        return Explanation(survey(routine, values, len(arguments), self._history(routine)))
+        with lenient(search=False):
+            with jax.enable_x64(True):
+                stateful, arguments, _ = self._bind(args, kwargs)
+            state = self.state
+            values = [*arguments, *(state[name] for name in stateful.cells)]
+            return Explanation(survey(stateful, values, len(arguments), self._history(stateful)))
 
-    def _history(self, routine: Routine) -> History:
-        return routine.lowerer.history
+    def _history(self, stateful: StatefulGraph) -> History:
+        return stateful.history
 
     def export(
         self,
@@ -133,25 +139,38 @@ class Function:
         /,
         *args: Any,
         symbolic_batch: bool | Sequence[int | str] = False,
+        symbolic_axes: Mapping[int | str, Mapping[int, str]] | None = None,
+        platforms: str | Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         """Write the program for arguments like these, and the current state, for `jl.load`.
 
         `symbolic_batch` leaves the length of the first axis open: of every array argument, or of
-        the arguments that it lists by position or name.
+        the arguments that it lists by position or name. `symbolic_axes` opens any axes, as in
+        ``{"ids": {0: "batch", 1: "length"}}``; those of one name have one length. `platforms` are
+        some of "cpu", "cuda", "rocm" and "tpu". By default they are the CPU, CUDA and JAX's own,
+        as far as they work.
         """
-        with jax.enable_x64(True), jax.core.eval_context():
-            save(self, Path(path), args, kwargs, symbolic_batch)
+        with jax.enable_x64(True), jax.core.eval_context(), lenient(search=False):
+            stateful, arguments, _ = self._bind(args, kwargs)
+            given = self._arguments_as_given(args, kwargs, numbered(arguments))
+            axes = open_axes(stateful, arguments, given, symbolic_batch, symbolic_axes or {})
+            stateful, limits = self._with_open_axes(args, kwargs, axes) if axes else (stateful, {})
+            results = partial(self._results_as_given, args, kwargs)
+            call = Call(arguments, given, results, axes, limits)
+            save(stateful, self.state, call, Path(path), platforms)
 
 
 class GraphFunction(Function):
     """A function of one graph, whose arguments go by position or by the names of its inputs."""
 
-    def __init__(self, routine: Routine, structure: Any) -> None:
-        super().__init__(routine.cells)
-        self._routine = routine
+    pickled_as = "native function"
+
+    def __init__(self, stateful: StatefulGraph, structure: Any) -> None:
+        super().__init__(stateful.cells)
+        self._stateful = stateful
         self._structure = structure
-        self._inputs = routine.graph.inputs[: len(routine.graph.inputs) - len(routine.cells)]
+        self._inputs = stateful.graph.inputs[: len(stateful.graph.inputs) - len(stateful.cells)]
         self._clean: set[Any] = set()
         self._labels = [
             f"argument {i}" + (f" ({v.name!r})" if v.name else "")
@@ -159,18 +178,18 @@ class GraphFunction(Function):
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._routine, self._structure)
+        return type(self), (self._stateful, self._structure)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Checking arguments costs as much as a small call, so each form is checked only once.
         key = array_signature(args)
-        if kwargs or key not in self._clean:
+        if kwargs or key not in self._clean or (self._cells and are_strict()):
             return super().__call__(*args, **kwargs)
-        routine = self._routine
-        if not routine.cells:
-            return self._restructure(routine.run(args, False, key))
-        with self._lock if routine.writes else nullcontext():
-            return self._restructure(routine.call(args))
+        stateful = self._stateful
+        if not stateful.cells:
+            return self._restructure(stateful.run(args, False, key))
+        with self._lock if stateful.writes else nullcontext():
+            return self._restructure(stateful.call(args))
 
     @cached_property
     def _restructure(self) -> Callable[[list[Any]], Any]:
@@ -181,14 +200,14 @@ class GraphFunction(Function):
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         if kwargs or len(args) != len(self._inputs):
-            args = self._by_position(args, dict(kwargs))
+            args = by_position([v.name for v in self._inputs], args, kwargs)
         arguments = list(map(self._coerce, args, self._inputs, self._labels))
         key = array_signature(args)
         if jax.config.jax_enable_x64 and all(key) and all(map(operator.is_, args, arguments)):
-            if len(self._clean) > CACHED_VARIANTS:
+            if len(self._clean) > CACHED_STAGES:
                 self._clean.clear()
             self._clean.add(key)
-        return Bound(self._routine, arguments, self._restructure)
+        return Bound(self._stateful, arguments, self._restructure)
 
     def _arguments_as_given(self, args: Any, kwargs: Any, flat: list[Any]) -> Any:
         return tuple(flat), {}, [variable.name for variable in self._inputs]
@@ -196,18 +215,23 @@ class GraphFunction(Function):
     def _results_as_given(self, args: Any, kwargs: Any, flat: Any) -> Any:
         return self._structure.unflatten(flat)
 
-    def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        rest, count = self._inputs[len(args) :], len(args) + len(kwargs)
-        missing = [v for v in rest if v.name not in kwargs]
-        args += tuple(kwargs.pop(v.name) for v in rest if v.name in kwargs)
-        if kwargs or len(args) != len(self._inputs):
-            names = ", ".join(map(str, self._inputs))
-            problem = f"; missing: {', '.join(map(str, missing))}" if missing else ""
-            problem += f"; unexpected or repeated: {', '.join(kwargs)}" if kwargs else ""
-            raise TypeError(
-                f"expected {len(self._inputs)} arguments ({names}), got {count}{problem}"
-            )
-        return args
+
+def by_position(
+    names: Sequence[str | None], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Return the arguments of a call in the order of their `names`, or say which do not fit."""
+    labels = [name or f"argument {i}" for i, name in enumerate(names)]
+    rest, left = range(len(args), len(names)), dict(kwargs)
+    missing = [labels[i] for i in rest if names[i] not in left]
+    values = (*args, *(left.pop(name) for name in names[len(args) :] if name and name in left))
+    if left or len(values) != len(names):
+        problem = f"; missing: {', '.join(missing)}" if missing else ""
+        problem += f"; unexpected or repeated: {', '.join(left)}" if left else ""
+        raise TypeError(
+            f"expected {len(names)} arguments ({', '.join(labels)}), "
+            f"got {len(args) + len(kwargs)}{problem}"
+        )
+    return values
 
 
 def state_names(variables: Sequence[Any]) -> dict[Any, str]:
@@ -221,50 +245,3 @@ def state_names(variables: Sequence[Any]) -> dict[Any, str]:
             name = f"{stem}_{taken[stem]}"
         names[variable], taken[name] = name, 0
     return names
-
-
-def function(
-    inputs: Sequence[Tensor],
-    outputs: Any,
-    *,
-    updates: Mapping[Shared, Any] | None = None,
-    checks: bool = True,
-    fallback: bool = True,
-) -> Function:
-    """Compile a native graph.
-
-    `outputs` is a tensor, or a list, tuple or dict of them; a call returns the same structure.
-    `updates` gives shared variables their values after each call. ``checks=False`` leaves out
-    run-time checks, and ``fallback=False`` refuses Ops that would run as Python code.
-    """
-    _require_inputs(inputs)
-    new_values = {}
-    for variable, value in dict(updates or {}).items():
-        if not isinstance(variable, Shared):
-            raise TypeError(f"only a shared variable can be updated, got {variable!r}")
-        new_values[variable] = Conform(variable.type.dtype, len(variable.type.shape))(value)
-    flat, structure = jax.tree.flatten(outputs)
-    results = [*map(as_tensor, flat), *new_values.values()]
-    found = [v for v in leaves(results, inputs) if isinstance(v, Shared)]
-    names = state_names(list(dict.fromkeys([*found, *new_values])))
-    routine = Routine(
-        Graph([*inputs, *names], results),
-        cells={name: variable for variable, name in names.items()},
-        writes=[names[variable] for variable in new_values],
-        checks=checks,
-        fallback=fallback,
-    )
-    return GraphFunction(routine, structure)
-
-
-def _require_inputs(inputs: Sequence[Tensor]) -> None:
-    if not isinstance(inputs, list | tuple):
-        raise TypeError(f"inputs must be a list of variables, got {inputs!r}")
-    seen = set()
-    for variable in inputs:
-        plain = isinstance(variable, Tensor) and not isinstance(variable, Constant | Shared)
-        if not plain or variable.type is None:
-            raise TypeError(f"an input must come from jl.tensor or jl.scalar, got {variable!r}")
-        if variable in seen:
-            raise ValueError(f"the input {variable!r} is listed twice")
-        seen.add(variable)

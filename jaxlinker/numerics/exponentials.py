@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlinker.numerics.fusion import once
 from jaxlinker.numerics.linalg.deferred import tunable
+from jaxlinker.numerics.totals import stretched, total
 
 _MAX_UNROLLED = 6
 
@@ -47,9 +49,9 @@ def logsumexp(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     """
     top = _folded(jnp.maximum, partial(jnp.max, initial=-jnp.inf), x, axes)
     terms = jnp.exp(x - top)
-    total = _folded(jnp.add, jnp.sum, terms, axes)
-    value = jnp.where(jnp.isinf(top), top, jnp.log(total) + top)
-    return value.squeeze(axes), jnp.where(jnp.isinf(top), x == top, terms * (1 / total))
+    whole = _folded(jnp.add, jnp.sum, terms, axes)
+    value = jnp.where(jnp.isinf(top), top, jnp.log(whole) + top)
+    return value.squeeze(axes), jnp.where(jnp.isinf(top), x == top, terms * (1 / whole))
 
 
 @logsumexp.defjvp
@@ -57,3 +59,24 @@ def _logsumexp_jvp(axes: tuple[int, ...], primals: tuple[Array], tangents: tuple
     (value, weights), (dx,) = logsumexp(*primals, axes), tangents
     change = (weights * dx).sum(axes, keepdims=True)
     return (value, weights), (change.squeeze(axes), weights * (dx - change))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=[1])
+def softmaxes(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """Return the softmax of x over `axes`, and its logarithm."""
+    x = once(x)
+    shifted = x - once(_folded(jnp.maximum, jnp.max, x, axes))
+    terms = jnp.exp(shifted)
+    whole = once(_sum(terms, axes))
+    return terms / whole, shifted - jnp.log(whole)
+
+
+@softmaxes.defjvp
+def _softmaxes_jvp(axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    (weights, logs), (dx,) = softmaxes(*primals, axes), tangents
+    change = dx - stretched(_sum(weights * dx, axes), dx.shape)
+    return (weights, logs), (weights * change, change)
+
+
+def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    return jnp.expand_dims(total(x, axes), axes)

@@ -64,6 +64,10 @@ def scatter(x: jax.Array, key: tuple[Any, ...], values: jax.Array, accumulate: b
     """Write or add `values` at ``x[key]``. A write out of range is dropped."""
     if x.size == 0 or 0 in result_shape(x.shape, key):
         return x
+    if all(isinstance(entry, slice) for entry in key) and result_shape(x.shape, key) == x.shape:
+        # XLA aborts the process where it meets the reverse of a scatter over a whole array.
+        whole = jnp.broadcast_to(values, x.shape).astype(x.dtype)[key]
+        return x + whole if accumulate else whole
     if (positions := _flat_positions(x, key)) is not None:
         return _scatter_flat(x, positions, values, accumulate)
     place = x.at[key]

@@ -4,15 +4,14 @@ The arguments of each function have one dtype.
 """
 
 import math
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlinker.numerics import elementwise, special
-from jaxlinker.numerics.elementwise import divide
+from jaxlinker.numerics import arithmetic, special
+from jaxlinker.numerics.arithmetic import divide
 
 
 def _is_integral(x: Array) -> bool:
@@ -83,8 +82,8 @@ def trunc_divide(x: Array, y: Array) -> Array:
 def power(x: Array, y: Array) -> Array:
     """``x ** y``. An integer to a negative power is rounded towards zero."""
     if not jnp.issubdtype(x.dtype, jnp.signedinteger):
-        return elementwise.power(x, y)
-    return jnp.where((y < 0) & (abs(x) != 1), 0, elementwise.power(x, abs(y)))
+        return arithmetic.power(x, y)
+    return jnp.where((y < 0) & (abs(x) != 1), 0, arithmetic.power(x, abs(y)))
 
 
 def norm_power(x: Array, p: Array) -> Array:
@@ -169,21 +168,6 @@ binary_cross_entropy.defjvps(
         dt * (jnp.maximum(jnp.log1p(-p), -100) - jnp.maximum(jnp.log(p), -100))
     ),
 )
-
-
-@partial(jax.custom_jvp, nondiff_argnums=[0])
-def logarithm(base: int, x: Array) -> Array:
-    """The logarithm to a base. It is exact at the powers of the base, where JAX's falls short."""
-    y = jnp.log(x) / math.log(base)
-    if jnp.iscomplexobj(x):
-        return y
-    whole = jnp.round(y)
-    return jnp.where(float(base) ** whole == x, whole, y)
-
-
-@logarithm.defjvp
-def _logarithm_jvp(base: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return logarithm(base, *primals), tangents[0] / (primals[0] * math.log(base))
 
 
 @jax.custom_jvp

@@ -16,9 +16,13 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxlinker.numerics.sparse.constant import ConstantMatrix, multiply
+
 _MAX_UNROLLED_TERMS = 4
 # XLA hands a sum over this many elements to a library, which splits a loop as a scatter does.
 _MAX_TABLE_SIZE = 4095
+# A scatter waits for each addition if the next has the same target, as in data sorted by group.
+_MAX_SHARE_OF_REPEATS = 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,9 @@ def _kernel(x: Array, selection: Selection) -> Array:
     depth = counts.max()
     unrolled = depth <= _MAX_UNROLLED_TERMS and n * depth <= 2 * len(targets)
     if not (unrolled or n * depth <= _MAX_TABLE_SIZE):
+        if (targets[1:] == targets[:-1]).mean() > _MAX_SHARE_OF_REPEATS:
+            matrix = ConstantMatrix(targets, _narrow(selection.sources), (n, selection.n_sources))
+            return jnp.moveaxis(multiply(jnp.moveaxis(x, -1, 0), matrix), 0, -1)
         place = jnp.zeros((*x.shape[:-1], n), x.dtype).at[..., _narrow(targets)]
         values = _take(x, selection.sources)
         return place.add(values, mode="promise_in_bounds", wrap_negative_indices=False)

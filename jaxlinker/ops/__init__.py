@@ -1,119 +1,31 @@
-"""Op, its classes, and the functions that build nodes of them."""
+"""Op, its classes, and the functions that build nodes of them.
 
-from jaxlinker.ops.base import Op, Tensor, constant, scalar, shared, tensor
-from jaxlinker.ops.control import check, cond, scan, while_loop
-from jaxlinker.ops.creation import Eye, arange, eye, full, ones, zeros
-from jaxlinker.ops.elementwise import (
-    abs,
-    add,
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    astype,
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    ceil,
-    clip,
-    conj,
-    cos,
-    cosh,
-    divide,
-    equal,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    gammaln,
-    greater,
-    greater_equal,
-    imag,
-    invert,
-    isfinite,
-    isinf,
-    isnan,
-    left_shift,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    power,
-    real,
-    remainder,
-    right_shift,
-    round,
-    sigmoid,
-    sign,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    subtract,
-    tan,
-    tanh,
-    trunc,
-    where,
-)
-from jaxlinker.ops.indexing import IndexPut, argwhere, index, index_put, unique
-from jaxlinker.ops.linalg import matmul
-from jaxlinker.ops.reduction import (
-    all,
-    any,
-    argmax,
-    argmin,
-    argsort,
-    cumprod,
-    cumsum,
-    logsumexp,
-    max,
-    mean,
-    min,
-    prod,
-    sort,
-    std,
-    sum,
-    var,
-)
-from jaxlinker.ops.shape import (
-    broadcast_to,
-    concatenate,
-    expand_dims,
-    reshape,
-    shape_of,
-    squeeze,
-    stack,
-    transpose,
-)
+What a module below lists in its ``__all__`` is public here and, with a few exceptions, in `jl`.
+"""
 
-__all__ = [
-    "Eye", "IndexPut", "Op", "Tensor", "abs", "add", "all", "any", "arange", "arccos", "arccosh",
-    "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere",
-    "astype", "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_to", "ceil", "check", "clip",
-    "concatenate", "cond", "conj", "constant", "cos", "cosh", "cumprod", "cumsum", "divide",
-    "equal", "erf", "exp", "expand_dims", "expm1", "eye", "floor", "floor_divide", "full",
-    "gammaln", "greater", "greater_equal", "imag", "index", "index_put", "invert", "isfinite",
-    "isinf", "isnan", "left_shift", "less", "less_equal", "log", "log10", "log1p", "log2",
-    "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
-    "max", "maximum", "mean", "min", "minimum", "multiply", "negative", "not_equal", "ones",
-    "power", "prod", "real", "remainder", "reshape", "right_shift", "round", "scalar", "scan",
-    "shape_of", "shared", "sigmoid", "sign", "sin", "sinh", "sort", "sqrt", "square", "squeeze",
-    "stack", "std", "subtract", "sum", "tan", "tanh", "tensor", "transpose", "trunc", "unique",
-    "var", "where", "while_loop", "zeros",
-]  # fmt: skip
+from typing import TYPE_CHECKING
+
+from jaxlinker.ops import (
+    base,
+    control,
+    creation,
+    elementwise,
+    indexing,
+    linalg,
+    operators,
+    reduction,
+    shape,
+)
+from jaxlinker.ops.base import *  # noqa: F403
+from jaxlinker.ops.control import *  # noqa: F403
+from jaxlinker.ops.creation import *  # noqa: F403
+from jaxlinker.ops.elementwise import *  # noqa: F403
+from jaxlinker.ops.indexing import *  # noqa: F403
+from jaxlinker.ops.linalg import *  # noqa: F403
+from jaxlinker.ops.reduction import *  # noqa: F403
+from jaxlinker.ops.shape import *  # noqa: F403
+
+if not TYPE_CHECKING:  # A type checker cannot read this, and follows the imports instead.
+    _MODULES = base, control, creation, elementwise, indexing, linalg, reduction, shape
+    __all__ = sorted(name for module in _MODULES for name in module.__all__)
+    operators.BUILDERS.update({name: globals()[name] for name in __all__})

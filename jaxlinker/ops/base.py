@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -15,15 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jaxlinker.errors import PACKAGE
 from jaxlinker.graph import Apply, TensorType, Variable
 from jaxlinker.ops.arguments import coerce, is_masked
 from jaxlinker.ops.operators import Operators
+from jaxlinker.pickles import Portable
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+__all__ = ["Op", "Tensor", "constant", "scalar", "shared", "tensor"]
+
 _source: ContextVar[str | None] = ContextVar("source", default=None)
 
 
-class Op:
+class Op(Portable):
     """Base class of native Ops. Subclass it as a frozen dataclass and register a lowering.
 
     An Op with several outputs overrides `n_outputs`. One without a lowering may define
@@ -48,7 +51,7 @@ class Op:
 
 def _users_line() -> str | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
     return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -155,6 +158,13 @@ def shared(value: Any, name: str | None = None) -> Shared:
         return Shared(_on_device(array.astype(array.dtype)), name)
 
 
+@dataclass(frozen=True)
+class Stack(Op):
+    """Joins its inputs along a new axis."""
+
+    axis: int = 0
+
+
 def _is_symbolic(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_is_symbolic, value))
@@ -166,7 +176,5 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if _is_symbolic(value):
-        from jaxlinker.ops.shape import stack  # Which is built on this module.
-
-        return stack(value)
+        return Stack()(*value)
     return constant(value)

@@ -15,6 +15,8 @@ import jax
 from jaxlinker.graph import Apply, Graph, toposort
 from jaxlinker.ops.base import Constant, Op, Tensor, as_tensor
 
+__all__ = ["check", "cond", "scan", "while_loop"]
+
 
 @dataclass(frozen=True)
 class Cond(Op):

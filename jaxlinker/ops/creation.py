@@ -10,6 +10,8 @@ from numpy.typing import DTypeLike
 from jaxlinker.ops.base import Op, Tensor, dtype_name
 from jaxlinker.ops.shape import as_lengths
 
+__all__ = ["Eye", "arange", "eye", "full", "ones", "zeros"]
+
 
 @dataclass(frozen=True)
 class Eye(Op):

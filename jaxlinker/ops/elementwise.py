@@ -10,6 +10,17 @@ from numpy.typing import DTypeLike
 from jaxlinker.graph import Apply
 from jaxlinker.ops.base import Op, Tensor, dtype_name
 
+__all__ = [
+    "abs", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
+    "astype", "bitwise_and", "bitwise_or", "bitwise_xor", "ceil", "clip", "conj", "cos", "cosh",
+    "divide", "equal", "erf", "exp", "expm1", "floor", "floor_divide", "gammaln", "greater",
+    "greater_equal", "imag", "invert", "isfinite", "isinf", "isnan", "left_shift", "less",
+    "less_equal", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "maximum", "minimum", "multiply", "negative", "not_equal", "power",
+    "real", "remainder", "right_shift", "round", "sigmoid", "sign", "sin", "sinh", "sqrt", "square",
+    "subtract", "tan", "tanh", "trunc", "where",
+]  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Elementwise(Op):

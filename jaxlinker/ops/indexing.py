@@ -10,6 +10,8 @@ import numpy as np
 
 from jaxlinker.ops.base import Op, Tensor
 
+__all__ = ["IndexPut", "argwhere", "index", "index_put", "unique"]
+
 
 @dataclass(frozen=True)
 class Index(Op):

@@ -5,6 +5,8 @@ from typing import Any
 
 from jaxlinker.ops.base import Op, Tensor
 
+__all__ = ["matmul"]
+
 
 @dataclass(frozen=True)
 class MatMul(Op):

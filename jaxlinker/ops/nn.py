@@ -20,6 +20,18 @@ class Linear(Op):
 
 
 @dataclass(frozen=True)
+class GroupedLinear(Op):
+    """Inputs: rows, `b`, and the ends of the runs into which the rows fall.
+
+    If `b` is a stack of matrices, perhaps `transposed`, each run is multiplied by its own. If `b`
+    has rows too, the output is the stack of ``a[run].T @ b[run]``.
+    """
+
+    transposed: bool = False
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
 class Softmax(Op):
     """The softmax along `axis`, or its logarithm. If `safe`, a line of -inf gives zeros."""
 
@@ -43,7 +55,8 @@ class Attention(Op):
 class Normalize(Op):
     """Outputs: the input standardised over `axes`, its mean, and its variance.
 
-    Unless `centred` the mean counts as zero.
+    Unless `centred` the mean counts as zero. Two further inputs, if given, are a weight and a bias
+    for the first output, both constant along `axes`.
     """
 
     axes: tuple[int, ...]

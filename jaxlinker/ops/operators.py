@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-# The Ops are built on Tensor, so they are looked up when an operator is used.
-import jaxlinker
+# The functions that build nodes, by name. They need Tensor, so the package fills this in after it.
+BUILDERS: dict[str, Callable[..., Any]] = {}
 
 
 def _method(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(jaxlinker.ops, name)(self, *args, **kwargs)
+        return BUILDERS[name](self, *args, **kwargs)
 
     return method
 
 
 def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def reflected(self: Any, other: Any) -> Any:
-        return getattr(jaxlinker.ops, name)(other, self)
+        return BUILDERS[name](other, self)
 
     return _method(name), reflected
 
@@ -68,13 +68,13 @@ class Operators:
         return self.shape.prod()
 
     def reshape(self, *shape: Any) -> Any:
-        return jaxlinker.ops.reshape(self, _one_sequence(shape))
+        return BUILDERS["reshape"](self, _one_sequence(shape))
 
     def ravel(self) -> Any:
         return self.reshape(-1)
 
     def transpose(self, *axes: Any) -> Any:
-        return jaxlinker.ops.transpose(self, _one_sequence(axes) if axes else None)
+        return BUILDERS["transpose"](self, _one_sequence(axes) if axes else None)
 
     def __iter__(self) -> Iterator[Any]:
         if self.type is None or not self.type.shape or self.type.shape[0] is None:

@@ -9,6 +9,11 @@ from typing import Any
 from jaxlinker.ops.base import Op, Tensor
 from jaxlinker.ops.shape import Axes, as_axes
 
+__all__ = [
+    "all", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "logsumexp", "max", "mean",
+    "min", "prod", "sort", "std", "sum", "var",
+]  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Reduce(Op):

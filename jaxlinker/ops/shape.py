@@ -8,7 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlinker.graph import TensorType
-from jaxlinker.ops.base import Op, Tensor, as_tensor
+from jaxlinker.ops.base import Op, Stack, Tensor, as_tensor
+
+__all__ = [
+    "broadcast_to", "concatenate", "expand_dims", "reshape", "shape_of", "squeeze", "stack",
+    "transpose",
+]  # fmt: skip
 
 Axes = int | Sequence[int]
 
@@ -52,13 +57,6 @@ class Squeeze(Op):
 @dataclass(frozen=True)
 class Concatenate(Op):
     """Joins its inputs along an axis that they have."""
-
-    axis: int = 0
-
-
-@dataclass(frozen=True)
-class Stack(Op):
-    """Joins its inputs along a new axis."""
 
     axis: int = 0
 

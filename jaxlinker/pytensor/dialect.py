@@ -6,36 +6,38 @@ import os
 import sysconfig
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from pytensor.graph import Constant
+from pytensor.graph import Apply, Constant, Op
 from pytensor.graph.op import HasInnerGraph
 from pytensor.sparse import SparseTensorType
 from pytensor.tensor.type_other import NoneConst
 
-from jaxlinker.dispatch.fallback import PythonCode
-from jaxlinker.dispatch.values import to_host
+from jaxlinker.errors import PACKAGE
 from jaxlinker.graph import Graph, toposort
-from jaxlinker.linker.dialect import Dialect
+from jaxlinker.linker.plan.dialect import Dialect
+from jaxlinker.linker.run.by_hand import lower_by_hand
+from jaxlinker.lowering.fallback import PythonCode
+from jaxlinker.lowering.registry import by_hand
+from jaxlinker.lowering.values import to_host
+from jaxlinker.pickles import pickled_as
 from jaxlinker.pytensor import foreign, lookup
-from jaxlinker.pytensor.values import is_dense, to_value
+from jaxlinker.pytensor.values import is_dense, to_value, unwrapped
 
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
-_SYSTEM_FOLDERS = tuple(
-    folder + os.sep
-    for folder in (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)))
-)
+_SYSTEM_FOLDERS = sysconfig.get_path("stdlib") + os.sep, PACKAGE
 _NAMES_SHOWN, _VARIABLES_SEARCHED = 6, 200
 
 
 class PyTensorDialect(Dialect):
-    def factory(self, node: Any) -> Callable[..., Any] | None:
+    def factory(self, node: Apply) -> Callable[..., Any] | None:
         return lookup.find(type(node.op))
 
-    def python_code(self, node: Any, link: Callable[..., Any]) -> PythonCode | None:
+    def python_code(self, node: Apply, link: Callable[..., Any]) -> PythonCode | None:
         return foreign.python_code(node, link)
 
-    def reference(self, node: Any) -> Callable[[list[Any]], list[Any]] | None:
+    def reference(self, node: Apply) -> Callable[[list[Any]], list[Any]] | None:
         plain = all(is_dense(v.type) or isinstance(v, Constant) for v in node.inputs)
         plain = plain and all(is_dense(v.type) for v in node.outputs)
         if plain and foreign.has_python_code(node.op) and not isinstance(node.op, HasInnerGraph):
@@ -46,28 +48,32 @@ class PyTensorDialect(Dialect):
         return isinstance(variable, Constant)
 
     def constant(self, variable: Any) -> Any:
-        return to_value(variable.type, variable.data)
+        return unwrapped(to_value(variable.type, variable.data))
+
+    def value(self, variable: Any, data: object) -> Any:
+        return to_value(variable.type, data)
 
     def dtype(self, variable: Any) -> str | None:
         has_elements = is_dense(variable.type) or isinstance(variable.type, SparseTensorType)
         return variable.type.dtype if has_elements else None
 
-    def source(self, node: Any) -> str | None:
+    def source(self, node: Apply) -> str | None:
         # Rewrites and PyMC build most nodes, so the named variables nearby are often the best clue.
-        line, names = _users_line(node), _named_ancestors(node)
+        line, names = users_line(node.outputs[0]), _named_ancestors(node)
         origin = f"\n  computed from {', '.join(names)}" if names else ""
         return (line or "a line that PyTensor did not record") + origin if line or names else None
 
 
-def _users_line(node: Any) -> str | None:
-    for trace in getattr(node.outputs[0].tag, "trace", None) or ():
+def users_line(variable: Any) -> str | None:
+    """Return ``path:number`` of the line outside any library that built a variable."""
+    for trace in getattr(variable.tag, "trace", None) or ():
         for path, number, *_ in reversed(trace):
             if not (path.startswith(_SYSTEM_FOLDERS) or any(name in path for name in _LIBRARIES)):
                 return f"{path}:{number}"
     return None
 
 
-def _named_ancestors(node: Any) -> list[str]:
+def _named_ancestors(node: Apply) -> list[str]:
     names: dict[str, None] = {}
     seen, queue = set(node.inputs), deque(node.inputs)
     while queue and len(names) < _NAMES_SHOWN and len(seen) < _VARIABLES_SEARCHED:
@@ -88,8 +94,10 @@ class PyTensorGraph(Graph):
         return _unpickle, (toposort(self.outputs, self.inputs), self.inputs, self.outputs)
 
 
+@pickled_as("sorted nodes")
 def _unpickle(nodes: list[Any], inputs: list[Any], outputs: list[Any]) -> PyTensorGraph:
     return PyTensorGraph(inputs, outputs)
 
 
 PYTENSOR = PyTensorDialect()
+by_hand.register(Op, partial(lower_by_hand, PYTENSOR))

@@ -11,18 +11,18 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode, get_mode
-from pytensor.graph import Constant, FunctionGraph, Op, graph_replace
+from pytensor.graph import Apply, Constant, FunctionGraph, Op, graph_replace
 from pytensor.link.c.op import COp
 from pytensor.tensor.exceptions import ShapeError
 from pytensor.tensor.shape import Shape, Shape_i
 
-from jaxlinker.dispatch.fallback import PythonCode
-from jaxlinker.dispatch.values import canonical, is_traced, to_host
 from jaxlinker.graph import toposort
+from jaxlinker.lowering.fallback import PythonCode
+from jaxlinker.lowering.values import canonical, is_traced, to_host
 from jaxlinker.pytensor.values import from_value, is_dense, to_value
 
 
-def run_node(node: Any, inputs: list[Any], impl: str = "py") -> list[Any]:
+def run_node(node: Apply, inputs: list[Any], impl: str = "py") -> list[Any]:
     """Run a node as PyTensor's own modes do, on copies of the inputs."""
     storage = {v: [from_value(v.type, x)] for v, x in zip(node.inputs, inputs)}
     storage.update({v: [None] for v in node.outputs})
@@ -42,7 +42,15 @@ def has_python_code(op: Any) -> bool:
     return _defines(op, "perform") or _defines(op, "make_thunk")
 
 
-def python_code(node: Any, link: Callable[..., Any]) -> PythonCode | None:
+def _borrows_a_shape(node: Apply) -> bool:
+    """Whether a user's Op may have declared ``x.type()`` and meant only its dtype and rank."""
+    if hasattr(node.op, "infer_shape") or type(node.op).__module__.startswith("pytensor."):
+        return False
+    types = [x.type for x in node.inputs if isinstance(x.type, pt.TensorType) and x.type.ndim]
+    return any(y.type in types for y in node.outputs)
+
+
+def python_code(node: Apply, link: Callable[..., Any]) -> PythonCode | None:
     """Return what runs a node on the host: its Python code, or else its C code."""
     if has_python_code(node.op):
         impl = "py"
@@ -55,13 +63,14 @@ def python_code(node: Any, link: Callable[..., Any]) -> PythonCode | None:
         lambda inputs: run_node(node, inputs, impl),
         foreign.layouts if foreign.shapes is not None else None,
         foreign.pullback,
+        _borrows_a_shape(node),
     )
 
 
 class Foreign:
     """What an Op says symbolically about its shapes and its gradient."""
 
-    def __init__(self, node: Any, link: Callable[..., Any]) -> None:
+    def __init__(self, node: Apply, link: Callable[..., Any]) -> None:
         inputs = [v if isinstance(v, Constant) else v.type() for v in node.inputs]
         self.node = pytensor.graph.Apply(node.op, inputs, [v.type() for v in node.outputs])
         self.free = [i for i, v in enumerate(inputs) if not isinstance(v, Constant)]

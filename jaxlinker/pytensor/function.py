@@ -12,11 +12,12 @@ import pytensor
 from pytensor.compile.mode import Mode
 from pytensor.tensor.type import DenseTensorType
 
-from jaxlinker.dispatch.values import is_traced
 from jaxlinker.graph import TensorType
 from jaxlinker.linker.function import Function, GraphFunction, state_names
-from jaxlinker.linker.routine import Routine
+from jaxlinker.linker.run.stateful import StatefulGraph
+from jaxlinker.lowering.values import is_traced
 from jaxlinker.ops.arguments import coerce
+from jaxlinker.pickles import Portable
 from jaxlinker.pytensor import rewrites
 from jaxlinker.pytensor.dialect import PYTENSOR, PyTensorGraph
 from jaxlinker.pytensor.linker import JaxlinkerLinker
@@ -24,7 +25,7 @@ from jaxlinker.pytensor.resident import Resident
 from jaxlinker.pytensor.values import from_value, is_dense, is_named, successor, to_value
 
 
-class SharedCell:
+class SharedCell(Portable):
     """State that lives in a PyTensor shared variable."""
 
     def __init__(self, variable: Any) -> None:
@@ -75,7 +76,7 @@ class PyTensorFunction(GraphFunction):
 
     @cached_property
     def _restructure(self) -> Callable[[list[Any]], Any]:
-        types = [variable.type for variable in self._routine.graph.outputs]
+        types = [variable.type for variable in self._stateful.graph.outputs]
         if all(map(is_dense, types)):
             return self._structure.unflatten
         return lambda outputs: self._structure.unflatten(
@@ -97,6 +98,7 @@ def link(
     updates: Any = None,
     checks: bool = True,
     fallback: bool = True,
+    pad: bool = True,
 ) -> Function:
     """Compile a PyTensor graph. The options are those of `jl.function`.
 
@@ -110,12 +112,13 @@ def link(
     ).maker
     state = maker.inputs[len(inputs) :]
     names = state_names([entry.variable for entry in state])
-    routine = Routine(
+    stateful = StatefulGraph(
         PyTensorGraph(maker.fgraph.inputs, maker.fgraph.outputs),
         cells={name: SharedCell(variable) for variable, name in names.items()},
         writes=[names[entry.variable] for entry in state if entry.update is not None],
         dialect=PYTENSOR,
         checks=checks,
         fallback=fallback,
+        pad=pad,
     )
-    return PyTensorFunction(routine, structure)
+    return PyTensorFunction(stateful, structure)

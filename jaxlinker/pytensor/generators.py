@@ -8,6 +8,8 @@ from numpy.random import Generator
 from numpy.random.bit_generator import ISpawnableSeedSequence
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxlinker.pickles import Portable
+
 
 def to_key(generator: Generator) -> np.ndarray:
     """Two uint32 words that follow from the whole state of `generator`, which is not advanced."""
@@ -27,8 +29,10 @@ def _serialize(state: Any) -> bytes:
     return state.tobytes() if isinstance(state, np.ndarray) else str(state).encode()
 
 
-class _KeySeed(ISpawnableSeedSequence):
+class _KeySeed(Portable, ISpawnableSeedSequence):
     """Seeds a bit generator several times faster than a `SeedSequence`; each call makes one."""
+
+    pickled_as = "seed of a key"
 
     def __init__(self, entropy: bytes) -> None:
         self.entropy = entropy

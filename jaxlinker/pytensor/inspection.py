@@ -59,5 +59,5 @@ def _of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         )
         for e, kind, cell in zip(inputs, machine.jit_fn.types, machine.cells)
     ]
-    routine = machine.routine
-    return Explanation(survey(routine, values, len(explicit), routine.lowerer.history))
+    stateful = machine.stateful
+    return Explanation(survey(stateful, values, len(explicit), stateful.history))

@@ -6,37 +6,43 @@ from typing import Any
 
 import numpy as np
 from pytensor.compile import SharedVariable
+from pytensor.graph import FunctionGraph
 from pytensor.link.basic import Container
 from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.utils import map_storage
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
-from jaxlinker.dispatch.values import is_traced
-from jaxlinker.linker.routine import Routine
+from jaxlinker.lowering.values import cast, is_traced
+from jaxlinker.pickles import Portable
 from jaxlinker.pytensor import rewrites
-from jaxlinker.pytensor.dialect import PYTENSOR, PyTensorGraph
+from jaxlinker.pytensor.cache.linked import linked
 from jaxlinker.pytensor.resident import Resident
+from jaxlinker.pytensor.sampling import watch
 from jaxlinker.pytensor.values import is_dense, successor, to_value
 
 
 class JitFunction:
     """A graph as a function of all its inputs, which PyMC's samplers call or trace."""
 
-    def __init__(self, fgraph: Any) -> None:
-        self.routine = Routine(PyTensorGraph(fgraph.inputs, fgraph.outputs), dialect=PYTENSOR)
+    def __init__(self, fgraph: FunctionGraph, pad: bool = True) -> None:
+        self.stateful = linked(fgraph, pad)
         self.types = [variable.type for variable in fgraph.inputs]
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         if is_traced(args):
             return self._fun(*args)
-        return tuple(self.routine.run(list(map(to_value, self.types, args))))
+        return tuple(self.stateful.run(list(map(to_value, self.types, args))))
 
     def _fun(self, *args: Any) -> tuple[Any, ...]:
         """The function before ``jax.jit``, under the name that nutpie reads it by."""
         if len(args) != len(self.types):
             raise TypeError(f"expected {len(self.types)} arguments, got {len(args)}")
-        return tuple(self.routine.trace(list(map(to_value, self.types, args))))
+        values = [
+            cast(to_value(kind, x), kind.dtype) if is_dense(kind) else to_value(kind, x)
+            for kind, x in zip(self.types, args)
+        ]
+        return tuple(watch.trace(self.stateful, values))
 
 
 class Machine:
@@ -44,10 +50,16 @@ class Machine:
 
     allow_gc = True
 
-    def __init__(self, fgraph: Any, storage_map: dict[Any, Any], returns_jax: bool) -> None:
+    def __init__(
+        self,
+        fgraph: FunctionGraph,
+        storage_map: dict[Any, Any],
+        returns_jax: bool,
+        pad: bool = True,
+    ) -> None:
         self.storage_map = storage_map
-        self.jit_fn = JitFunction(fgraph)
-        self.routine = self.jit_fn.routine
+        self.jit_fn = JitFunction(fgraph, pad)
+        self.stateful = self.jit_fn.stateful
         updated = fgraph.update_mapping or {}
         generators = [i for i, v in enumerate(fgraph.inputs) if isinstance(v.type, RandomType)]
         self.cells = [storage_map[variable] for variable in fgraph.inputs]
@@ -76,7 +88,7 @@ class Machine:
             cell[0] if type(cell[0]) is np.ndarray and cell[0].dtype is dtype else read()
             for cell, dtype, read in self.readers
         ]
-        outputs = self.routine.run(values, self.to_numpy)
+        outputs = self.stateful.run(values, self.to_numpy)
         for i, kind, before in self.conversions:
             previous = None if before is None else self.cells[before][0]
             outputs[i] = successor(kind, outputs[i], previous)
@@ -92,7 +104,7 @@ def _reader(variable: Any, cell: list[Any], is_updated: bool) -> tuple[list[Any]
     return cell, np.dtype(kind.dtype), lambda: to_value(kind, cell[0])
 
 
-class JaxlinkerLinker(JAXLinker):
+class JaxlinkerLinker(Portable, JAXLinker):
     """Links through jaxlinker and returns NumPy arrays.
 
     PyMC tests for `JAXLinker` to avoid forking, and PyTensor to choose how to rewrite inner graphs.
@@ -101,9 +113,10 @@ class JaxlinkerLinker(JAXLinker):
     required_rewrites = rewrites.REQUIRED
     incompatible_rewrites = rewrites.EXCLUDED
     returns_jax = False
+    pad = True
 
     def machine(self, storage_map: dict[Any, Any]) -> Any:
-        return Machine(self.fgraph, storage_map, self.returns_jax)
+        return Machine(self.fgraph, storage_map, self.returns_jax, self.pad)
 
     def make_all(
         self, input_storage: Any = None, output_storage: Any = None, storage_map: Any = None
@@ -121,6 +134,12 @@ class JaxlinkerLinker(JAXLinker):
             [machine],
             nodes[-1:],
         )
+
+
+class UnpaddedLinker(JaxlinkerLinker):
+    """Compiles for each size. It is a class, since PyTensor copies a linker by calling that."""
+
+    pad = False
 
 
 class InstalledLinker(JaxlinkerLinker):

@@ -8,7 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from jaxlinker.dispatch.registry import call_factory, is_builtin, jax_funcify
+from pytensor.graph import Apply
+
+from jaxlinker.lowering.registry import call_factory, is_builtin, jax_funcify
 from jaxlinker.pytensor.dispatch.random.base import lower_with_sample_fn
 
 # Modules that lower PyMC's Ops. They import PyMC, so they wait until the user has.
@@ -53,7 +55,7 @@ def _third_party(cls: type) -> Callable[..., Any] | None:
     if theirs is None:
         return None
 
-    def factory(op: Any, node: Any, output_storage: Any) -> Any:
+    def factory(op: Any, node: Apply, output_storage: Any) -> Any:
         return call_factory(theirs, op, node=node, output_storage=output_storage, storage_map={})
 
     factory.__module__ = getattr(theirs, "__module__", None) or ""

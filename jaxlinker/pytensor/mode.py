@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,15 +10,15 @@ import jax
 from pytensor.compile import mode
 from pytensor.graph.fg import AbstractFunctionGraph, FunctionGraph
 
-from jaxlinker.linker.compiled import restoring_jax_cache, start_jax_cache
+from jaxlinker.linker.compile.stored import restoring_jax_cache, start_jax_cache
+from jaxlinker.pickles import Portable
 from jaxlinker.pytensor import rewrites
-from jaxlinker.pytensor.linker import InstalledLinker, JaxlinkerLinker, JitFunction
-from jaxlinker.pytensor.rewritten import remembering
+from jaxlinker.pytensor.linker import InstalledLinker, JaxlinkerLinker, JitFunction, UnpaddedLinker
 
 _GRAPHS = (AbstractFunctionGraph, FunctionGraph)
 
 
-def _link_graph(fgraph: Any, **kwargs: Any) -> JitFunction:
+def _link_graph(fgraph: FunctionGraph, **kwargs: Any) -> JitFunction:
     return JitFunction(fgraph)
 
 
@@ -60,50 +58,23 @@ def undoing_install() -> Iterator[None]:
         jax.config.update("jax_enable_x64", precision)
 
 
-@functools.cache
-def _hook_external_samplers() -> None:
-    """Make ``pm.sample(backend="jaxlinker")`` use jaxlinker with nutpie, NumPyro and BlackJAX.
-
-    PyMC replaces any JAX mode by "JAX" for those, which would silently be the stock backend. It
-    has no public hook there, so this wraps the one private function that runs them.
-    """
-    mcmc: Any = sys.modules["pymc.sampling.mcmc"]
-    sample = mcmc._sample_external_nuts
-
-    @functools.wraps(sample)
-    def sample_installed(*args: Any, compile_kwargs: Any, **kwargs: Any) -> Any:
-        if type(mode.get_mode(compile_kwargs.get("mode")).linker) is not JaxlinkerLinker:
-            return sample(*args, compile_kwargs=compile_kwargs, **kwargs)
-        with undoing_install():
-            install()
-            return sample(*args, compile_kwargs=compile_kwargs, **kwargs)
-
-    mcmc._sample_external_nuts = sample_installed
+@contextmanager
+def installed(query: Any) -> Iterator[None]:
+    """`install` for one block, with the rewrites of `query`."""
+    with undoing_install():
+        install()
+        _set_hooks(InstalledLinker(), query, _link_graph)
+        yield
 
 
-class JaxlinkerMode(mode.Mode):
-    """The mode "JAXLINKER". PyMC, which may be imported later, reads `linker` before it samples."""
-
-    @property
-    def linker(self) -> Any:
-        if hasattr(sys.modules.get("pymc.sampling.mcmc"), "_sample_external_nuts"):
-            _hook_external_samplers()
-        return self._linker
-
-    @linker.setter
-    def linker(self, linker: Any) -> None:
-        self._linker = linker
+class JaxlinkerMode(Portable, mode.Mode):
+    """The mode "JAXLINKER"."""
 
 
-_stock_optimizer = mode.Mode.optimizer
+def get_mode(*, pad: bool = True) -> JaxlinkerMode:
+    """Return the mode "JAXLINKER". With ``pad=False`` its functions compile for each new size."""
+    return JaxlinkerMode(JaxlinkerLinker() if pad else UnpaddedLinker(), rewrites.QUERY)
 
 
-def _optimizer(self: Any) -> Any:
-    """`Mode.optimizer`, for every mode: PyMC rebuilds ours as a plain `Mode` around our linker."""
-    rewriter = _stock_optimizer.__get__(self)
-    return remembering(rewriter) if isinstance(self.linker, JaxlinkerLinker) else rewriter
-
-
-mode.Mode.optimizer = property(_optimizer)  # type: ignore[assignment, method-assign]
 mode.register_linker("jaxlinker", JaxlinkerLinker())
-mode.register_mode("JAXLINKER", JaxlinkerMode(JaxlinkerLinker(), rewrites.QUERY))
+mode.register_mode("JAXLINKER", get_mode())

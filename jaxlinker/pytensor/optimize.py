@@ -3,12 +3,13 @@
 from typing import Any
 
 from pytensor.compile.mode import Mode
+from pytensor.graph import Apply
 from pytensor.tensor.optimize import rewrite_optimize_inner_graph
 
 from jaxlinker.pytensor.linker import JaxlinkerLinker
 
 
 @rewrite_optimize_inner_graph.register(JaxlinkerLinker)
-def rewrite_objective(linker: Any, op: Any, node: Any, inner: Any, *, mode: Any) -> None:
+def rewrite_objective(linker: Any, op: Any, node: Apply, inner: Any, *, mode: Any) -> None:
     """Rewrite no further than PyTensor can still differentiate, which ``jax.grad`` asks of it."""
     Mode("py", "fast_compile").including("stabilize").optimizer.rewrite(inner)

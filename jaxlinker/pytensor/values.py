@@ -25,16 +25,44 @@ def is_dense(type: Any) -> bool:
     return isinstance(type, DenseTensorType | ScalarType) or is_named(type)
 
 
+@jax.tree_util.register_static
+class Opaque:
+    """A value of a user's own Type, such as a string, compiled in for Python code to read."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self._key = (type(data), data) if isinstance(data, str | bytes) else id(data)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opaque) and self._key == other._key
+
+
+def _is_numeric(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSU"
+    return isinstance(leaf, jax.Array | int | float | complex)
+
+
+def unwrapped(value: Any) -> Any:
+    """Return what an `Opaque` holds, and any other value as it is."""
+    return value.data if isinstance(value, Opaque) else value
+
+
 @singledispatch
 def to_value(type: Any, data: Any) -> Any:
     """Return `data` as a NumPy array, or a pytree of them."""
-    return _dense_to_value(type, data) if is_named(type) else data
+    if is_named(type):
+        return _dense_to_value(type, data)
+    return data if all(map(_is_numeric, jax.tree.leaves(data))) else Opaque(data)
 
 
 @singledispatch
 def from_value(type: Any, value: Any) -> Any:
     """Return a concrete value as PyTensor holds it, in memory of its own."""
-    return _tensor_from_value(type, value) if is_named(type) else value
+    return _tensor_from_value(type, value) if is_named(type) else unwrapped(value)
 
 
 @to_value.register(TensorType)

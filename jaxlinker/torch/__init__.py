@@ -1,7 +1,7 @@
 """Compile PyTorch modules and exported programs."""
 
-from jaxlinker.torch import translations  # noqa: F401  (importing registers them)
 from jaxlinker.torch.function import compile
-from jaxlinker.torch.registry import translates
+from jaxlinker.torch.translate import translations  # noqa: F401  (importing registers them)
+from jaxlinker.torch.translate.registry import translates
 
 __all__ = ["compile", "translates"]

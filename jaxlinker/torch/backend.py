@@ -6,90 +6,81 @@ and aliasing, so both are plain functions of tensors here.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from functorch.compile import make_boxed_func
-from torch._dynamo.backends.common import aot_autograd
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from functorch.compile import default_partition, make_boxed_func
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointPolicy
 
-from jaxlinker import ops
-from jaxlinker.graph import Graph
-from jaxlinker.ops import Tensor
-from jaxlinker.torch.decompose import decompositions
-from jaxlinker.torch.effects import recording
-from jaxlinker.torch.routine import TorchRoutine
-from jaxlinker.torch.state import KEY, key_from
-from jaxlinker.torch.tensors import borrow, to_torch
-from jaxlinker.torch.types import type_of
-from jaxlinker.torch.walk import Walker
+from jaxlinker.torch.capture import marks
+from jaxlinker.torch.capture.decompose import decompositions
+from jaxlinker.torch.run.passes import Pass
+from jaxlinker.torch.run.stateful import Settings
+from jaxlinker.torch.translate.registry import TRANSLATIONS
+from jaxlinker.torch.translate.tuning import save_channels_last
+from jaxlinker.torch.upstream import aot_autograd, detect_fake_mode, unset_fake_temporarily
+
+_OPTIONS = [field.name for field in fields(Settings)]
+_RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    """Compile one graph that Dynamo has captured."""
-    compiler = aot_autograd(fw_compiler=_compile, decompositions=decompositions())
+def backend(
+    module: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, bool] | None = None,
+) -> Callable[..., Any]:
+    """Compile one graph that Dynamo has captured. A `mode` is Inductor's, and changes nothing."""
+    if unknown := (options or {}).keys() - _OPTIONS:
+        raise TypeError(f"the backend has the options {_OPTIONS}, not {sorted(unknown)}")
+    compiler = aot_autograd(
+        fw_compiler=partial(_compile, options=Settings(**options or {})),
+        partition_fn=_partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,  # Without it, an assignment to `.data` is refused.
+    )
     # Fused attention kernels hand private buffers to their backward passes.
     with sdpa_kernel(SDPBackend.MATH):
         return compiler(module, examples)
 
 
-def _compile(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+def _compile(
+    module: torch.fx.GraphModule, examples: Sequence[Any], options: Settings
+) -> Callable[..., Any]:
     with unset_fake_temporarily():  # The graph's constants are real.
-        return make_boxed_func(_Compiled(module))
+        return make_boxed_func(Pass(module, options))
 
 
-def _memory_order(example: torch.Tensor) -> list[int]:
-    """Return a tensor's axes from the outermost in memory, which later views rely on."""
-    strides = [n if isinstance(n, int) else n.node.hint for n in example.stride()]
-    if None in strides or 0 in strides:
-        return list(range(example.ndim))
-    return sorted(range(example.ndim), key=lambda axis: -strides[axis])
+def _drop_detaches(graph: torch.fx.Graph) -> None:
+    """Autograd saves a result as a detached alias, which would be stored a second time."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        is_new = not getattr(node.args[0].target, "is_view", True)
+        if is_new and graph.output_node() not in node.users:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
 
 
-class _Compiled:
-    """A functional graph as a function of tensors and Python numbers."""
-
-    def __init__(self, module: torch.fx.GraphModule) -> None:
-        nodes = module.graph.find_nodes(op="placeholder")
-        inputs = [Tensor(type_of(node.meta["val"]), node.name) for node in nodes]
-        walker = Walker()
-        with recording(Tensor(name=KEY)) as effects:
-            results = walker.run(module, *inputs)
-        walker.report()
-
-        outputs: list[Tensor] = []
-        self._makers = [
-            self._maker(result, node, nodes, outputs)
-            for result, node in zip(results, module.graph.output_node().args[0])
-        ]
-        self._draws = bool(effects.draws)
-        inputs += [effects.key] * self._draws
-        self._routine = TorchRoutine(Graph(inputs, effects.guarded(outputs or [ops.constant(0)])))
-
-    @staticmethod
-    def _maker(
-        result: Any, node: Any, placeholders: list[Any], outputs: list[Tensor]
-    ) -> Callable[[Sequence[Any], list[Any]], Any]:
-        """Add to `outputs` what one result needs, and return what makes it in a call."""
-        if node in placeholders:
-            at = placeholders.index(node)
-            return lambda arguments, _: arguments[at]
-        if not isinstance(result, Tensor):
-            return lambda *_: result
-        position, example = len(outputs), node.meta["val"]
-        if not isinstance(example, torch.Tensor):
-            outputs.append(result)
-            return lambda _, arrays: arrays[position].item()
-        order, device = _memory_order(example), example.device
-        outputs.append(result if order == sorted(order) else ops.transpose(result, order))
-        inverse = np.argsort(order).tolist()
-        # Autograd restricts what may be done to a view, so the result must not count as one.
-        return lambda _, arrays: to_torch(arrays[position], device).permute(inverse).data
-
-    def __call__(self, *arguments: Any) -> list[Any]:
-        values = [borrow(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in arguments]
-        arrays = self._routine.run([*values, key_from(None)] if self._draws else values)
-        return [make(arguments, arrays) for make in self._makers]
+def _partition(joint: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    """Split a graph into its passes. Of a checkpointed draw, the backward one gets the key."""
+    graph = joint.graph
+    _drop_detaches(graph)
+    for node in list(graph.nodes):
+        draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if not (draws and node.meta.get("recompute") in _RECOMPUTED):
+            continue
+        if node.target not in TRANSLATIONS:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            continue
+        with graph.inserting_before(node), detect_fake_mode([node.meta["val"]]):
+            key = graph.call_function(torch.ops.aten.randint.default, (2**32, [2]))
+            example = key.target(*key.args)
+        key.meta.update(node.meta, val=example, recompute=CheckpointPolicy.MUST_SAVE)
+        node.target, node.args = marks.keyed, (key, node.target, *node.args)
+    forward, backward = default_partition(joint, inputs, **options)
+    save_channels_last(forward.graph, backward.graph, options["num_fwd_outputs"])
+    return forward, backward

@@ -9,7 +9,7 @@ import pytest
 import jaxlinker as jl
 from jaxlinker import ops
 from jaxlinker.dispatch import host
-from jaxlinker.dispatch.values import to_device
+from jaxlinker.lowering.values import to_device
 from jaxlinker.ops.creation import Arange, Full
 from jaxlinker.ops.elementwise import Cast
 from jaxlinker.ops.shape import ExpandDims, Squeeze, Transpose

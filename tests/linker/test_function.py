@@ -94,7 +94,7 @@ def test_only_what_decides_a_shape_recompiles():
 
     jl.jax_funcify.register(Counted)(lambda op: lambda x: traces.append(x.shape) or x)
     k = jl.scalar("k", "int64")
-    g = jl.function([x, n, k], [Counted()(jl.eye(n, k=k)), Counted()(x[x > 2])])
+    g = jl.function([x, n, k], [Counted()(jl.eye(n, k=k)), Counted()(x[x > 2])], pad=False)
     g(X, 2, 0)
     traces.clear()
     g(X[::-1], 2, 1)

@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -11,8 +12,9 @@ import numpy as np
 import pytest
 
 import jaxlinker as jl
-from jaxlinker.linker import executable, limits
-from jaxlinker.linker.variant import Variant
+from jaxlinker.linker.compile import process
+from jaxlinker.linker.compile.stage import CompiledStage
+from jaxlinker.linker.run import linked, variants
 from jaxlinker.ops.base import Shared
 
 x, i = jl.tensor("x", "float64", (None,)), jl.scalar("i", "int64")
@@ -51,7 +53,7 @@ def test_updates_from_threads_take_turns(switching_often):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "nth"), [(Variant, "run", 1), (Shared, "set_value", 2)]
+    ("owner", "method", "nth"), [(CompiledStage, "run", 1), (Shared, "set_value", 2)]
 )
 def test_an_interrupted_call_changes_no_state(monkeypatch, owner, method, nth):
     original, calls = getattr(owner, method), []
@@ -77,7 +79,7 @@ def test_an_interrupted_call_changes_no_state(monkeypatch, owner, method, nth):
 def test_inputs_and_earlier_outputs_never_change(size, staged, to_numpy):
     outputs = [x, jl.index_put(x, ([0],), 5.0), jl.constant(np.ones(2))]
     f = jl.function([x], [*outputs, jl.unique(x[:2])] if staged else outputs)
-    call = (lambda x: f._routine.run([x], True)) if to_numpy else f
+    call = (lambda x: f._stateful.run([x], True)) if to_numpy else f
     given = np.ones(size)
     first = call(given)
     assert (given == 1).all()
@@ -104,7 +106,7 @@ def test_results_of_every_kind_reach_numpy():
     outputs = [y for d in dtypes for y in (x.astype(d), x[i].astype(d), x[:0].astype(d))]
     f, given = jl.function([x, i], [*outputs, x / 0 * 0, -x]), np.array([0.0, 1.0, 2.0])
     for found, expected in zip(
-        f._routine.run([given, np.array(1)], True), f(given, 1), strict=True
+        f._stateful.run([given, np.array(1)], True), f(given, 1), strict=True
     ):
         assert type(found) is np.ndarray and (found.dtype, found.shape) == (
             expected.dtype,
@@ -112,17 +114,19 @@ def test_results_of_every_kind_reach_numpy():
         )
         assert found.tobytes() == np.asarray(expected).tobytes()
     with pytest.raises(IndexError, match="index -4"):
-        f._routine.run([given, np.array(-4)], True)
+        f._stateful.run([given, np.array(-4)], True)
 
 
-def test_old_variants_are_freed(monkeypatch):
-    monkeypatch.setattr(executable, "CACHED_VARIANTS", 3)
-    f = jl.function([x], x + 1)
+def test_old_stages_are_freed(monkeypatch):
+    monkeypatch.setattr(linked, "CACHED_STAGES", 3)
+    monkeypatch.setattr(variants, "CACHED_STAGES", 3)
+    f = jl.function([x], x + 1, pad=False)
+    alive, build = weakref.WeakSet(), CompiledStage.__init__
+    monkeypatch.setattr(CompiledStage, "__init__", lambda s, *a: alive.add(s) or build(s, *a))
     for size in range(9):
         f(np.ones(size))
     gc.collect()
-    program = f._routine.executable.staged.program
-    assert sum(type(v) is Variant and v.stage.program is program for v in gc.get_objects()) == 3
+    assert len(alive) == 3
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -159,7 +163,7 @@ def chain(nodes):
 @pytest.mark.parametrize("nodes", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_deep_graphs_build_link_and_pickle(nodes):
     clone = pickle.loads(pickle.dumps(jl.function([x], chain(nodes))))
-    assert len(clone._routine.executable.staged.program.steps) == nodes
+    assert len(clone._stateful.linked.program.steps) == nodes
 
 
 def test_a_long_chain_is_cut_and_keeps_its_values_and_gradient():
@@ -182,7 +186,7 @@ def test_an_impossible_size_is_refused(output):
 
 
 def test_more_than_the_machine_has_is_refused(monkeypatch):
-    monkeypatch.setattr(limits, "host_memory", lambda: 10**6)
+    monkeypatch.setattr(process, "host_memory", lambda: 10**6)
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(MemoryError, match="needs 8 MB"):
         jl.function([i], jl.eye(i))(1000)
 

@@ -14,6 +14,7 @@ CASES = {
     "few repeats": ((7,), (np.array([[0, 3], [3, 5]]),)),
     "many repeats": ((7,), (RNG.integers(6, size=60),)),
     "long index": ((7,), (RNG.integers(6, size=5000),)),
+    "sorted index": ((7,), (np.sort(RNG.integers(6, size=5000)),)),
     "long vector": ((5000,), (np.array([4, 4999, 4]),)),
     "triangle": ((4, 4), np.tril_indices(4)),
     "columns": ((3, 4), (WHOLE, np.array([2, 0, 2]))),
@@ -56,3 +57,17 @@ def test_values_and_derivatives(name):
 def test_a_small_gather_has_no_scatter_in_its_gradient():
     slope = jax.jit(jax.grad(lambda x: jnp.sin(gather(x, np.tril_indices(4))).sum()))
     assert "stablehlo.scatter" not in slope.lower(jnp.ones((4, 4))).as_text()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a tuning for the CPU")
+def test_rows_sorted_by_group_are_summed_in_runs():
+    slope = jax.jit(jax.grad(lambda x: jnp.sin(gather(x, (np.arange(5120) // 512,))).sum()))
+    assert "stablehlo.scatter" not in slope.lower(jnp.ones(10)).as_text()
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_write_to_a_whole_array_can_be_reversed(step, accumulate):
+    values, key = np.arange(5, dtype="float32"), (slice(None, None, step),)
+    write = jax.jit(lambda y: scatter(jnp.ones(5), key, y, accumulate)[::-1])
+    np.testing.assert_array_equal(write(values), (values[key] + accumulate)[::-1])

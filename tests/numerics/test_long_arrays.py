@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlinker.numerics import elementwise, special
+from jaxlinker.numerics import arithmetic, special
 
 
 @pytest.mark.parametrize("name", ["gammaln", "digamma", "trigamma", "erfc"])
@@ -31,7 +31,7 @@ def test_a_power_has_the_derivatives_of_the_plain_one():
         curvature = jax.grad(lambda x, y: slopes(x, y)[0].sum())
         return jax.jit(lambda *a: (power(*a), *slopes(*a), curvature(*a)))
 
-    ours, plain, x = derivatives(elementwise.power), derivatives(jnp.power), np.linspace(1, 3, 300)
+    ours, plain, x = derivatives(arithmetic.power), derivatives(jnp.power), np.linspace(1, 3, 300)
     bases = 2.0, 0.0, -1.0, 1e-300, 1e300, np.inf, np.nan
     with jax.enable_x64(True):
         for x[7], y in itertools.product(bases, (1.7, 0.5, 1.0, 0.0, -2.0)):

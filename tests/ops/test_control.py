@@ -5,6 +5,8 @@ import pytest
 import jaxlinker as jl
 from jaxlinker.testing import check_lowering
 
+pytestmark = pytest.mark.usefixtures("strict_jax")
+
 X = np.array([0.5, -1.5, 2.0, 3.0])
 x, i = jl.tensor("x", "float64", (None,)), jl.scalar("i", "int64")
 

@@ -5,6 +5,8 @@ import pytest
 import jaxlinker as jl
 from jaxlinker.testing import check_lowering
 
+pytestmark = pytest.mark.usefixtures("strict_jax")
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(3, 4, 2))
 ROWS, COLUMNS = np.array([True, False, True]), np.array([False, True, False, True])

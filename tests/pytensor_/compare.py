@@ -8,12 +8,18 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import scipy.sparse
+from packaging.version import Version
 
 import jaxlinker as jl
 import jaxlinker.pytensor
 from jaxlinker.testing import check_lowering
 
 REFERENCE = "FAST_COMPILE"
+
+
+def before(version):
+    """Whether PyTensor is older than this."""
+    return Version(pytensor.__version__) < Version(version)
 
 
 def symbolic(*arrays):

@@ -54,6 +54,8 @@ class Positives(Op):
 
 
 class Cube(UnaryScalarOp):
+    output_types_preference = staticmethod(lambda x: [x])  # PyTensor before 3.4 has no default.
+
     def impl(self, x):
         return x**3
 
@@ -151,3 +153,41 @@ def test_an_empty_batch_of_unknown_shapes_is_refused_clearly():
     f = link([x], PLACES["blockwise"](Root(), x))
     with pytest.raises(NotImplementedError, match="batch or loop is empty"):
         f(X[:0])
+
+
+class PairSums(Op):
+    """Declares the type of its second input, and returns the shape of its first."""
+
+    def make_node(self, x, seed):
+        return Apply(self, [x, seed], [seed.type()])
+
+    def perform(self, node, inputs, outputs):
+        outputs[0][0] = inputs[1].reshape(-1, 2).sum(0) * 2 * inputs[0]
+
+
+class TiledSquares(Op):
+    def make_node(self, x):
+        return Apply(self, [x], [pt.tensor(shape=(6,))])
+
+    def perform(self, node, inputs, outputs):
+        outputs[0][0] = np.tile(inputs[0] ** 2, 3)
+
+    def pullback(self, inputs, outputs, cotangents):
+        return [PairSums()(inputs[0], cotangents[0])]
+
+
+def test_a_static_shape_that_is_borrowed_from_the_wrong_input():
+    x, point = pt.dvector("x"), np.array([1.0, 2.0])
+    cost = pt.sin(TiledSquares()(x)).sum()
+    outputs = [cost, pt.grad(cost, x)]
+    expected = pytensor.function([x], outputs, mode="FAST_COMPILE")(point)
+    with jax.enable_x64(True):
+        for f in (link([x], outputs), jax.jit(jax.value_and_grad(link([x], cost).jax_fn))):
+            for got, wanted in zip(f(point), expected):
+                np.testing.assert_allclose(got, wanted, strict=True)
+
+
+def test_a_scalar_that_comes_back_as_a_vector():
+    x = pt.dscalar("x")
+    double = pytensor.wrap_py([pt.dscalar], [pt.dscalar])(lambda x: np.array([2 * x]))
+    assert float(link([x], double(x) + 1)(2.0)) == 5

@@ -18,7 +18,7 @@ import scipy.sparse
 from pytensor.typed_list import TypedListType
 
 import jaxlinker as jl
-from jaxlinker.linker import limits
+from jaxlinker.linker.compile import process
 from jaxlinker.pytensor import explain, link
 from tests.linker.meshes import share, spread
 
@@ -183,7 +183,7 @@ def test_a_forked_process_is_refused():
     child = multiprocessing.get_context("fork").Process(target=call, daemon=True)
     child.start()
     child.join(60)
-    assert child.exitcode == 0 and not limits.forked
+    assert child.exitcode == 0 and not process.forked
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """PyMC on jaxlinker, end to end. `install` lasts for a process, so each test undoes it."""
 
+import inspect
+import re
 import runpy
 from pathlib import Path
 
@@ -16,8 +18,9 @@ from pytensor.graph import Op
 
 import jaxlinker as jl
 import jaxlinker.pytensor
-from jaxlinker.linker.routine import Routine
+from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.pytensor.mode import undoing_install
+from jaxlinker.pytensor.sampling import kept
 
 pytestmark = pytest.mark.filterwarnings("error::jaxlinker.FallbackWarning")
 Y = np.random.default_rng(0).normal([[1.0], [-2.0]], 1, (2, 25)).ravel()
@@ -30,14 +33,15 @@ SHORT = {"draws": 200, "tune": 200, "compute_convergence_checks": False, **QUIET
 @pytest.fixture(autouse=True)
 def linked(monkeypatch):
     """Fail a test in which jaxlinker linked nothing, and restore the stock backend after it."""
-    routines, build = [], Routine.__init__
-    monkeypatch.setattr(Routine, "__init__", lambda *a, **k: routines.append(build(*a, **k)))
+    kept._recent.clear()
+    graphs, build = [], StatefulGraph.__init__
+    monkeypatch.setattr(StatefulGraph, "__init__", lambda *a, **k: graphs.append(build(*a, **k)))
     precision = jax.config.jax_enable_x64
     with undoing_install():
         jax.config.update("jax_enable_x64", True)
         yield
     jax.config.update("jax_enable_x64", precision)
-    assert routines
+    assert graphs
 
 
 @pytest.fixture
@@ -98,6 +102,10 @@ def test_predictive_draws_follow_set_data(installed):
     assert noise.std() == pytest.approx(1, rel=0.1)
 
 
+@pytest.mark.skipif(
+    "backend" not in inspect.signature(pm.find_MAP).parameters,
+    reason="find_MAP has no choice of backend before PyMC 6.4",
+)
 def test_find_map(installed):
     found = pm.find_MAP(model=groups(), backend="jax", progressbar=False)
     effect = found["effect"] if isinstance(found, dict) else found.posterior["effect"].squeeze()
@@ -111,6 +119,7 @@ def test_pathfinder(installed):
     assert_posterior(pmx.fit(method="pathfinder", model=groups(), **options, **QUIET))
 
 
+@pytest.mark.slow
 def test_statespace(installed):
     from pymc_extras.statespace import structural
 
@@ -167,6 +176,6 @@ def test_the_example(capsys):
     runpy.run_path(
         str(Path(__file__).parents[2] / "examples/eight_schools.py"), run_name="__main__"
     )
-    means = {line.split()[0]: line.split()[1] for line in capsys.readouterr().out.splitlines()}
+    means = dict(re.findall(r"^(mu|tau) +(\S+)", capsys.readouterr().out, re.M))
     assert float(means["mu"]) == pytest.approx(4.4, abs=0.5)
     assert float(means["tau"]) == pytest.approx(3.6, abs=0.6)

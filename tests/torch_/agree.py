@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import jaxlinker.torch
-from jaxlinker.torch.tensors import to_numpy
+from jaxlinker.torch.run.tensors import to_numpy
 
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float64": 1e-11, "complex128": 1e-11}
 
@@ -55,7 +55,8 @@ def agree(module, *args, **kwargs):
 
 def score(outputs, cos):
     """Return a scalar that depends on every floating-point output."""
-    return sum(cos(y).sum() for y in pytree.tree_leaves(outputs) if "float" in str(y.dtype))
+    leaves = [y for y in pytree.tree_leaves(outputs) if y is not None]
+    return sum(cos(y).sum() for y in leaves if "float" in str(y.dtype))
 
 
 def agree_with_gradients(module, x, *rest):
@@ -73,6 +74,8 @@ def agree_with_gradients(module, x, *rest):
     expected = module(x, *rest)
     assert_same(outputs, expected)
     wanted = [*parameters.values(), x]
-    gradients = torch.autograd.grad(score(expected, torch.cos), wanted, materialize_grads=True)
-    assert_same([*map(found[0].get, parameters), found[1]], list(gradients), 3e-4)
+    module.zero_grad()
+    score(expected, torch.cos).backward()  # A reentrant checkpoint refuses `autograd.grad`.
+    gradients = [torch.zeros_like(y) if y.grad is None else y.grad for y in wanted]
+    assert_same([*map(found[0].get, parameters), found[1]], gradients, 3e-4)
     return f

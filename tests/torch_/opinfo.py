@@ -1,10 +1,11 @@
 """Run PyTorch's OpInfo database through ``torch.export`` and jaxlinker, against eager PyTorch.
 
     python -m tests.torch_.opinfo [PATTERN ...] [--samples N] [--dtypes float32,int64] [--grad]
+        [--backend]
 
 An entry agrees if every sample that exports gives eager's structure, shapes, dtypes and values.
 The command fails on a wrong answer, on an error that opinfo_gaps.py does not list, and on a listed
-gap that has closed.
+gap that has closed. With --backend the way is ``torch.compile``, where a gap may be closed.
 """
 
 import argparse
@@ -34,6 +35,7 @@ VERDICTS = NO_SAMPLE, NO_EXPORT, AGREES, RAISES, WRONG = (
     "raises",
     "WRONG",
 )
+UNUSED = {"allow_unused": True, "materialize_grads": True}
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-8}
 
 
@@ -113,9 +115,11 @@ def to_torch(x, like):
     """Return one of our outputs in PyTorch, having checked its shape and dtype."""
     if not isinstance(like, torch.Tensor):
         return x.item() if isinstance(x, jax.Array) else x
-    found = f"{x.dtype}{list(x.shape)}"
+    found = f"{x.dtype}{list(x.shape)}".removeprefix("torch.")
     expected = f"{like.dtype}{list(like.shape)}".removeprefix("torch.")
     assert found == expected, f"got {found}, expected {expected}"
+    if isinstance(x, torch.Tensor):
+        return x.detach()
     return torch.tensor(np.array(x, "float32" if x.dtype == "bfloat16" else None), dtype=like.dtype)
 
 
@@ -170,6 +174,38 @@ def judge(cases):
     return rows
 
 
+def through_backend(case, backend):
+    """Compare a case under ``torch.compile`` with eager PyTorch."""
+    torch.compiler.reset()
+    inputs = [x.requires_grad_(y.requires_grad) for x, y in zip(case.copies(), case.inputs)]
+    results = torch.compile(case, backend=backend)(inputs)
+    case.check(results)
+    pairs = zip(*map(pytree.tree_leaves, (results, case.expected)))
+    pairs = [(y, z) for y, z in pairs if getattr(z, "requires_grad", False) and case.has_values]
+    for y, z in pairs[:1]:
+        weight = torch.ones_like(z) + torch.arange(z.numel()).view(z.shape).sin()
+        found, expected = (
+            torch.autograd.grad(end, [x for x in xs if x.requires_grad], weight, True, **UNUSED)
+            for end, xs in ((y, inputs), (z, case.inputs))
+        )
+        for x, like in zip(found, expected):
+            assert_close(x.where(like.isfinite(), like), like, 10)
+
+
+def judge_backend(case):
+    """What fails under PyTorch's own plain backend too counts as not exported."""
+    try:
+        through_backend(case, "jaxlinker")
+    except Exception as error:
+        reason = describe([case], error)
+        try:
+            through_backend(case, "aot_eager")
+        except Exception:
+            return NO_EXPORT, reason
+        return WRONG if isinstance(error, AssertionError) else RAISES, reason
+    return AGREES, ""
+
+
 def cases_of(entry, dtype, options):
     """Return cases that are spread over all the samples that an entry has."""
     if dtype not in entry.supported_dtypes("cpu") or (options.grad and not entry.supports_autograd):
@@ -188,6 +224,8 @@ def cases_of(entry, dtype, options):
 
 def run(entry, dtypes, options):
     cases = [case for dtype in dtypes for case in cases_of(entry, dtype, options)]
+    if options.backend:
+        return list(map(judge_backend, cases))
     batches = [[case] for case in cases] if options.grad else [cases] if cases else []
     return [row for batch in batches for row in judge(batch)]
 
@@ -199,6 +237,7 @@ def parse():
     parser.add_argument("--dtypes", default="float32,int64")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--grad", action="store_true", help="also compare with autograd")
+    parser.add_argument("--backend", action="store_true", help="go through torch.compile")
     return parser.parse_args()
 
 
@@ -221,7 +260,8 @@ def main():
         verdict, reason = worst
         totals[verdict] += 1
         samples += sum(row[0] == AGREES for row in rows)
-        if verdict == WRONG or (verdict, name in GAPS) in ((RAISES, False), (AGREES, True)):
+        has_closed = verdict == AGREES and name in GAPS and not options.backend
+        if verdict == WRONG or has_closed or (verdict == RAISES and name not in GAPS):
             faults.append(name)
         print(f"{verdict:9} {name}", *([GAPS.get(name, reason)] if reason else []), flush=True)
         jax.clear_caches()

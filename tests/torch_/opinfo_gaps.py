@@ -7,10 +7,6 @@ GAPS = {
     "chalf": "JAX has no complex32",
     "masked_select": "export asserts a bound on the result that is false if the input broadcasts",
     **dict.fromkeys(
-        [f"nn.functional.linear_cross_entropy.{form}" for form in ("chunked", "chunked_none")],
-        "the chunked form is a custom operator with no decomposition: leave out `options`",
-    ),
-    **dict.fromkeys(
         ["sparse.mm.reduce", "sparse.sampled_addmm", "to_sparse"],
         "only dense tensors are supported",
     ),

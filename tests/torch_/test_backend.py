@@ -1,12 +1,19 @@
 """``torch.compile(backend="jaxlinker")``, found through the entry point."""
 
 import copy
+import sys
+from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
+from torch.utils.checkpoint import checkpoint
 
+from jaxlinker.torch.run.tensors import to_torch
 from tests.torch_.agree import Fn, assert_same, score
 
 
@@ -89,3 +96,74 @@ def test_draws_follow_pytorchs_seed():
         torch.manual_seed(seed)
         draws.append(compiled(torch.ones(64)).tolist())
     assert draws[0] == draws[1] != draws[2]
+
+
+def test_checked_linear_algebra():
+    def fn(a):
+        normal = torch.distributions.MultivariateNormal(a[0], a @ a.T, validate_args=False)
+        return torch.linalg.inv(a), torch.linalg.solve(a, a[0]), normal.log_prob(a[1])
+
+    a = torch.tensor([[4.0, 1.0], [2.0, 3.0]])
+    train_both_ways(Fn(fn), a)
+    with pytest.raises(torch.linalg.LinAlgError):
+        torch.compile(fn, backend="jaxlinker")(0 * a)
+
+
+def test_a_checkpointed_dropout_has_one_mask_in_both_passes_and_does_not_keep_it():
+    def block(x):
+        return checkpoint(lambda x: F.dropout(x.exp()), x, use_reentrant=False)
+
+    compiled, x, saved = torch.compile(block, backend="jaxlinker"), randn(64).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        y = compiled(x)
+    y.sum().backward()
+    assert_same(x.grad, y)
+    assert 0 < y.count_nonzero() < 64 and not torch.equal(y, compiled(x))
+    assert sorted(x.numel() for x in saved) == [2, 64]
+
+
+def test_a_result_on_a_gpu_reaches_a_pytorch_without_cuda():
+    class OnGpu(np.ndarray):
+        def devices(self):
+            return [SimpleNamespace(platform="gpu")]
+
+        def __dlpack__(self, **_):
+            raise AssertionError("Torch not compiled with CUDA enabled")
+
+    array = np.arange(3).astype(jnp.bfloat16).view(OnGpu)
+    assert_same(to_torch(array, torch.device("cpu")), torch.arange(3).bfloat16())
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(Exception, match="not \\['fast'\\]"):
+        torch.compile(torch.sin, backend="jaxlinker", options={"fast": True})(randn(1))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells how memory is mapped")
+@pytest.mark.parametrize("mode", ["c", "r+"])
+def test_a_weight_from_a_file_is_aligned_unless_the_file_is_shared(tmp_path, mode):
+    np.arange(17, dtype="float32").tofile(tmp_path / "weights")
+    layer, x = torch.nn.Linear(4, 4), torch.ones(4)
+    mapped = np.memmap(tmp_path / "weights", "float32", mode, offset=4, shape=(4, 4))
+    layer.weight = torch.nn.Parameter(torch.from_numpy(mapped))
+    alias, compiled = layer.state_dict()["weight"], torch.compile(layer, backend="jaxlinker")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), alias @ x + layer.bias)
+        alias *= 2
+    assert (layer.weight.data_ptr() % 64 == 0) == (mode == "c")
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a tuning for the CPU")
+def test_images_are_saved_with_their_channels_last_unless_the_caller_gets_them():
+    def fn(first, second, x):
+        shown = first(x).tanh()
+        return shown, second(shown).tanh().sum()
+
+    module = Fn(fn, nn.Conv2d(2, 3, 3), nn.Conv2d(3, 4, 3))
+    x, saved = randn(2, 2, 7, 7, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
+        shown, total = torch.compile(module, backend="jaxlinker")(x)
+    assert [y.shape for y in saved].count(shown.shape) == 1
+    (hidden,) = (y for y in saved if y.shape == (2, 4, 3, 3))
+    assert shown.is_contiguous() and hidden.is_contiguous(memory_format=torch.channels_last)
+    assert_same(torch.autograd.grad(total, x), torch.autograd.grad(module(x)[1], x))

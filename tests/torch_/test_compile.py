@@ -245,7 +245,7 @@ def test_unsupported_operators_are_listed_at_once_and_each_takes_one_decorator()
 
     module = nn.Sequential(Fn(first), nn.Tanh(), Fn(first), Fn(in_place))
     with pytest.raises(jl.UnsupportedOpError) as caught:
-        compile(module, (randn(2),))
+        compile(module, (randn(2),), fallback=False)
     assert "jaxlinker_tests.first.default, in 0 (Fn), 2 (Fn)" in str(caught.value)
     assert "jaxlinker_tests.second.default, in 3 (Fn)" in str(caught.value)
     translates(first)(lambda x, shift: x + shift)

@@ -2,7 +2,7 @@
 
 import torch
 
-from jaxlinker.torch.registry import TRANSLATIONS
+from jaxlinker.torch.translate.registry import TRANSLATIONS
 from tests.torch_.tables import check_values
 
 aten = torch.ops.aten

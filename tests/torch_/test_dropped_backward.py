@@ -15,7 +15,7 @@ class Reverse(torch.autograd.Function):
 
     @staticmethod
     def backward(context, gradient):
-        return -gradient
+        return -gradient if gradient.sum() > 0 else gradient
 
 
 reverse = Reverse.apply
@@ -36,7 +36,7 @@ def with_hook(register):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: lambda x: 2 * reverse(x), "Reverse.backward"),
+        (lambda: lambda x: 2 * reverse(x), "Reverse.backward, which cannot be traced"),
         (lambda: Fn(hooked, nn.Linear(2, 2)), "Tensor.register_hook"),
         (lambda: with_hook(lambda m: m.register_full_backward_hook), "hook on the module"),
         (lambda: with_hook(lambda m: m.bias.register_hook), "hook on bias"),

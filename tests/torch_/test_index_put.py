@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jaxlinker as jl
-from jaxlinker.torch.tensors import to_numpy
+from jaxlinker.torch.run.tensors import to_numpy
 from tests.torch_.agree import assert_same
 
 DTYPES = "bool uint8 int8 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split()

@@ -77,6 +77,35 @@ def test_what_pytorch_assumed_of_the_batch_size_holds(tmp_path):
         static.export(tmp_path / "f", X, symbolic_batch=True)
 
 
+class Tokens(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = torch.nn.Embedding(9, 4), torch.nn.Parameter(torch.randn(20, 4))
+
+    def forward(self, ids, mask):
+        x = (self.words(ids) + self.places[: ids.shape[1]])[:, None]
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask[:, None, None])
+
+
+def test_a_file_serves_every_batch_and_length_that_the_module_does(tmp_path):
+    def inputs(*shape):
+        return torch.randint(9, shape), torch.ones(shape, dtype=bool)
+
+    model, axes = Tokens(), {0: "batch", 1: "length"}
+    f = jaxlinker.torch.compile(model, inputs(3, 5))
+    f.export(tmp_path / "f", *inputs(3, 5), symbolic_axes={0: axes, 1: axes})
+    loaded = jl.load(tmp_path / "f")
+    for shape in [(1, 1), (1, 7), (4, 1), (2, 20)]:
+        args = inputs(*shape)
+        for call in (loaded, jax.jit(loaded.jax_fn)):
+            found = call(*(x.numpy() for x in args))
+            np.testing.assert_allclose(found, model(*args).detach(), atol=1e-5, strict=True)
+    with pytest.raises(ValueError, match="'length' must be one number, at least 1 and at most 20"):
+        loaded(*(x.numpy() for x in inputs(2, 21)))
+    with pytest.raises(jl.ExportError, match="'length' cannot be symbolic"):
+        f.export(tmp_path / "f", *inputs(3, 5), symbolic_axes={0: {1: "length"}})
+
+
 def test_arguments_and_parameters_can_be_sharded(f):
     expected = f({"x": X, "ids": IDS}, scale=2.0)["y"]
     f.state = {"linear.weight": spread(np.asarray(f.state["linear.weight"]), "rows")}

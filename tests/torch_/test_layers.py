@@ -198,7 +198,7 @@ def test_recurrent_layers_are_scans(make):
     module, x = make(), randn(2, 3, 3)
     f = agree_with_gradients(module, x)
     assert_same(f(x[:, :2]), module(x[:, :2]))
-    steps = f._bind((x,), {}).routine.executable.traced_program.steps
+    steps = f._bind((x,), {}).stateful.linked.traced_program.steps
     assert any(isinstance(step.node.op, Scan) for step in steps)
 
 
@@ -214,3 +214,41 @@ def test_dropout_inside_attention_and_between_recurrent_layers():
     assert (first != second).any()
     assert float((kept == 0).mean()) == pytest.approx(0.25, abs=0.03)
     assert float(kept.max()) == pytest.approx(4 / 3)
+
+
+@pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.parametrize("channels", [3, *slow(5)])
+def test_resized_bytes_are_exactly_eagers(channels, antialias):
+    def fn(x):
+        sizes = {"size": (7, 9)}, {"size": (31, 26)}, {"scale_factor": (1.01, 0.37)}
+        options = itertools.product(["bilinear", "bicubic"], sizes, [False, True])
+        return [
+            F.interpolate(x, mode=mode, antialias=antialias, align_corners=corners, **size)
+            for mode, size, corners in options
+        ]
+
+    x = torch.randint(256, (2, channels, 20, 26), dtype=torch.uint8)
+    x[1] = 255 * (x[1] > 127)  # The cubic kernel overshoots at edges.
+    agree(fn, x)
+
+
+def test_the_backward_operator_of_weight_norm():
+    def fn(gradient, v):
+        results = []
+        for dim, others in [(0, (1, 2)), (2, (0, 1))]:
+            norms = v.square().sum(others, keepdim=True).sqrt()
+            backward = torch.ops.aten._weight_norm_interface_backward
+            results.append(backward(gradient, v, norms.cos(), norms, dim))
+        return results
+
+    agree(fn, randn(3, 4, 5), randn(3, 4, 5))
+
+
+def test_a_check_of_all_elements():
+    def fn(x):
+        torch._check_tensor_all(x > 0)
+        return x.log(), torch.ops.aten._is_any_true(x > 1)
+
+    f = agree(fn, torch.tensor([1.0, 2.0]))
+    with pytest.raises(RuntimeError):
+        f(torch.tensor([1.0, -2.0]))

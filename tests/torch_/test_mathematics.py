@@ -214,7 +214,9 @@ MATRIX_ROWS = {
     "svd": lambda a: linalg.svd(a[..., :2])[0][..., :2].abs(),
     "pinv": lambda a: linalg.pinv(a[..., :1] @ a[..., :1, :2]),
     "hermitian pinv": lambda a: linalg.pinv(a + a.mT.detach(), hermitian=True),
-    "factored": lambda a: torch.cholesky_solve(a.exp(), a.tril().detach() + (a - a.detach())),
+    "factored": lambda a: torch.cholesky_solve(
+        a.exp(), a.tril().detach() + (a - a.detach()) + 4 * torch.eye(3)
+    ),
     "reflections": lambda a: linalg.householder_product(a, a[..., 0]),
 }
 

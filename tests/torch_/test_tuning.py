@@ -1,5 +1,6 @@
 """The CPU layouts against eager PyTorch, which has none of them."""
 
+import jax
 import pytest
 import torch
 import torch.nn.functional as F
@@ -90,9 +91,9 @@ def test_a_safe_softmax_of_lines_with_infinities_and_nan():
 )
 def test_small_windows_of_a_large_image_are_unrolled(options):
     torch.manual_seed(0)
-    module, x = nn.MaxPool2d(**options), randn(2, 3, 12, 11)
+    module, x = nn.MaxPool2d(**options, return_indices=True), randn(2, 3, 12, 11).round()
     f = agree_with_gradients(module, x)
-    x[0, 0, 2, 2], x[1, 1] = torch.nan, -torch.inf
+    x[0, 0, 2, 2:4], x[1, 1] = torch.nan, -torch.inf
     assert_same(f(x), module(x))
 
 
@@ -103,3 +104,22 @@ def test_a_change_to_one_of_many_weights_is_seen():
     module[9].bias.data += 1
     f.state = {"9.bias": module[9].bias}
     assert_same(f(x), module(x))
+
+
+@pytest.mark.parametrize("taps, groups", [(3, 4), (1, 1)], ids=["depthwise", "pointwise"])
+def test_the_gaps_of_a_stride_make_no_nan_of_an_infinite_weight(taps, groups):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(4, 4, taps, 2, groups=groups), randn(2, 4, 8, 8, requires_grad=True)
+    layer.weight.data[0, 0, 0, 0] = torch.inf
+    f = compile(layer, (x,))
+    gradient = jax.jit(jax.grad(lambda state, x: f.apply(state, x)[0].sum(), 1))
+    with jax.numpy_rank_promotion("raise"):  # Kernels are traced late, under the caller's settings.
+        found = gradient(f.state, x.detach().numpy())
+    assert_same(found, *torch.autograd.grad(layer(x).sum(), x))
+
+
+def test_a_transposed_convolution_with_an_empty_result():
+    def fn(x, weight):
+        return F.conv_transpose2d(x, weight, None, (7, 3), (0, 1), (2, 1))
+
+    agree_with_gradients(fn, randn(2, 1, 5, 1), randn(1, 1, 9, 1))

@@ -11,15 +11,16 @@ from typing import Any
 
 import jax
 
-from jaxlinker.dispatch.scope import current_scope
-from jaxlinker.dispatch.values import is_known, to_host
-from jaxlinker.linker.history import History, form, origin, shown
-from jaxlinker.linker.observe import Observer, observing
-from jaxlinker.linker.program import Program, Step
-from jaxlinker.linker.report import layout, title
-from jaxlinker.linker.routine import Routine
-from jaxlinker.linker.signature import signature
-from jaxlinker.linker.stages import Stage
+from jaxlinker.linker.compile.signature import signature
+from jaxlinker.linker.plan.describe import layout, title
+from jaxlinker.linker.plan.dialect import Dialect
+from jaxlinker.linker.plan.program import Program, Step
+from jaxlinker.linker.plan.stages import Stage
+from jaxlinker.linker.run.history import History, form, origin, shown
+from jaxlinker.linker.run.stateful import StatefulGraph
+from jaxlinker.linker.trace.observe import Observer, observing
+from jaxlinker.lowering.scope import current_scope
+from jaxlinker.lowering.values import is_known, to_host
 
 
 @dataclass(eq=False)
@@ -74,6 +75,8 @@ class Survey:
     compilations: int
     recompiles: list[str]
     failure: Exception | None
+    padded: int = 0
+    unpadded: str | None = None
 
 
 def _short_source(source: str | None) -> str:
@@ -91,11 +94,11 @@ def _short_name(op: str) -> str:
 class _Recorder(Observer):
     """Keeps a Node for each node that is traced. A later trace overwrites an earlier one."""
 
-    def __init__(self, dialect: Any) -> None:
+    def __init__(self, dialect: Dialect) -> None:
         super().__init__()
         self.dialect = dialect
         self.nodes: dict[Any, Node] = {}
-        self.variants: dict[Stage, Any] = {}
+        self.programs: dict[Stage, Any] = {}
         self._open: list[dict[Node, None]] = []
         self._claimed: dict[int, Any] = {}
 
@@ -132,35 +135,37 @@ class _Recorder(Observer):
             return
         node = self.node(step)
         node.inputs, node.outputs = list(map(layout, inputs)), list(map(layout, outputs))
-        if step.lowering.fallback:
+        if step.is_python:
             node.runs = "as Python code"
-        elif current_scope().eager:
+        elif current_scope().concrete:
             node.runs = "between stages"
         else:
             node.runs = "at compile time" if is_known(outputs) else "compiled"
 
-    def compiled(self, variant: Any) -> None:
-        self.variants[variant.stage] = variant
+    def compiled(self, stage: Stage, compiled: jax.stages.Compiled) -> None:
+        self.programs[stage] = compiled
 
 
-def survey(routine: Routine, values: Sequence[Any], n_arguments: int, history: History) -> Survey:
-    """Compile and run a routine apart from its usual calls, and change no state."""
-    dialect = routine.lowerer.dialect
+def survey(
+    stateful: StatefulGraph, values: Sequence[Any], n_arguments: int, history: History
+) -> Survey:
+    """Compile and run a graph apart from its usual calls, and change no state."""
+    dialect = stateful.options.dialect
     recorder, failure = _Recorder(dialect), None
     with jax.enable_x64(True):
         key = signature(values)
         try:
             with observing(recorder):
-                routine.run(values)
+                stateful.run(values)
         except Exception as error:
             failure = error
-        staged = recorder.revisions.get(routine.executable, routine.executable.staged)
-        stages = staged.stages(key)
+        with observing(recorder):
+            program, stages = stateful.linked.program, stateful.linked.stages(key)
         forms = list(map(form, key))
 
     arguments = [
         Argument(dialect.label(variable) or f"argument {i}", forms[i], i >= n_arguments)
-        for i, variable in enumerate(routine.graph.inputs)
+        for i, variable in enumerate(stateful.graph.inputs)
     ]
     makers: dict[int, Node | Argument] = dict(enumerate(arguments))
     steps = [step for stage in stages for step in stage.steps if not step.measures]
@@ -169,7 +174,7 @@ def survey(routine: Routine, values: Sequence[Any], n_arguments: int, history: H
         node.number = number
         node.reads = list(dict.fromkeys(makers[slot] for slot in step.inputs if slot in makers))
         makers.update(dict.fromkeys(step.outputs, node))
-    for maker in map(makers.get, staged.program.outputs):
+    for maker in map(makers.get, program.outputs):
         if isinstance(maker, Node):
             maker.is_result = True
     parts = [_part(stage, recorder) for stage in stages]
@@ -178,7 +183,10 @@ def survey(routine: Routine, values: Sequence[Any], n_arguments: int, history: H
             if slot < len(arguments):
                 arguments[slot].value = shown(to_host(values[slot]))
                 arguments[slot].needed_by = recorder.node(stage.needed[slot])
-    return Survey(arguments, parts, history.count, list(history.reasons), failure)
+    reasons = list(history.reasons)
+    return Survey(
+        arguments, parts, history.count, reasons, failure, history.padded, history.unpadded
+    )
 
 
 def _part(stage: Stage, recorder: _Recorder) -> Part:
@@ -193,8 +201,8 @@ def _part(stage: Stage, recorder: _Recorder) -> Part:
     if stage.eager:
         cuts = dict.fromkeys(nodes, "has outputs whose shapes cannot be foreseen")
     part = Part(nodes, not stage.eager, cuts)
-    if stage in recorder.variants:
-        compiled = recorder.variants[stage].compiled
+    if stage in recorder.programs:
+        compiled = recorder.programs[stage]
         cost, memory = compiled.cost_analysis() or {}, compiled.memory_analysis()
         part.flops, part.bytes_accessed = max(cost.get("flops", 0), 0), cost.get("bytes accessed")
         if memory is not None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxlinker.linker.explain.survey import Argument, Node, Part, Survey
-from jaxlinker.linker.report import size_in_bytes
+from jaxlinker.linker.plan.describe import size_in_bytes
 
 
 def plain(text: str, width: int = 60) -> str:
@@ -109,6 +109,11 @@ def as_text(survey: Survey, limit: int | None) -> str:
     recompiles = [plain(reason, 400) for reason in survey.recompiles]
     heading = f"Compiled {counted(survey.compilations, 'time')} so far, lately because"
     lines += _section(heading, recompiles, limit)
+    sizes = [f"{counted(survey.padded, 'padded program')}, each for a range of sizes"]
+    sizes = sizes if survey.padded else []
+    if survey.unpadded is not None:
+        sizes.append(f"each new size compiles again, because {plain(survey.unpadded, 400)}")
+    lines += _section("Changing sizes", sizes, limit)
     estimates = [_estimate(number, part) for number, part in stages if part.flops is not None]
     lines += _section("XLA's estimates (a loop's body counts once)", estimates, limit)
     return "\n".join(lines)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlinker.errors import ExportError
-from jaxlinker.linker.files import replacing
+from jaxlinker.linker.cache.files import overwriting
 
-FORMAT = 1
+FORMAT = 2
+_SINCE_FORMAT_2 = "stages", "pinned", "limits"
 _MAGIC = b"JAXLINKR"
 _PREFIX = struct.Struct("<8sIQQ")  # Magic, format, the file's length, the header's length.
 _DIGEST_BYTES = 32
@@ -37,13 +37,12 @@ def write(path: Path, header: dict[str, Any], blobs: Sequence[Any]) -> None:
     text = json.dumps({**header, "blobs": [len(blob) for blob in blobs]}).encode()
     total = _PREFIX.size + len(text) + sum(map(len, blobs)) + _DIGEST_BYTES
     digest = hashlib.sha256()
-    with replacing(path) as file:
-        for piece in (_PREFIX.pack(_MAGIC, FORMAT, total, len(text)), text, *blobs):
+    version = 2 if any(map(header.get, _SINCE_FORMAT_2)) else 1  # The oldest that serves.
+    with overwriting(path) as file:
+        for piece in (_PREFIX.pack(_MAGIC, version, total, len(text)), text, *blobs):
             digest.update(piece)
             file.write(piece)
         file.write(digest.digest())
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def read(path: Path) -> tuple[dict[str, Any], list[memoryview]]:

@@ -2,79 +2,100 @@
 
 from __future__ import annotations
 
-import builtins
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from jaxlinker.dispatch.scope import Check, NeedsValue
 from jaxlinker.errors import ExportError
+from jaxlinker.linker.compile.signature import Frozen
+from jaxlinker.linker.compile.stage import trace_stage
 from jaxlinker.linker.export import container, trees
-from jaxlinker.linker.export.symbolic import Formulas
-from jaxlinker.linker.export.trees import Leaf
-from jaxlinker.linker.observe import observing
-from jaxlinker.linker.program import Program
-from jaxlinker.linker.report import describe, layout
-from jaxlinker.linker.revise import is_small, with_revisions
-from jaxlinker.linker.routine import Routine
-from jaxlinker.linker.signature import Frozen
-from jaxlinker.linker.stages import Stage, plan
-from jaxlinker.linker.variant import Traced
+from jaxlinker.linker.export.axes import Axes, Limits, refusal, stored_limits, stored_shape
+from jaxlinker.linker.export.programs import Programs, stored_check, with_split_status
+from jaxlinker.linker.export.staged import Staged
+from jaxlinker.linker.export.trees import Leaf, numbered
+from jaxlinker.linker.plan.describe import describe
+from jaxlinker.linker.plan.program import Program
+from jaxlinker.linker.plan.revise import with_revisions
+from jaxlinker.linker.plan.stages import Stage, is_small, plan
+from jaxlinker.linker.run.stateful import StatefulGraph
+from jaxlinker.linker.trace.formulas import Formulas
+from jaxlinker.linker.trace.observe import observing
+from jaxlinker.lowering.scope import NeedsValue
+from jaxlinker.lowering.values import Value
 
-if TYPE_CHECKING:
-    from jaxlinker.linker.function import Function
 
-_PLATFORMS = ("cpu", "cuda")
+class Call(NamedTuple):
+    """The example call of an export.
+
+    `given` holds its positional and keyword arguments around stand-ins, and the positions' names.
+    `results` gives flat outputs their structure. The `axes` of the flat `arguments` may have any
+    length within `limits`.
+    """
+
+    arguments: list[Value]
+    given: tuple[Any, Any, list[Any]]
+    results: Callable[[list[Any]], Any]
+    axes: Axes
+    limits: Limits
+
+
+class _Traced(NamedTuple):
+    """A function's programs, its stages, its outputs' structure, and its entries of the header."""
+
+    programs: Programs
+    stages: list[Stage]
+    structure: Any
+    header: dict[str, Any]
 
 
 def save(
-    function: Function, path: Path, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any
+    stateful: StatefulGraph,
+    state: Mapping[str, Value],
+    call: Call,
+    path: Path,
+    platforms: str | Sequence[str] | None,
 ) -> None:
     """Do the work of `Function.export`. 64 bits must be on."""
-    routine, arguments, _ = function._bind(args, kwargs)
-    _refuse_fallbacks(routine)
-    call = function._arguments_as_given(args, kwargs, _numbered(arguments))
-    batched, limits = _batched(routine, arguments, call, batch), (1, None)
-    if batched:
-        routine, limits = function._for_any_batch(args, kwargs, batched)
-    state = function.state
-    values = [*arguments, *(state[name] for name in routine.cells)]
-    flat = _Flat(routine, values, batched)
-    exported, traced = flat.export()
-    results = traced.structure.unflatten(map(Leaf, range(traced.structure.num_leaves)))
-    inputs = _numbered(values)
-    names = _state_names(routine, inputs[len(arguments) :])
+    _refuse_fallbacks(stateful)
+    arguments = call.arguments
+    values = [*arguments, *(state[name] for name in stateful.cells)]
+    traced = _Flat(stateful, values, call.axes, call.limits).trace()
+    exported, structure = traced.programs.export(platforms), traced.structure
+    results = structure.unflatten(map(Leaf, range(structure.num_leaves)))
+    inputs = numbered(values)
+    names = _state_names(stateful, inputs[len(arguments) :])
     header = {
         "jax": jax.__version__,
-        "args": trees.describe(call[0]),
-        "kwargs": trees.describe(call[1]),
-        "names": call[2],
-        "results": trees.describe(
-            function._results_as_given(args, kwargs, results[: routine.n_outputs])
-        ),
-        "n_results": traced.structure.num_leaves,
-        "updates": _updates(routine, inputs[len(arguments) :], results[routine.n_outputs :]),
-        "batch": limits,
-        "checks": list(map(_stored_check, traced.table)) if traced.has_status else [],
+        "args": trees.describe(call.given[0]),
+        "kwargs": trees.describe(call.given[1]),
+        "names": call.given[2],
+        "results": trees.describe(call.results(results[: stateful.n_outputs])),
+        "n_results": structure.num_leaves,
+        "updates": _updates(stateful, inputs[len(arguments) :], results[stateful.n_outputs :]),
+        **stored_limits(call.axes, call.limits),
+        "pinned": traced.programs.pinned,
+        **traced.header,
     }
-    program, header["no_gradient"] = _serialized(exported)
-    blobs: list[Any] = [program]
+    if len(traced.stages) == 1:
+        program, header["no_gradient"] = _serialized(exported[0])
+        blobs: list[Any] = [program]
+    else:
+        blobs, header["n_programs"] = [program.serialize() for program in exported], len(exported)
+    users = {s.inputs[i]: s.needed[s.inputs[i]] for s in traced.stages for i in s.keyed}
     header["inputs"] = []
     for slot, tree in enumerate(inputs):
         for leaf, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values[slot])):
             entry = {
-                "name": names.get(leaf.position) or routine.graph.inputs[slot].name,
+                "name": names.get(leaf.position) or stateful.graph.inputs[slot].name,
                 "dtype": value.dtype.name,
-                "shape": [None, *value.shape[1:]] if slot in batched else list(value.shape),
+                "shape": stored_shape(call.axes, slot, value.shape),
                 "is_state": slot >= len(arguments),
             }
-            if slot in traced.stage.keyed:
-                user = traced.stage.needed[slot].node
-                entry["fixed_for"] = routine.lowerer.dialect.name(user)
+            if slot in users:
+                entry["fixed_for"] = stateful.options.dialect.name(users[slot].node)
             if entry["is_state"] or "fixed_for" in entry:
                 entry["blob"] = len(blobs)
                 blobs.append(container.to_blob(value))
@@ -82,121 +103,77 @@ def save(
     container.write(path, header, blobs)
 
 
-def _numbered(values: Sequence[Any]) -> list[Any]:
-    positions = itertools.count()
-    return jax.tree.map(lambda x: Leaf(next(positions), x.dtype.name), list(values))
-
-
-def _refuse_fallbacks(routine: Routine) -> None:
-    if nodes := routine.lowerer.fallbacks:
-        places = "\n".join(describe(routine.lowerer.dialect, node) for node in nodes[:5])
+def _refuse_fallbacks(stateful: StatefulGraph) -> None:
+    if nodes := stateful.findings.fallbacks:
+        places = "\n".join(describe(stateful.options.dialect, node) for node in nodes[:5])
         raise ExportError(
             f"a file cannot hold Python callbacks: register a lowering for the Op\n{places}"
         )
 
 
-def _batched(routine: Routine, arguments: list[Any], call: Any, batch: Any) -> list[int]:
-    """Return the positions, among the routine's arguments, of those that have the batch axis."""
-    if not batch:
-        return []
-    args, kwargs, names = call
-    slots = {x.position: i for i, x in enumerate(_numbered(arguments)) if isinstance(x, Leaf)}
-    if batch is True:
-        static = routine.executable.wanted
-        found = [i for i in slots.values() if not (i in static and is_small(arguments[i]))]
-    else:
-        given = {**dict(enumerate(args)), **dict(zip(names, args)), **kwargs}
-        chosen = [batch] if isinstance(batch, int | str) else batch
-        if unknown := [key for key in chosen if key not in given]:
-            raise ExportError(f"symbolic_batch names {unknown}, but the call has {list(given)}")
-        leaves = jax.tree.leaves([given[key] for key in chosen])
-        found = [slots[x.position] for x in leaves if isinstance(x, Leaf) and x.position in slots]
-    found = sorted({i for i in found if arguments[i].ndim})
-    if len({len(arguments[i]) for i in found}) != 1:
-        shapes = ", ".join(f"{routine.graph.inputs[i]}: {layout(arguments[i])}" for i in found)
-        raise ExportError(
-            "the arguments with a batch axis must have first axes of one length, got "
-            f"{shapes or None}: name them, as in symbolic_batch=[0]"
-        )
-    return found
-
-
 class _Flat:
-    """A routine as one JAX function of flat arrays, for arguments like `values`."""
+    """A graph as JAX functions of flat arrays, for arguments like `values`."""
 
-    def __init__(self, routine: Routine, values: list[Any], batched: list[int]) -> None:
-        self.routine, self.values, self.batched = routine, values, batched
+    def __init__(
+        self, stateful: StatefulGraph, values: list[Value], axes: Axes, limits: Limits
+    ) -> None:
+        self.stateful, self.values, self.opened = stateful, values, {slot for slot, _ in axes}
         self.layouts = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), values)
-        (size,) = jax.export.symbolic_shape("batch")
-        for slot in batched:
-            variable, example = routine.graph.inputs[slot], values[slot]
-            if (declared := variable.type.shape[0]) is not None:
-                raise ExportError(
-                    f"the batch size cannot be symbolic: the first axis of {variable} is declared "
-                    f"to have length {declared}"
-                )
-            self.layouts[slot] = jax.ShapeDtypeStruct((size, *example.shape[1:]), example.dtype)
+        bounds = [f"{name} >= {low}" for name, (low, _) in limits.items() if low > 1]
+        bounds += [f"{name} <= {high}" for name, (_, high) in limits.items() if high]
+        self.scope = jax.export.SymbolicScope(bounds)
+        self.sizes = {name: jax.export.symbolic_shape(name, scope=self.scope)[0] for name in limits}
+        for (slot, axis), name in axes.items():
+            variable, layout = stateful.graph.inputs[slot], self.layouts[slot]
+            if (declared := variable.type.shape[axis]) is not None:
+                reason = f"axis {axis} of {variable} is declared to have length {declared}"
+                raise refusal([name], reason)
+            shape = *layout.shape[:axis], self.sizes[name], *layout.shape[axis + 1 :]
+            self.layouts[slot] = layout.update(shape=shape)
 
-    def export(self) -> tuple[Any, Traced]:
-        """Return JAX's export of the function, and what tracing it has found."""
-        program = self.routine.executable.staged.program
-        if not self.batched:
+    def trace(self) -> _Traced:
+        program = self.stateful.linked.program
+        if not self.opened:
             return with_revisions(program, self._attempt)[1]
-        with_revisions(program, _Flat(self.routine, self.values, [])._trace_only)
+        with_revisions(program, _Flat(self.stateful, self.values, {}, {})._attempt)
         try:
-            with observing(Formulas()):
-                return with_revisions(program, self._attempt)[1]
+            return with_revisions(program, self._attempt)[1]
         except Exception as error:  # The example's own size has just worked.
             reason = "\n".join([str(error), *getattr(error, "__notes__", ())])
-            reason = (
-                "a size does not follow from it by a formula" * isinstance(error, NeedsValue)
-                + reason
-            )
-            raise ExportError(f"the batch size cannot be symbolic: {reason}") from error
+            cause = "a size does not follow from it by a formula" * isinstance(error, NeedsValue)
+            raise refusal(list(self.sizes), cause + reason) from error
 
-    def _stage(self, program: Program) -> Stage:
-        small = [is_small(x) and i not in self.batched for i, x in enumerate(self.values)]
-        stages = plan(program, small)
-        if len(stages) > 1 or stages[0].eager:
-            later = stages[not stages[0].eager]
-            needing = [later.needed[later.inputs[i]] for i in later.keyed]
-            raise ExportError(
-                "a file holds one compiled stage, but here a shape depends on computed data\n"
-                + describe(program.dialect, [*needing, *later.steps][0].node)
-            )
-        for slot in set(stages[0].keyed) & set(self.batched):
-            raise ExportError(
-                f"the value of {program.inputs[slot]} is needed at compile time\n"
-                + describe(program.dialect, stages[0].needed[slot].node)
-            )
-        return stages[0]
+    def _attempt(self, program: Program) -> _Traced:
+        small = [is_small(x) and i not in self.opened for i, x in enumerate(self.values)]
+        stages, checks = plan(program, small), self.stateful.options.checks
+        for stage in stages:
+            for slot in {stage.inputs[i] for i in stage.keyed} & self.opened:
+                raise ExportError(
+                    f"the value of {program.inputs[slot]} is needed at compile time\n"
+                    + describe(program.dialect, stage.needed[slot].node)
+                )
+        if len(stages) == 1 and not stages[0].eager:
+            with observing(Formulas() if self.opened else None):
+                return self._whole(stages[0], checks)
+        staged = Staged(stages, self.values, checks)
+        tree, programs = staged.tree(self.layouts, self.scope, self.sizes)
+        return _Traced(programs, stages, staged.structure, {"stages": tree})
 
-    def _function(self, program: Program) -> tuple[Any, Traced]:
-        stage = self._stage(program)
+    def _whole(self, stage: Stage, checks: bool) -> _Traced:
+        structure, found = jax.tree.structure(self.values), []
         keyed = [Frozen(self.values[slot]) for slot in stage.keyed]
-        traced = Traced(stage, keyed, self.routine.lowerer.checks)
-        structure = jax.tree.structure(self.values)
 
+        @jax.jit
         def linked(*leaves: jax.Array) -> list[jax.Array]:
-            results = traced.linked(*jax.tree.unflatten(structure, leaves))
-            if traced.has_status:  # As two words, for callers that have 64 bits off.
-                results[-1] = jax.lax.bitcast_convert_type(results[-1], np.uint32)
-            return results
+            results, info = trace_stage(stage, keyed, checks, jax.tree.unflatten(structure, leaves))
+            found.append(info)
+            return with_split_status(results) if info.has_status else results
 
-        return jax.jit(linked), traced
-
-    def _trace_only(self, program: Program) -> None:
-        self._function(program)[0].trace(*jax.tree.leaves(self.layouts))
-
-    def _attempt(self, program: Program) -> tuple[Any, Traced]:
-        function, traced = self._function(program)
-        platforms = list(dict.fromkeys([*_PLATFORMS, jax.export.default_export_platform()]))
-        layouts = jax.tree.leaves(self.layouts)
-        function.trace(*layouts)
-        try:
-            return jax.export.export(function, platforms=platforms)(*layouts), traced
-        except (NotImplementedError, ValueError) as error:
-            raise ExportError(f"JAX cannot store this program: {error}") from error
+        programs = Programs()
+        programs.add(linked, jax.tree.leaves(self.layouts))
+        info = found[-1]
+        table = list(map(stored_check, info.table)) if info.has_status else []
+        return _Traced(programs, [stage], info.structure, {"checks": table})
 
 
 def _serialized(exported: Any) -> tuple[bytes, str | None]:
@@ -208,34 +185,23 @@ def _serialized(exported: Any) -> tuple[bytes, str | None]:
         return plain, str(error).partition("\n")[0]
 
 
-def _state_names(routine: Routine, state: list[Any]) -> dict[int, str]:
+def _state_names(stateful: StatefulGraph, state: list[Any]) -> dict[int, str]:
     """Name each array of the state. One that is part of a list or a sparse matrix says which."""
     return {
         leaf.position: name + jax.tree_util.keystr(path)
-        for name, tree in zip(routine.cells, state)
+        for name, tree in zip(stateful.cells, state)
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
 
-def _updates(routine: Routine, state: list[Any], results: list[Any]) -> list[tuple[int, int]]:
+def _updates(
+    stateful: StatefulGraph, state: list[Any], results: list[Any]
+) -> list[tuple[int, int]]:
     """Pair the position of each input that a call replaces with that of its new value."""
-    before, pairs = dict(zip(routine.cells, state)), list[tuple[int, int]]()
-    for name, after in zip(routine.writes, results):
+    before, pairs = dict(zip(stateful.cells, state)), list[tuple[int, int]]()
+    for name, after in zip(stateful.writes, results):
         if len({jax.tree.structure(before[name]), jax.tree.structure(after)}) > 1:
             raise ExportError(f"a call changes the structure of the state's {name!r}")
         leaves = zip(jax.tree.leaves(before[name]), jax.tree.leaves(after))
         pairs.extend((old.position, new.position) for old, new in leaves)
     return pairs
-
-
-def _stored_check(check: Check) -> dict[str, Any]:
-    """Return a check whose error is of the nearest builtin class."""
-    sample = check.error(check.message)
-    kind = next(c for c in type(sample).__mro__ if getattr(builtins, c.__name__, None) is c)
-    text = sample.args[0] if len(sample.args) == 1 else sample
-    return {
-        "error": kind.__name__,
-        "message": str(text) if kind is type(sample) else f"{type(sample).__name__}: {text}",
-        "shows_value": check.shows_value,
-        "where": check.where,
-    }

@@ -7,6 +7,7 @@ and, if it has them, "keys" and a class's "name".
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -15,8 +16,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlinker.dispatch.values import is_traced, to_host
 from jaxlinker.errors import ExportError
+from jaxlinker.lowering.values import is_traced, to_host
 from jaxlinker.numerics.sparse import SparseMatrix
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -141,3 +142,9 @@ def _from_scipy(tree: dict[str, Any], value: Any, label: str) -> list[Any]:
     given = value.asformat(layout)
     held = SparseMatrix.from_compressed(given.data, given.indices, given.indptr, shape, layout)
     return [held.data, *map(np.asarray, (held.major, held.minor), tree["index_dtypes"]), held.kept]
+
+
+def numbered(values: Sequence[Any]) -> list[Any]:
+    """Return values with a numbered stand-in for each array."""
+    positions = itertools.count()
+    return jax.tree.map(lambda x: Leaf(next(positions), x.dtype.name), list(values))

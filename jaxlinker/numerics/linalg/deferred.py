@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 _TUNED_DTYPES = frozenset({"float32", "float64", "complex64", "complex128"})
-_LONG = 256
+LONG = 256
 
 
 def tunable(*arrays: Array) -> bool:
@@ -31,7 +31,7 @@ def tunable(*arrays: Array) -> bool:
 
 def is_long(array: Array) -> bool:
     """Whether this is a tunable array for which a kernel's arithmetic costs more than its start."""
-    return tunable(array) and array.size >= _LONG
+    return tunable(array) and array.size >= LONG
 
 
 def deferred(name: str, kernel: Callable[..., Array], choose: Callable[..., Array]) -> Primitive:

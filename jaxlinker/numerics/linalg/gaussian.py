@@ -54,12 +54,12 @@ def _terms(factor: Array, white: Array) -> tuple[Array, Array]:
 
 def with_inverse(a: Array, b: Array) -> Gaussian:
     """``gaussian_terms``, then ``inv(a)`` and ``inv(a) @ b``."""
-    fits = a.shape == (len(b), len(b))  # The general form reports a misfit.
-    if fits and tunable(a, b) and len(a) > _BLOCK and sum(b.shape) <= _MAX_SWEPT_SIZE:
+    fits = a.shape == (b.shape[0], b.shape[0])  # The general form reports a misfit.
+    if fits and tunable(a, b) and a.shape[0] > _BLOCK and sum(b.shape) <= _MAX_SWEPT_SIZE:
         return _sweep(a, b)
     factor = cholesky(a)
     white = solve_triangular(factor, b, lower=True)
-    root = solve_triangular(factor, jnp.eye(len(a), dtype=a.dtype), lower=True)
+    root = solve_triangular(factor, jnp.eye(a.shape[0], dtype=a.dtype), lower=True)
     return Gaussian(*_terms(factor, white), matmul(root.T, root), matmul(root.T, white))
 
 
@@ -70,7 +70,7 @@ def _sweep(a: Array, b: Array) -> Gaussian:
     terms are as accurate as from the factor. The work is in matrix products, and LAPACK's threads,
     which compete with XLA's, are never woken.
     """
-    n = len(a)
+    n = a.shape[0]
     count = -(-n // _BLOCK)
     size = -(-n // count)
     padded = count * size

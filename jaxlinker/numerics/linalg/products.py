@@ -6,8 +6,11 @@ loop around it into one kernel. Small products are therefore written as multipli
 
 import math
 import operator
+from collections.abc import Callable
 from functools import reduce
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
@@ -16,6 +19,7 @@ from jax.typing import ArrayLike
 from jaxlinker.numerics.linalg.deferred import deferred, tunable
 from jaxlinker.numerics.linalg.stacks import broadcast_batches
 
+T = TypeVar("T")
 # XLA hands a sum over this many terms to a library, which is slower than its matrix product.
 _MAX_TERMS = 4096
 # A longer sum is faster in XLA's own matrix-vector kernel, which does not split loops either.
@@ -44,7 +48,9 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
 
 
 def _plain(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision="highest")
+    # No platform rounds float64 operands, and with the highest precision the CPU multiplies a
+    # matrix by a vector one term at a time.
+    return jnp.matmul(a, b, precision="default" if a.dtype == "float64" else "highest")
 
 
 def _kernel(a: Array, b: Array) -> Array:
@@ -74,3 +80,17 @@ ad.defjvp(
     lambda db, a, b: _small_matmul.bind(a, db),
 )
 ad.primitive_transposes[_small_matmul] = _transpose
+
+
+def in_full_precision(function: Callable[[Array], T], a: Array) -> T:
+    """Apply a function of JAX's whose derivative leaves its products at the default precision."""
+    if a.dtype == "float64":
+        return function(a)
+    precise = jax.custom_jvp(function)
+
+    @precise.defjvp
+    def derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[T, T]:
+        with jax.default_matmul_precision("highest"):
+            return jax.jvp(function, primals, tangents)
+
+    return precise(a)

@@ -1,10 +1,16 @@
-"""Convolutions of images whose channels come first."""
+"""Convolutions of images whose channels come first, and their gradients as further convolutions."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxlinker.numerics.nn.dense import precision, working_dtype
+from jaxlinker.numerics.linalg.deferred import tunable
+from jaxlinker.numerics.nn import correlation
+from jaxlinker.numerics.nn.bilinear import Shapes, bilinear
+from jaxlinker.numerics.nn.correlation import Geometry
+from jaxlinker.numerics.nn.dense import working_dtype
 
 
 def convolve(
@@ -19,32 +25,48 @@ def convolve(
     tf32: bool,
 ) -> Array:
     """``torch.convolution``, which is transposed if it has `output_padding`."""
-    sides, spread = [(n, n) for n in padding], (1,) * len(stride)
-    if output_padding is not None:
-        reaches = [step * (n - 1) for step, n in zip(dilation, weight.shape[2:])]
-        sides = [(r - p, r - p + extra) for r, p, extra in zip(reaches, padding, output_padding)]
-        weight, stride, spread = _adjoint(weight, groups), spread, stride
     # A GPU accumulates in float32 by itself.
     dtype = working_dtype(x) if jax.default_backend() == "cpu" else x.dtype
     # XLA's CPU kernels want the channels last. Between layers the transposes cancel.
-    spatial = "XYZ"[: len(stride)]
-    result = lax.conv_general_dilated(
-        jnp.moveaxis(x, 1, -1).astype(dtype),
-        jnp.moveaxis(weight, (1, 0), (-2, -1)).astype(dtype),
-        stride,
-        sides,
-        spread,
-        dilation,
-        (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
-        groups,
-        precision=precision(tf32),
-    )
+    image = jnp.moveaxis(x, 1, -1).astype(dtype)
+    kernel = jnp.moveaxis(weight, (1, 0), (-2, -1)).astype(dtype)
+    sides, ones = tuple((n, n) for n in padding), (1,) * len(stride)
+    geometry = Geometry(stride, sides, ones, dilation, groups, tf32)
+    if output_padding is not None:
+        reaches = geometry.reaches(kernel.shape)
+        sides = tuple((r - p, r - p + more) for r, p, more in zip(reaches, padding, output_padding))
+        kernel = _adjoint(kernel, groups)
+        geometry = geometry._replace(stride=ones, sides=sides, spread=stride)
+    plain = partial(correlation.plain, image, kernel, geometry)
+    if tunable(image, kernel) and all(shape := jax.eval_shape(plain).shape):
+        shapes = image.shape, kernel.shape, shape
+        geometry = geometry.fitted(shapes)
+        result = _convolution.bind(image, kernel, wanted=2, shapes=shapes, geometry=geometry)
+    else:
+        result = plain()
     return jnp.moveaxis(result + bias[0] if bias else result, -1, 1).astype(x.dtype)
 
 
-def _adjoint(weight: Array, groups: int) -> Array:
-    """Return the weights with which a plain convolution does what a transposed one would."""
-    inputs, outputs, *kernel = weight.shape
-    grouped = weight.reshape(groups, inputs // groups, outputs, *kernel).swapaxes(1, 2)
-    flat = grouped.reshape(groups * outputs, inputs // groups, *kernel)
-    return jnp.flip(flat, range(2, weight.ndim))
+def _adjoint(kernel: Array, groups: int) -> Array:
+    """Return the kernel that leads from a convolution's results back to its images."""
+    *taps, inputs, outputs = kernel.shape
+    grouped = kernel.reshape(*taps, inputs, groups, outputs // groups).swapaxes(-1, -3)
+    return jnp.flip(grouped.reshape(*taps, outputs // groups, groups * inputs), range(len(taps)))
+
+
+def _results(image: Array, kernel: Array, shapes: Shapes, geometry: Geometry) -> Array:
+    return correlation.correlate(image, kernel, geometry)
+
+
+def _images(kernel: Array, result: Array, shapes: Shapes, geometry: Geometry) -> Array:
+    axes = zip(geometry.reaches(kernel.shape), geometry.sides)
+    sides = tuple((reach - low, reach - high) for reach, (low, high) in axes)
+    back = geometry._replace(stride=geometry.spread, sides=sides, spread=geometry.stride)
+    return correlation.correlate(result, _adjoint(kernel, geometry.groups), back)
+
+
+def _kernels(image: Array, result: Array, shapes: Shapes, geometry: Geometry) -> Array:
+    return correlation.kernel_between(image, result, shapes[1], geometry)
+
+
+_convolution = bilinear("convolution", (_images, _kernels, _results), stacks=(0, 2))

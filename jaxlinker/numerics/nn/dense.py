@@ -1,14 +1,15 @@
-"""Products, softmax, attention and normalisation."""
+"""Products, softmax and normalisation."""
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlinker.numerics.fusion import kept, pinned
 from jaxlinker.numerics.linalg import matmul
 from jaxlinker.numerics.linalg.deferred import tunable
+from jaxlinker.numerics.nn.bilinear import Shapes, bilinear
 
 # From so many weights on, swapping the factors pays for up to so many rows.
 _SWAPPED = ((1 << 19, 16), (1 << 21, 64))
@@ -26,11 +27,37 @@ def precision(tf32: bool) -> str:
     return "tensorfloat32" if tf32 else "highest"
 
 
-def _product(a: Array, b: Array, tf32: bool) -> Array:
+def product(a: Array, b: Array, tf32: bool) -> Array:
     """Return ``a @ b`` in the working dtype."""
     if not tf32 and working_dtype(a) == a.dtype:
         return matmul(a, b)
     return jnp.matmul(a, b, precision=precision(tf32), preferred_element_type=working_dtype(a))
+
+
+def thin_product(a: Array, b: Array, tf32: bool) -> Array:
+    """Like `product` for two matrices. The gradient of `b` transposes only its smaller factor."""
+    if not tunable(a, b):
+        return product(a, b, tf32)
+    shapes = a.shape, b.shape, (len(a), b.shape[1])
+    return _thin.bind(a, b, wanted=2, shapes=shapes, tf32=tf32)
+
+
+def _across(a: Array, b: Array, shapes: Shapes, tf32: bool) -> Array:
+    """Return ``a.T @ b``. The CPU is three times as fast if the left factor is stored by rows."""
+    if a.size > b.size:
+        return _across(b, a, shapes, tf32).T
+    return product(pinned(a.T), b, tf32)
+
+
+_thin = bilinear(
+    "thin_product",
+    (
+        lambda b, c, shapes, tf32: product(c, b.T, tf32),
+        _across,
+        lambda a, b, shapes, tf32: product(a, b, tf32),
+    ),
+    stacks=(0, 2),
+)
 
 
 def _columns_for(a: Array, b: Array) -> int:
@@ -52,14 +79,14 @@ def linear(a: Array, b: Array, *bias: Array, transposed: bool, tf32: bool) -> Ar
     if transposed and (width := _columns_for(a, b)):
         rows = a.reshape(-1, len(b))
         columns = lax.optimization_barrier(jnp.pad(rows.T, ((0, 0), (0, width - len(rows)))))
-        product = lax.optimization_barrier(_product(b.T, columns, tf32)).T[: len(rows)]
-        product = product.reshape(*a.shape[:-1], -1)
+        found = lax.optimization_barrier(product(b.T, columns, tf32)).T[: len(rows)]
+        found = found.reshape(*a.shape[:-1], -1)
     else:
-        product = _product(a, b, tf32)
-    return (product + bias[0] if bias else product).astype(a.dtype)
+        found = product(a, b, tf32)
+    return (found + bias[0] if bias else found).astype(a.dtype)
 
 
-def _exponentials(x: Array, axis: int, safe: bool) -> tuple[Array, Array, Array]:
+def exponentials(x: Array, axis: int, safe: bool) -> tuple[Array, Array, Array]:
     """Return `x` less its maximum, the exponential of that, and the sum of those.
 
     With `safe` a line of -inf sums to a half, where any other sums to one or more. A selection in
@@ -75,70 +102,23 @@ def _exponentials(x: Array, axis: int, safe: bool) -> tuple[Array, Array, Array]
 def softmax(x: Array, *, axis: int, log: bool, safe: bool) -> Array:
     """Return the softmax along `axis`, or its logarithm."""
     lines = jnp.atleast_1d(x).astype(working_dtype(x))
-    shifted, terms, total = _exponentials(lines, axis, safe)
+    shifted, terms, total = exponentials(lines, axis, safe)
     return (shifted - jnp.log(total) if log else terms / total).astype(x.dtype).reshape(x.shape)
 
 
-def attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    mask: Array | None,
-    causal: bool,
-    scale: float | None,
-    dropout: tuple[float, Array] | None,
-    tf32: bool,
-) -> Array:
-    """Return scaled dot-product attention. A query that sees no key gets zeros."""
-    key, value = _for_each_head(key, query), _for_each_head(value, query)
-    if _splits_heads(query, key, value, mask):
-        query, key, value = (x.reshape(2, -1, *x.shape[2:]) for x in (query, key, value))
-        result = attention(query, key, value, mask, causal, scale, dropout, tf32)
-        return result.reshape(1, -1, *result.shape[2:])
-    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
-    # There are fewer queries than scores to scale, but they must not overflow or be rounded.
-    if working_dtype(query) == query.dtype and abs(scale) <= 1:
-        scores = _product(query * scale, key.mT, tf32)
-    else:
-        scores = _product(query, key.mT, tf32) * scale
-    if causal:
-        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
-    if mask is not None:
-        mask = jnp.where(mask, np.float32(0), -np.inf) if mask.dtype == bool else mask
-        scores += mask.astype(scores.dtype)
-    # There are fewer results than weights to divide by the total.
-    _, weights, total = _exponentials(scores, -1, safe=True)
-    if dropout is not None:
-        rate, words = dropout
-        random = jax.random.wrap_key_data(words, impl="threefry2x32")
-        kept = jax.random.uniform(random, weights.shape, "float32") >= rate
-        weights = jnp.where(kept, weights * (1 / (1 - rate) if rate < 1 else 0), 0)
-    return (_product(weights.astype(value.dtype), value, tf32) / total).astype(query.dtype)
-
-
-def _splits_heads(query: Array, key: Array, value: Array, mask: Array | None) -> bool:
-    """Whether to make a batch of two from a batch of one, which XLA would not fuse."""
-    if not (query.ndim == key.ndim == value.ndim == 4 and tunable(query, key, value)):
-        return False
-    batch, heads = query.shape[:2]
-    alike = query.shape[:2] == key.shape[:2] == value.shape[:2]
-    shared = mask is None or all(n == 1 for n in mask.shape[:-2])
-    return alike and shared and batch == 1 and heads % 2 == 0
-
-
-def _for_each_head(x: Array, query: Array) -> Array:
-    """Repeat keys or values that groups of query heads share."""
-    if min(x.ndim, query.ndim) < 3 or not 1 < x.shape[-3] < query.shape[-3]:
-        return x
-    return jnp.repeat(x, query.shape[-3] // x.shape[-3], axis=-3)
-
-
 def normalize(
-    x: Array, *, axes: tuple[int, ...], epsilon: float, centred: bool
+    x: Array, *affine: Array, axes: tuple[int, ...], epsilon: float, centred: bool
 ) -> tuple[Array, Array, Array]:
-    """Return `x` standardised over `axes`, its mean and its variance, in the working dtype."""
+    """Return `x` standardised over `axes`, its mean and its variance, in the working dtype.
+
+    `affine` is a weight and a bias for the result, both constant along `axes`.
+    """
     x = x.astype(working_dtype(x))
+    weight, bias = affine or (1, 0)
     mean = x.mean(axes, keepdims=True) if centred else jnp.zeros((), x.dtype)
-    deviation = x - mean
-    variance = (deviation * deviation).mean(axes, keepdims=True)
-    return deviation * lax.rsqrt(variance + epsilon), mean, variance
+    # The drift is zero, and carries the mean's derivative. A gradient then keeps only the
+    # deviation, and takes two sums and one pass over it.
+    deviation, drift = kept(x - lax.stop_gradient(mean)), mean - lax.stop_gradient(mean)
+    variance = (deviation * deviation).mean(axes, keepdims=True) - drift * drift
+    scale = lax.rsqrt(variance + epsilon) * weight
+    return deviation * scale + (bias - drift * scale), mean, variance

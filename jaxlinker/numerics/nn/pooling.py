@@ -12,28 +12,38 @@ from jax import Array, lax
 
 from jaxlinker.numerics.linalg.deferred import is_long
 from jaxlinker.numerics.nn.dense import working_dtype
-from jaxlinker.numerics.nn.windows import Window, adaptive
+from jaxlinker.numerics.nn.windows import Window, adaptive, shifted
 
 _MAX_UNROLLED = 9
+
+
+def _padding(x: Array, windows: Sequence[Window]) -> list[tuple[int, int]]:
+    """Return the widths around each axis, once the channels are last."""
+    sides = [w.sides(n) for w, n in zip(windows, x.shape[-len(windows) :])]
+    return [*[(0, 0)] * (x.ndim - len(windows) - 1), *sides, (0, 0)]
 
 
 def _slide(x: Array, start: Any, combine: Any, windows: Sequence[Window]) -> Array:
     """Reduce over windows, with the channels last, where convolutions leave them."""
     channels, whole = x.ndim - len(windows) - 1, Window(1, 1, 0, 1, False)
-    sides = [w.sides(n) for w, n in zip(windows, x.shape[channels + 1 :])]
     sizes, strides, _, dilations, _ = zip(*[whole] * channels, *windows, whole)
-    padding = [*[(0, 0)] * channels, *sides, (0, 0)]
+    padding = _padding(x, windows)
     x, start = jnp.moveaxis(x, channels, -1), np.array(start, x.dtype)
-    if combine is lax.max and is_long(x) and math.prod(sizes) <= _MAX_UNROLLED:
-        # The CPU's own kernel takes one channel at a time.
-        spans = [w.positions(n)[-1, 0] + w.padding + 1 for w, n in zip(windows, x.shape[channels:])]
-        x = jnp.pad(x, padding, constant_values=start)
-        for axis, (w, span) in enumerate(zip(windows, spans), channels):
-            offsets = range(0, w.size * w.dilation, w.dilation)
-            x = reduce(combine, (lax.slice_in_dim(x, i, i + span, w.stride, axis) for i in offsets))
-    else:
-        x = lax.reduce_window(x, start, combine, sizes, strides, padding, window_dilation=dilations)
+    x = lax.reduce_window(x, start, combine, sizes, strides, padding, window_dilation=dilations)
     return jnp.moveaxis(x, -1, channels)
+
+
+def _is_unrolled(x: Array, windows: Sequence[Window]) -> bool:
+    """Whether to compare shifted images: the CPU's own kernel takes one channel at a time."""
+    return is_long(x) and x.size < 2**31 and math.prod(w.size for w in windows) <= _MAX_UNROLLED
+
+
+def _taps(x: Array, start: Any, windows: Sequence[Window]) -> list[Array]:
+    """Return an image for each place in a window, of that element of every window."""
+    channels = x.ndim - len(windows) - 1
+    sizes, strides, _, dilations, _ = zip(*windows)
+    padded = jnp.pad(jnp.moveaxis(x, channels, -1), _padding(x, windows), constant_values=start)
+    return shifted(padded, sizes, strides, dilations)
 
 
 def average(
@@ -45,7 +55,7 @@ def average(
         positions, margin = window.positions(length), window.padding * count_padding
         counts.append(((positions >= -margin) & (positions < length + margin)).sum(1))
     sums = _slide(x.astype(working_dtype(x)), 0, lax.add, windows)
-    divisors = jnp.asarray(divisor or reduce(np.multiply.outer, counts), sums.dtype)
+    divisors = jnp.asarray(divisor or reduce(lambda a, b: a[..., None] * b, counts), sums.dtype)
     return lax.div(sums, jnp.broadcast_to(divisors, sums.shape)).astype(x.dtype)
 
 
@@ -59,7 +69,7 @@ def adaptive_average(x: Array, counts: Sequence[int]) -> Array:
             result = result.reshape(shape).mean(axis + 1)
         else:
             positions = adaptive(length, count)
-            inside = np.expand_dims(positions >= 0, tuple(range(2, x.ndim - axis + 1)))
+            inside = (positions >= 0).reshape(*positions.shape, *[1] * (x.ndim - axis - 1))
             result = jnp.take(result, positions, axis).mean(axis + 1, where=inside)
     return result.astype(x.dtype)
 
@@ -104,20 +114,44 @@ def _read(x: Array, places: Array, rank: int) -> Array:
     return jnp.take_along_axis(lines, index, axis=-1, mode="clip").reshape(places.shape)
 
 
+def _unrolled_argmax(x: Array, windows: Sequence[Window]) -> Array:
+    """Like `_argmax`, with the channels last. A window that lies in the padding gets -1."""
+    taps = _taps(lax.stop_gradient(x), -np.inf, windows)
+    best, found, shape = taps[0], jnp.int32(-1), x.shape[-len(windows) :]
+    positions = jnp.arange(math.prod(shape), dtype="int32").reshape(1, *shape)
+    for values, places in zip(taps, _taps(positions, -1, windows)):
+        found = jnp.where((values > best) | jnp.isnan(values) | (found < 0), places, found)
+        best = jnp.maximum(best, values)
+    return found
+
+
 def _sliding_argmax(x: Array, windows: Sequence[Window]) -> Array:
+    if _is_unrolled(x, windows):
+        return jnp.moveaxis(_unrolled_argmax(x, windows), -1, -len(windows) - 1).astype(int)
     return _argmax(x, [w.positions(n) for w, n in zip(windows, x.shape[-len(windows) :])])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=[1])
 def _sliding_max(x: Array, windows: Sequence[Window]) -> Array:
     least = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+    if _is_unrolled(x, windows):
+        return jnp.moveaxis(reduce(lax.max, _taps(x, least, windows)), -1, -len(windows) - 1)
     return _slide(x, least, lax.max, windows)
 
 
 @_sliding_max.defjvp
 def _sliding_max_jvp(windows: Sequence[Window], primals: Any, tangents: Any) -> Any:
-    places = _sliding_argmax(primals[0], windows)
-    return _sliding_max(primals[0], windows), _read(tangents[0], places, len(windows))
+    (x,), (change,) = primals, tangents
+    if not _is_unrolled(x, windows):
+        return _sliding_max(x, windows), _read(change, _sliding_argmax(x, windows), len(windows))
+    channels, found = x.ndim - len(windows) - 1, _unrolled_argmax(x, windows)
+    # One flat gather, whose transpose is the only scatter that the CPU is quick at.
+    starts = jnp.arange(0, x.size, math.prod(x.shape[channels:]), dtype="int32")
+    starts = starts.reshape(*x.shape[:channels], *[1] * (len(windows) + 1))
+    flat = starts + found * x.shape[channels] + jnp.arange(x.shape[channels], dtype="int32")
+    line = jnp.moveaxis(change, channels, -1).ravel()
+    taken = line.at[jnp.where(found < 0, x.size, flat)].get(mode="fill", fill_value=0)
+    return _sliding_max(x, windows), jnp.moveaxis(taken, -1, channels)
 
 
 def maximum(x: Array, *, windows: Sequence[Window]) -> tuple[Array, Array]:

@@ -39,7 +39,8 @@ def resize(
     align_corners: bool,
 ) -> Array:
     """``torch.nn.functional.interpolate``."""
-    real: Any = np.float64 if x.dtype == np.float64 else np.float32
+    in_bytes = x.dtype == np.uint8 and not method.startswith("nearest")
+    real: Any = np.float64 if x.dtype == np.float64 or in_bytes else np.float32
     result = x
     for axis, new, scale in reversed(list(zip(range(-len(lengths), 0), lengths, scales))):
         old = x.shape[axis]
@@ -59,13 +60,29 @@ def resize(
         if method.startswith("nearest"):
             source = step * (numbers + real(0.5 * (method == "nearest_exact")))
             result = jnp.take(result, np.minimum(source.astype(int), old - 1), axis)
-        elif new != old or method == "cubic":
+        elif new != old or (method == "cubic" and not in_bytes):
             taps = _smoothing if method in _ANTIALIASED else _interpolating
             positions, weights = taps(method, numbers, step, old, align_corners)
-            read = jnp.take(result.astype(working_dtype(x)), positions.clip(0, old - 1), axis)
-            weights = weights.astype(real).reshape(weights.shape + (1,) * (-axis - 1))
-            result = (read * weights).sum(axis)
+            weigh = _weigh_bytes if in_bytes else _weigh
+            result = weigh(result, positions.clip(0, old - 1), weights.astype(real), axis)
     return result.astype(x.dtype)
+
+
+def _weigh(x: Array, positions: np.ndarray, weights: np.ndarray, axis: int) -> Array:
+    read = jnp.take(x.astype(working_dtype(x)), positions, axis)
+    return (read * weights.reshape(weights.shape + (1,) * (-axis - 1))).sum(axis, dtype=read.dtype)
+
+
+def _weigh_bytes(x: Array, positions: np.ndarray, weights: np.ndarray, axis: int) -> Array:
+    """Weigh in fixed point, with as many bits as leave the largest weight an int16, and round."""
+    # At a border, the weights of one pixel are added up before they are rounded.
+    repeats = np.diff(positions, append=-1) == 0
+    for tap in range(1, positions.shape[1]):
+        weights[:, tap] += weights[:, tap - 1] * repeats[:, tap - 1]
+    bits = next((n for n in range(22) if weights.max() * 2 ** (n + 1) + 0.5 >= 2**15), 22)
+    whole = np.where(repeats, 0, weights * 2**bits + np.copysign(0.5, weights)).astype("int32")
+    total = _weigh(x.astype("int32"), positions, whole, axis)
+    return jnp.clip((total + 2**bits // 2) >> bits, 0, 255).astype("uint8")
 
 
 def _interpolating(

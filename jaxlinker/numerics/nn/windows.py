@@ -1,8 +1,12 @@
-"""The windows of a pooling along one axis, as tables with a row of positions for each."""
+"""Sliding windows, as tables with a row of positions for each, or as shifted images."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import product
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 
 class Window(NamedTuple):
@@ -14,24 +18,46 @@ class Window(NamedTuple):
     dilation: int
     ceil: bool
 
-    def positions(self, length: int) -> np.ndarray:
-        """Return the positions, which in the padding lie outside of ``range(length)``."""
+    def number(self, length: int) -> int:
+        """Return how many windows an axis has, whose length may be symbolic."""
         room = length + 2 * self.padding - self.dilation * (self.size - 1) - 1
         count = (room + self.ceil * (self.stride - 1)) // self.stride + 1
-        count -= self.ceil and (count - 1) * self.stride >= length + self.padding
+        count -= int(self.ceil and (count - 1) * self.stride >= length + self.padding)
         if count < 1:
             raise ValueError(f"a window of {self.size} does not fit a length of {length}")
-        starts = self.stride * np.arange(count) - self.padding
+        return count
+
+    def positions(self, length: int) -> Any:
+        """Return the positions, which in the padding lie outside of ``range(length)``."""
+        arange = np.arange if isinstance(length, int) else jnp.arange
+        starts = self.stride * arange(self.number(length)) - self.padding
         return starts[:, None] + self.dilation * np.arange(self.size)
 
     def sides(self, length: int) -> tuple[int, int]:
         """Return how far the windows reach before and after the axis."""
-        return self.padding, max(int(self.positions(length)[-1, -1]) + 1 - length, 0)
+        if not self.ceil:
+            return self.padding, self.padding
+        end = self.stride * (self.number(length) - 1) + self.dilation * (self.size - 1) + 1
+        return self.padding, max(end - self.padding - length, 0)
 
 
-def adaptive(length: int, count: int) -> np.ndarray:
+def adaptive(length: int, count: int) -> Any:
     """Return `count` windows that cover an axis. A short row is filled up with -1."""
-    numbers = np.arange(count)[:, None]
+    xp: Any = np if isinstance(length, int) else jnp
+    numbers = xp.arange(count)[:, None]
     starts, ends = numbers * length // max(count, 1), -(-(numbers + 1) * length // max(count, 1))
-    positions = starts + np.arange((ends - starts).max(initial=1))
-    return np.where(positions < ends, positions, -1)
+    longest = (ends - starts).max(initial=1) if xp is np else length // max(count, 1) + 2
+    positions = starts + xp.arange(longest)
+    return xp.where(positions < ends, positions, -1)
+
+
+def shifted(
+    padded: Array, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> list[Array]:
+    """Return for each tap of a window the pixels that it meets. The channels are last."""
+    axes = zip(padded.shape[-len(taps) - 1 :], taps, stride, dilation)
+    cuts = (
+        [slice(i * gap, length - (size - 1 - i) * gap, step) for i in range(size)]
+        for length, size, step, gap in axes
+    )
+    return [padded[..., *cut, :] for cut in product(*cuts)]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -17,7 +18,7 @@ def batch_shape(shapes: Sequence[Shape], size: Sequence[int] | None) -> Shape:
     """The shape of a batch of draws: `size`, to which `shapes` must broadcast, or else theirs."""
     if size is None:
         return jnp.broadcast_shapes(*shapes)
-    size = tuple(int(length) for length in size)
+    size = tuple(int(n) if isinstance(n, np.generic | np.ndarray) else n for n in size)
     if any(length < 0 for length in size):
         raise ValueError(f"The size of a draw cannot be negative, got {size}.")
     for shape in shapes:

@@ -44,7 +44,7 @@ def sample_by_rejection(
     if size == 0:
         return draws.reshape(shape)
     lanes = _count_lanes(size)
-    end = np.uint32(size)
+    end, stride = (jnp.asarray(n, np.uint32) for n in (size, lanes))
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         draws, position, attempts = state
@@ -60,7 +60,7 @@ def sample_by_rejection(
         else:
             draws = jnp.where(position < end, candidate, draws)
         again = (candidate == -jnp.inf) & (attempts < _MAX_ATTEMPTS)
-        position = jnp.where(again | (position >= end), position, position + lanes)
+        position = jnp.where(again | (position >= end), position, position + stride)
         return draws, position, jnp.where(again, attempts + 1, 0)
 
     start = positions((lanes,)) + jnp.where(jnp.any(needed), np.uint32(0), end)
@@ -86,6 +86,6 @@ def _elements(param: Array, shape: Shape, position: Array | None) -> Array:
 
 def _count_lanes(size: int) -> int:
     # An accelerator pays for each round, and hardly for its width.
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or jax.export.is_symbolic_dim(size):
         return size
     return min(size, _LANE_BLOCK * math.ceil(size / (_LANE_BLOCK * _MAX_ELEMENTS_PER_LANE)))

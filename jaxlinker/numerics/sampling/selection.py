@@ -67,7 +67,10 @@ def subset(key: Array, n: int | np.ndarray, count: int, shape: Shape = ()) -> Ar
 
     With `count` equal to `n` it is a permutation. An array `n` broadcasts to `shape`.
     """
-    if isinstance(n, int) and count * count > _COMPARISONS_PER_SORTED_ITEM * n:
+    if (
+        not isinstance(n, np.ndarray | np.generic)
+        and count * count > _COMPARISONS_PER_SORTED_ITEM * n
+    ):
         # 64 bits for each item, since a tie would leave two items in their first order.
         position, words = positions((*shape, n)), 8 // widest(int).itemsize
         keys = [word_at(key, position, stream) for stream in range(words)]

@@ -25,12 +25,15 @@ _WIDTHS = range(1, 9)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ConstantMatrix:
-    """Entries in any order. Without `weights` each of them is one."""
+    """Entries in any order. Without `weights` each of them is one.
+
+    Only `multiply` takes traced weights, of which a zero adds nothing, even times NaN.
+    """
 
     rows: np.ndarray
     columns: np.ndarray
     shape: tuple[int, int]
-    weights: np.ndarray | None = None
+    weights: np.ndarray | Array | None = None
 
     def __matmul__(self, x: Array) -> Array:
         """Multiply along the first axis of `x`, which is not empty."""
@@ -56,14 +59,25 @@ def _best_width(lengths: np.ndarray) -> int | None:
     return width if cost(width) <= _SCATTER_COST * lengths.sum() else None
 
 
-def _terms(x: Array, columns: np.ndarray, weights: np.ndarray | None) -> Array:
-    """Return weighted rows of `x`, and zero for the column one past the end."""
-    mode = "fill" if (columns == len(x)).any() else "promise_in_bounds"
-    rows = x.at[columns].get(mode=mode, fill_value=0, wrap_negative_indices=False)
-    return rows if weights is None else rows * weights.reshape(-1, *[1] * (x.ndim - 1))
+def rows_at(x: Array, positions: np.ndarray) -> Array:
+    """Return rows of `x`, and zero for the position one past the end."""
+    mode = "fill" if (positions == len(x)).any() else "promise_in_bounds"
+    return x.at[positions].get(mode=mode, fill_value=0, wrap_negative_indices=False)
 
 
-def _kernel(x: Array, matrix: ConstantMatrix) -> Array:
+def _terms(x: Array, matrix: ConstantMatrix, entries: np.ndarray) -> Array:
+    """Return the terms of some entries, and zero for the entry one past the end."""
+    columns, weights = matrix.columns, matrix.weights
+    shape = -1, *[1] * (x.ndim - 1)
+    if isinstance(weights, Array):
+        chosen = rows_at(weights, entries).reshape(shape)
+        return jnp.where(chosen == 0, 0, chosen * rows_at(x, columns.take(entries, mode="clip")))
+    rows = rows_at(x, np.pad(columns, (0, 1), constant_values=len(x))[entries])
+    return rows if weights is None else rows * np.pad(weights, (0, 1))[entries].reshape(shape)
+
+
+def multiply(x: Array, matrix: ConstantMatrix) -> Array:
+    """The kernel of ``matrix @ x``."""
     # XLA would otherwise compute an element of `x` again for each entry that reads it.
     x = lax.optimization_barrier(x)
     n_rows = matrix.shape[0]
@@ -71,7 +85,7 @@ def _kernel(x: Array, matrix: ConstantMatrix) -> Array:
     width = _best_width(lengths)
     if width is None:
         total = jnp.zeros((n_rows, *x.shape[1:]), x.dtype).at[matrix.rows]
-        terms = _terms(x, matrix.columns, matrix.weights)
+        terms = _terms(x, matrix, np.arange(matrix.rows.size, dtype=np.int32))
         return total.add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
 
     runs = _runs(lengths, width)
@@ -79,20 +93,15 @@ def _kernel(x: Array, matrix: ConstantMatrix) -> Array:
     order = np.argsort(matrix.rows, kind="stable")
     padding = runs * width - lengths
     places = np.arange(order.size) + np.repeat(np.cumsum(padding) - padding, lengths)
-
-    def lanes(values: np.ndarray, filler: int) -> list[Any]:
-        padded = np.full(n_runs * width, filler, values.dtype)
-        padded[places] = values[order]
-        return list(np.ascontiguousarray(padded.reshape(n_runs, width).T))
-
-    weights = [None] * width if matrix.weights is None else lanes(matrix.weights, 0)
-    terms_of_lanes = (_terms(x, c, w) for c, w in zip(lanes(matrix.columns, len(x)), weights))
-    sums = reduce(operator.add, terms_of_lanes)
+    entries = np.full(n_runs * width, order.size, np.int32)
+    entries[places] = order
+    lanes = np.ascontiguousarray(entries.reshape(n_runs, width).T)
+    sums = reduce(operator.add, (_terms(x, matrix, lane) for lane in lanes))
     if n_runs == n_rows:
         return lax.optimization_barrier(sums)  # Or each reader would repeat the gathers.
     owners = np.repeat(np.arange(n_rows, dtype=np.int32), runs)
     rest = ConstantMatrix(owners, np.arange(n_runs, dtype=np.int32), (n_rows, n_runs))
-    return _kernel(sums, rest)
+    return multiply(sums, rest)
 
 
 def _result(x: Any, matrix: ConstantMatrix) -> Any:
@@ -111,8 +120,8 @@ def _batched(operands: Any, axes: Any, matrix: ConstantMatrix) -> tuple[Array, i
 
 
 _product = Primitive("jaxlinker_sparse_product")
-_product.def_impl(_kernel)
+_product.def_impl(multiply)
 _product.def_abstract_eval(_result)
 ad.deflinear2(_product, _transpose)
 batching.primitive_batchers[_product] = _batched
-mlir.register_lowering(_product, mlir.lower_fun(_kernel, multiple_results=False))
+mlir.register_lowering(_product, mlir.lower_fun(multiply, multiple_results=False))

@@ -15,7 +15,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxlinker.numerics.linalg.deferred import is_long
+from jaxlinker.numerics.fusion import once
 
 Kernel = Callable[..., Array]
 
@@ -36,7 +36,7 @@ def elementwise(kernel: Kernel, *, widen: bool = False) -> Kernel:
         working = jnp.promote_types(dtype, least)
         result = kernel(*(jnp.asarray(arg).astype(working) for arg in args)).astype(dtype)
         # XLA takes a polynomial for cheap, and would compute it again for each of its readers.
-        return jax.lax.optimization_barrier(result) if is_long(result) else result
+        return once(result)
 
     return function
 

@@ -5,6 +5,7 @@ from jaxlinker.pytensor.dispatch import (  # noqa: F401  (importing registers th
     blockwise,
     control,
     elemwise,
+    exponentials,
     extra_ops,
     fft,
     linalg,

@@ -5,15 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pytensor.graph import Apply
 from pytensor.tensor import basic as ptb
 
-from jaxlinker.dispatch import keys
 from jaxlinker.dispatch.creation import lower_arange, lower_eye
 from jaxlinker.dispatch.indexing import nonzero
-from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, from_position, jax_funcify, pack
-from jaxlinker.dispatch.scope import require
 from jaxlinker.dispatch.shape import concatenate
-from jaxlinker.dispatch.values import as_new_shape, canonical, cast
+from jaxlinker.lowering import subscripts
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, from_position, jax_funcify, pack
+from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import as_new_shape, canonical, cast
 
 jax_funcify.register(ptb.Eye, lower_eye)
 jax_funcify.register(ptb.ARange, lower_arange)
@@ -21,12 +22,12 @@ jax_funcify.register(ptb.ARange, lower_arange)
 
 @jax_funcify.register(ptb.TensorFromScalar)
 @jax_funcify.register(ptb.ScalarFromTensor)
-def lower_identity(op: Any) -> Lowering:
+def lower_identity(op: ptb.TensorFromScalar | ptb.ScalarFromTensor) -> Lowering:
     return Lowering(lambda x: x, peek=[0], masked=lambda x: x)
 
 
 @jax_funcify.register(ptb.Alloc)
-def lower_alloc(op: Any, node: Any) -> Lowering:
+def lower_alloc(op: ptb.Alloc, node: Apply) -> Lowering:
     def alloc(value: jax.Array, *lengths: Any) -> jax.Array:
         shape = as_new_shape(lengths)
         axes = zip(node.inputs[0].type.shape[::-1], value.shape[::-1], shape[::-1])
@@ -41,7 +42,7 @@ def lower_alloc(op: Any, node: Any) -> Lowering:
 
 
 @jax_funcify.register(ptb.AllocEmpty)
-def lower_alloc_empty(op: Any) -> Lowering:
+def lower_alloc_empty(op: ptb.AllocEmpty) -> Lowering:
     def alloc_empty(*lengths: Any) -> jax.Array:
         return jnp.zeros(as_new_shape(lengths), canonical(op.dtype))
 
@@ -49,7 +50,7 @@ def lower_alloc_empty(op: Any) -> Lowering:
 
 
 @jax_funcify.register(ptb.MakeVector)
-def lower_make_vector(op: Any) -> Lowering:
+def lower_make_vector(op: ptb.MakeVector) -> Lowering:
     def make_vector(*items: jax.Array) -> jax.Array:
         return jnp.array([cast(item, op.dtype) for item in items], canonical(op.dtype))
 
@@ -57,13 +58,13 @@ def lower_make_vector(op: Any) -> Lowering:
 
 
 @jax_funcify.register(ptb.Join)
-def lower_join(op: Any, node: Any) -> Lowering:
+def lower_join(op: ptb.Join, node: Apply) -> Lowering:
     dtype = node.outputs[0].type.dtype
     return Lowering(lambda *arrays: concatenate([cast(x, dtype) for x in arrays], op.axis))
 
 
 @jax_funcify.register(ptb.Split)
-def lower_split(op: Any) -> Lowering:
+def lower_split(op: ptb.Split) -> Lowering:
     def split(x: jax.Array, sizes: np.ndarray) -> Any:
         if len(sizes) != op.len_splits:
             raise ValueError("Length of splits is not equal to n_splits")
@@ -77,21 +78,21 @@ def lower_split(op: Any) -> Lowering:
 
 
 @jax_funcify.register(ptb.Nonzero)
-def lower_nonzero(op: Any) -> Lowering:
+def lower_nonzero(op: ptb.Nonzero) -> Lowering:
     return Lowering(lambda x: pack(nonzero(x)), peek=[0])
 
 
 @jax_funcify.register(ptb.ExtractDiag)
-def lower_extract_diag(op: Any) -> Lowering:
+def lower_extract_diag(op: ptb.ExtractDiag) -> Lowering:
     return Lowering(lambda x: jnp.diagonal(x, op.offset, op.axis1, op.axis2))
 
 
 @jax_funcify.register(ptb.PermuteRowElements)
-def lower_permute_row_elements(op: Any) -> Lowering:
+def lower_permute_row_elements(op: ptb.PermuteRowElements) -> Lowering:
     def permute(x: jax.Array, order: jax.Array) -> jax.Array:
         x, order = jnp.broadcast_arrays(x, order)
         key = [*np.indices(x.shape, sparse=True)[:-1], order]
-        return keys.put(jnp.zeros_like(x), key, x) if op.inverse else keys.take(x, key)
+        return subscripts.put(jnp.zeros_like(x), key, x) if op.inverse else subscripts.take(x, key)
 
     return Lowering(permute)
 
@@ -105,7 +106,7 @@ def bounded(index: Any, size: Any, mode: str, message: str) -> Any:
 
 
 @jax_funcify.register(ptb.Choose)
-def lower_choose(op: Any, node: Any) -> Lowering:
+def lower_choose(op: ptb.Choose, node: Apply) -> Lowering:
     def choose(index: Any, choices: Any) -> jax.Array:
         index = bounded(index, len(choices), op.mode, "invalid entry {value} in choice array")
         return jnp.choose(index, choices, mode="clip")

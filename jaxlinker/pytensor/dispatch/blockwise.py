@@ -6,21 +6,22 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph import Apply
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot
 
-from jaxlinker.dispatch import checked, loops
-from jaxlinker.dispatch.control import around
-from jaxlinker.dispatch.registry import Lowering, jax_funcify, pack
-from jaxlinker.dispatch.scope import NeedsValue, is_eager
-from jaxlinker.dispatch.values import is_known, to_device, to_host
+from jaxlinker.lowering import control, loops
+from jaxlinker.lowering.control import around
+from jaxlinker.lowering.registry import Lowering, jax_funcify, pack
+from jaxlinker.lowering.scope import NeedsValue, is_concrete
+from jaxlinker.lowering.values import is_known, to_device, to_host
 from jaxlinker.pytensor import lookup
 from jaxlinker.pytensor.dispatch.elemwise import common_shape
 from jaxlinker.pytensor.dispatch.math import lower_dot
 
 
 @jax_funcify.register(Blockwise)
-def lower_blockwise(op: Any, node: Any, link: Any) -> Lowering:
+def lower_blockwise(op: Blockwise, node: Apply, link: Any) -> Lowering:
     rank = op.batch_ndim(node)
 
     def batch_shape(inputs: Sequence[Any]) -> tuple[int, ...]:
@@ -40,14 +41,14 @@ def lower_blockwise(op: Any, node: Any, link: Any) -> Lowering:
 
     def blockwise(*inputs: Any) -> Any:
         shape = batch_shape(inputs)
-        if not (is_eager() and all(shape)):
+        if not (is_concrete() and all(shape)):
             try:
                 return pack(_mapped(core, inputs, shape))
             except NeedsValue:
                 # The core's shapes may follow from batched values, if those are known.
                 if not all(shape) or not all(is_known(inputs[i]) for i in core.wanted):
                     raise
-        return pack(_looped(core, to_host(inputs) if is_eager() else inputs, shape))
+        return pack(_looped(core, to_host(inputs) if is_concrete() else inputs, shape))
 
     return around(blockwise, core)
 
@@ -65,7 +66,7 @@ def _mapped(core: Any, inputs: Sequence[Any], shape: Sequence[int]) -> list[Any]
 
     if not mapped:
         return [y[None] for y in inner()]
-    return checked.vmap(inner)(*(to_device(inputs[i]) for i in mapped))
+    return control.vmap(inner)(*(to_device(inputs[i]) for i in mapped))
 
 
 def _looped(core: Any, inputs: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:

@@ -8,20 +8,22 @@ import jax.numpy as jnp
 from pytensor import gradient
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
-from pytensor.conditional.op import IfElse, LazyIfElse
+from pytensor.graph import Apply
 from pytensor.link.jax.ops import JAXOp
 from pytensor.raise_op import CheckAndRaise
 
-from jaxlinker.dispatch import checked
-from jaxlinker.dispatch.control import around, lower_cond, truth
-from jaxlinker.dispatch.fallback import with_pullback
-from jaxlinker.dispatch.masked import Masked, NoFixedShape
-from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify, pack
-from jaxlinker.dispatch.scope import current_scope, is_eager, require
-from jaxlinker.dispatch.values import cast, is_known, to_device
+from jaxlinker.dispatch.control import lower_cond
+from jaxlinker.lowering import control
+from jaxlinker.lowering.control import around, truth
+from jaxlinker.lowering.fallback import with_checked_pullback
+from jaxlinker.lowering.masked import Masked, NoFixedShape
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify, pack
+from jaxlinker.lowering.scope import current_scope, is_concrete, require
+from jaxlinker.lowering.values import cast, is_known, to_device
 from jaxlinker.ops.control import Cond
 from jaxlinker.pytensor.dispatch.basic import lower_identity
 from jaxlinker.pytensor.foreign import Foreign
+from jaxlinker.pytensor.versions import IfElse, LazyIfElse
 
 jax_funcify.register(DeepCopyOp, lower_identity)
 jax_funcify.register(TypeCastingOp, lower_identity)
@@ -29,7 +31,7 @@ jax_funcify.register(TypeCastingOp, lower_identity)
 
 @jax_funcify.register(gradient.ZeroGrad)
 @jax_funcify.register(gradient.DisconnectedGrad)
-def lower_zero_grad(op: Any) -> Lowering:
+def lower_zero_grad(op: gradient.ZeroGrad | gradient.DisconnectedGrad) -> Lowering:
     return Lowering(jax.lax.stop_gradient)
 
 
@@ -40,17 +42,17 @@ def _on_cotangent(change: Callable[[jax.Array], jax.Array]) -> Lowering:
 
 
 @jax_funcify.register(gradient.GradClip)
-def lower_grad_clip(op: Any) -> Lowering:
+def lower_grad_clip(op: gradient.GradClip) -> Lowering:
     return _on_cotangent(lambda g: jnp.clip(g, op.clip_lower_bound, op.clip_upper_bound))
 
 
 @jax_funcify.register(gradient.GradScale)
-def lower_grad_scale(op: Any) -> Lowering:
+def lower_grad_scale(op: gradient.GradScale) -> Lowering:
     return _on_cotangent(lambda g: cast(op.multiplier * g, g.dtype))
 
 
 @jax_funcify.register(CheckAndRaise)
-def lower_check(op: Any) -> Lowering:
+def lower_check(op: CheckAndRaise) -> Lowering:
     def check(value: Any, *conditions: Any) -> Any:
         for condition in conditions:
             condition = cast(condition, bool)
@@ -67,21 +69,21 @@ def lower_check(op: Any) -> Lowering:
 
 
 @jax_funcify.register(IfElse)
-def lower_if_else(op: Any) -> Lowering:
+def lower_if_else(op: IfElse) -> Lowering:
     # A rewrite has moved all that only one branch needs into a LazyIfElse.
     def if_else(condition: Any, *values: Any) -> Any:
         first, second = list(values[: op.n_outs]), list(values[op.n_outs :])
         if is_known(condition):
             return pack(first if condition else second)
         return pack(
-            checked.cond(truth(condition), lambda: to_device(first), lambda: to_device(second))
+            control.cond(truth(condition), lambda: to_device(first), lambda: to_device(second))
         )
 
-    return Lowering(if_else, peek=EVERY_INPUT)
+    return control.Branch(if_else, peek=EVERY_INPUT)
 
 
 @jax_funcify.register(LazyIfElse)
-def lower_lazy_if_else(op: Any, link: Any) -> Lowering:
+def lower_lazy_if_else(op: LazyIfElse, link: Any) -> Lowering:
     return lower_cond(Cond(op.true_branch.fgraph, op.false_branch.fgraph), link)
 
 
@@ -91,21 +93,18 @@ def has_own_gradient(op: Any) -> bool:
 
 
 @jax_funcify.register(OpFromGraph)
-def lower_op_from_graph(op: Any, node: Any, link: Any) -> Lowering:
+def lower_op_from_graph(op: OpFromGraph, node: Apply, link: Any) -> Lowering:
     inner = link(op.fgraph.inputs, op.fgraph.outputs)
     foreign = Foreign(node, link) if has_own_gradient(op) else None
 
     def op_from_graph(*inputs: Any) -> Any:
-        # Only a caller's own trace can be differentiated, and it returns no status.
-        if foreign and current_scope().table is None and not is_eager():
-            return pack(
-                with_pullback(lambda values: inner(*values), foreign.pullback, list(inputs))
-            )
+        if foreign and not (current_scope().direct or is_concrete()):
+            return pack(with_checked_pullback(lambda xs: inner(*xs), foreign.pullback, [*inputs]))
         return pack(inner(*inputs))
 
     return around(op_from_graph, inner)
 
 
 @jax_funcify.register(JAXOp)
-def lower_wrapped_jax(op: Any) -> Lowering:
+def lower_wrapped_jax(op: JAXOp) -> Lowering:
     return Lowering(op.perform_jax)

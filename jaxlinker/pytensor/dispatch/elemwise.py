@@ -8,15 +8,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from pytensor.graph import Apply
 from pytensor.scalar import basic as ps
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import MulWithoutZeros
 
-from jaxlinker.dispatch import masked
-from jaxlinker.dispatch.masked import Masked, NoFixedShape
-from jaxlinker.dispatch.registry import Lowering, call_factory, jax_funcify
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering import masked
+from jaxlinker.lowering.masked import Masked, NoFixedShape
+from jaxlinker.lowering.registry import Lowering, call_factory, jax_funcify
+from jaxlinker.lowering.values import cast
+from jaxlinker.numerics.fusion import once
+from jaxlinker.numerics.linalg.deferred import is_long
+from jaxlinker.numerics.totals import stretched, total
 from jaxlinker.pytensor import lookup
+
+# Any other function might do work on each copy of an operand that it could have done once.
+_ARITHMETIC = (ps.Add, ps.Sub, ps.Mul, ps.Switch)
+_MANY_TERMS = 4
+
+
+def _is_long(x: Any) -> bool:
+    return isinstance(x, jax.Array) and is_long(x)
 
 
 def common_shape(shapes: Sequence[Sequence[int]], variables: Sequence[Any]) -> tuple[int, ...]:
@@ -35,7 +47,7 @@ def common_shape(shapes: Sequence[Sequence[int]], variables: Sequence[Any]) -> t
 
 
 @jax_funcify.register(Elemwise)
-def lower_elemwise(op: Any, node: Any, **keywords: Any) -> Any:
+def lower_elemwise(op: Elemwise, node: Apply, **keywords: Any) -> Any:
     factory = lookup.find(type(op.scalar_op))
     scalar = factory and call_factory(factory, op.scalar_op, node=node, **keywords)
     if scalar is None or scalar is NotImplemented:
@@ -43,7 +55,10 @@ def lower_elemwise(op: Any, node: Any, **keywords: Any) -> Any:
 
     def elemwise(*inputs: Any) -> Any:
         shape = common_shape([x.shape for x in inputs], node.inputs)
-        result = scalar(*inputs)
+        gathers = isinstance(op.scalar_op, ps.Add) and sum(map(_is_long, inputs)) >= _MANY_TERMS
+        if isinstance(op.scalar_op, _ARITHMETIC):
+            inputs = tuple(stretched(x, shape) for x in inputs)
+        result = once(scalar(*inputs)) if gathers else scalar(*inputs)
         return jax.tree.map(
             lambda y: y if jnp.shape(y) == shape else jnp.broadcast_to(y, shape), result
         )
@@ -53,7 +68,7 @@ def lower_elemwise(op: Any, node: Any, **keywords: Any) -> Any:
 
 
 @jax_funcify.register(DimShuffle)
-def lower_dimshuffle(op: Any) -> Lowering:
+def lower_dimshuffle(op: DimShuffle) -> Lowering:
     def dimshuffle(x: jax.Array) -> jax.Array:
         if any(x.shape[axis] != 1 for axis in op.drop):
             raise ValueError(f"cannot drop the axes {op.drop} of an array of shape {x.shape}")
@@ -83,7 +98,7 @@ def _bitwise(function: Any) -> Any:
 
 # By scalar Op: the name that masked forms know it by, and the function.
 _REDUCTIONS: dict[type, tuple[str, Any]] = {
-    ps.Add: ("sum", lambda x, axis: x.any(axis) if x.dtype == bool else x.sum(axis, x.dtype)),
+    ps.Add: ("sum", lambda x, axis: x.any(axis) if x.dtype == bool else total(x, axis)),
     ps.Mul: ("prod", lambda x, axis: x.all(axis) if x.dtype == bool else x.prod(axis, x.dtype)),
     ps.Maximum: ("max", jnp.max),
     ps.Minimum: ("min", jnp.min),
@@ -95,7 +110,7 @@ _REDUCTIONS: dict[type, tuple[str, Any]] = {
 
 
 @jax_funcify.register(CAReduce)
-def lower_reduce(op: Any, node: Any) -> Any:
+def lower_reduce(op: CAReduce, node: Apply) -> Any:
     if type(op.scalar_op) not in _REDUCTIONS:
         return NotImplemented
     name, function = _REDUCTIONS[type(op.scalar_op)]

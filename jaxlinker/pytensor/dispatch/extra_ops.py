@@ -5,39 +5,40 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pytensor.graph import Apply
 from pytensor.tensor import extra_ops
 
 from jaxlinker.dispatch.indexing import unique
-from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify, pack
-from jaxlinker.dispatch.scope import read_size, require
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify, pack
+from jaxlinker.lowering.scope import read_size, require
+from jaxlinker.lowering.values import cast
 from jaxlinker.pytensor.dispatch.basic import bounded, lower_identity
 
 jax_funcify.register(extra_ops.CpuContiguous, lower_identity)
 
 
 @jax_funcify.register(extra_ops.SearchsortedOp)
-def lower_searchsorted(op: Any, node: Any) -> Lowering:
+def lower_searchsorted(op: extra_ops.SearchsortedOp, node: Apply) -> Lowering:
     dtype = np.result_type(*(v.type.dtype for v in node.inputs[:2]))
 
     def searchsorted(x: jax.Array, values: jax.Array, sorter: Any = None) -> jax.Array:
         if sorter is not None:
             if sorter.shape != x.shape:
                 raise ValueError("sorter.size must equal a.size")
-            x = x[bounded(sorter, len(x), "raise", "Sorter index {value} out of range.")]
+            x = x[bounded(sorter, x.shape[0], "raise", "Sorter index {value} out of range.")]
         return jnp.searchsorted(cast(x, dtype), cast(values, dtype), op.side)
 
     return Lowering(searchsorted)
 
 
 @jax_funcify.register(extra_ops.CumOp)
-def lower_cumulative(op: Any, node: Any) -> Lowering:
+def lower_cumulative(op: extra_ops.CumOp, node: Apply) -> Lowering:
     function = jnp.cumsum if op.mode == "add" else jnp.cumprod
     return Lowering(lambda x: function(cast(x, node.outputs[0].type.dtype), op.axis))
 
 
 @jax_funcify.register(extra_ops.Repeat)
-def lower_repeat(op: Any) -> Lowering:
+def lower_repeat(op: extra_ops.Repeat) -> Lowering:
     def repeat(x: jax.Array, counts: Any) -> jax.Array:
         length = x.shape[op.axis]
         if counts.size not in (1, length):
@@ -51,13 +52,13 @@ def lower_repeat(op: Any) -> Lowering:
 
 
 @jax_funcify.register(extra_ops.Bartlett)
-def lower_bartlett(op: Any) -> Lowering:
+def lower_bartlett(op: extra_ops.Bartlett) -> Lowering:
     return Lowering(lambda n: jnp.bartlett(max(int(n), 0)), static=[0], grows=True)
 
 
 @jax_funcify.register(extra_ops.FillDiagonal)
 @jax_funcify.register(extra_ops.FillDiagonalOffset)
-def lower_fill_diagonal(op: Any) -> Lowering:
+def lower_fill_diagonal(op: extra_ops.FillDiagonal | extra_ops.FillDiagonalOffset) -> Lowering:
     def fill_diagonal(x: jax.Array, value: jax.Array, offset: Any = 0) -> jax.Array:
         if x.ndim > 2 and len(set(x.shape)) > 1:
             raise ValueError("All dimensions of input must be of equal length")
@@ -71,7 +72,7 @@ def lower_fill_diagonal(op: Any) -> Lowering:
 
 
 @jax_funcify.register(extra_ops.Unique)
-def lower_unique(op: Any) -> Lowering:
+def lower_unique(op: extra_ops.Unique) -> Lowering:
     wanted = True, op.return_index, op.return_inverse, op.return_counts
 
     def selected(x: Any) -> Any:
@@ -88,7 +89,7 @@ def _fastest_first(items: Any, order: str) -> list[Any]:
 
 
 @jax_funcify.register(extra_ops.UnravelIndex)
-def lower_unravel_index(op: Any) -> Lowering:
+def lower_unravel_index(op: extra_ops.UnravelIndex) -> Lowering:
     def unravel_index(index: Any, dims: Any) -> Any:
         dims = cast(dims, "int64")
         rest = bounded(index, dims.prod(), "raise", "index {value} is out of bounds for the array")
@@ -102,7 +103,7 @@ def lower_unravel_index(op: Any) -> Lowering:
 
 
 @jax_funcify.register(extra_ops.RavelMultiIndex)
-def lower_ravel_multi_index(op: Any) -> Lowering:
+def lower_ravel_multi_index(op: extra_ops.RavelMultiIndex) -> Lowering:
     def ravel_multi_index(*inputs: Any) -> Any:
         *indices, dims = inputs
         if len(dims) != len(indices):

@@ -10,7 +10,7 @@ from pytensor.tensor.fft import IRFFTOp, RFFTOp
 from pytensor.tensor.fourier import Fourier
 
 from jaxlinker.dispatch import Lowering, jax_funcify
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering.values import cast
 
 
 def _inexact(a: Array) -> Array:

@@ -1,22 +1,22 @@
 """Lowerings of products, argmax and sorting."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from pytensor.graph import Apply
 from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.sort import ArgSortOp, SortOp
 
-from jaxlinker.dispatch import masked
 from jaxlinker.dispatch.linalg import matmul
 from jaxlinker.dispatch.reduction import arg_extreme
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering import masked
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.values import cast
+from jaxlinker.pytensor.versions import along_axis
 
 
 @jax_funcify.register(Dot)
-def lower_dot(op: Any, node: Any) -> Lowering:
+def lower_dot(op: Dot, node: Apply) -> Lowering:
     dtype = node.outputs[0].type.dtype
 
     def dot(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -26,19 +26,21 @@ def lower_dot(op: Any, node: Any) -> Lowering:
 
 
 @jax_funcify.register(BatchedDot)
-def lower_batched_dot(op: Any, node: Any) -> Lowering:
+def lower_batched_dot(op: BatchedDot, node: Apply) -> Lowering:
     dot = lower_dot(op, node)
 
     def batched_dot(a: jax.Array, b: jax.Array) -> jax.Array:
-        if len(a) != len(b):
-            raise TypeError(f"the inputs must have one length in axis 0, got {len(a)} and {len(b)}")
+        if a.shape[0] != b.shape[0]:
+            raise TypeError(
+                f"the inputs must have one length in axis 0, got {a.shape[0]} and {b.shape[0]}"
+            )
         return dot(a, b)
 
     return Lowering(batched_dot)
 
 
 @jax_funcify.register(Argmax)
-def lower_argmax(op: Any) -> Lowering:
+def lower_argmax(op: Argmax) -> Lowering:
     def argmax(x: jax.Array) -> jax.Array:
         return arg_extreme("argmax", x, tuple(range(x.ndim) if op.axis is None else op.axis))
 
@@ -46,10 +48,10 @@ def lower_argmax(op: Any) -> Lowering:
 
 
 @jax_funcify.register(SortOp)
-def lower_sort(op: Any) -> Lowering:
-    return Lowering(lambda x: jnp.sort(x, op.axis))
+def lower_sort(op: SortOp) -> Lowering:
+    return along_axis(op, jnp.sort)
 
 
 @jax_funcify.register(ArgSortOp)
-def lower_argsort(op: Any) -> Lowering:
-    return Lowering(lambda x: jnp.argsort(x, op.axis))
+def lower_argsort(op: ArgSortOp) -> Lowering:
+    return along_axis(op, jnp.argsort)

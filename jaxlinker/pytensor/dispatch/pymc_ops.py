@@ -9,8 +9,8 @@ import numpy as np
 from pymc.distributions.dist_math import I0e, I1e, SplineWrapper
 from pymc.math import BatchedDiag
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import require
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import require
 from jaxlinker.numerics import special
 from jaxlinker.pytensor.dispatch.special import register_real_function
 
@@ -19,12 +19,12 @@ register_real_function(I1e, special.i1e)
 
 
 @jax_funcify.register(BatchedDiag)
-def lower_batched_diag(op: Any) -> Lowering:
+def lower_batched_diag(op: BatchedDiag) -> Lowering:
     return Lowering(jax.vmap(jnp.diag))
 
 
 @jax_funcify.register(SplineWrapper)
-def lower_spline(op: Any) -> Any:
+def lower_spline(op: SplineWrapper) -> Any:
     spline = op.spline
     if not hasattr(spline, "get_knots"):
         return NotImplemented

@@ -10,19 +10,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pytensor.graph import Apply
 from pytensor.scalar import basic as ps
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.math import MulWithoutZeros
 
-from jaxlinker.dispatch import checked, loops
 from jaxlinker.dispatch.elementwise import power
-from jaxlinker.dispatch.registry import Lowering, jax_funcify, pack
-from jaxlinker.dispatch.scope import require
-from jaxlinker.dispatch.values import cast, is_known
-from jaxlinker.numerics import elementwise
+from jaxlinker.lowering import control, loops
+from jaxlinker.lowering.registry import Lowering, jax_funcify, pack
+from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import cast, is_known
+from jaxlinker.numerics import arithmetic
+from jaxlinker.numerics.elementwise import FUNCTIONS
 
 
-def working_dtype(node: Any) -> np.dtype:
+def working_dtype(node: Apply) -> np.dtype:
     """Return the dtype that a node computes in: its output's, unless that is of a lower kind."""
     result = np.dtype(node.outputs[0].type.dtype)
     common = np.result_type(*(v.type.dtype for v in node.inputs))
@@ -33,7 +35,7 @@ def register_functions(table: Mapping[type, Callable[..., Any]], **declared: Any
     """Lower each class of scalar Op to a function, whose inputs get the node's working dtype."""
     for cls, function in table.items():
 
-        def lower(op: Any, node: Any, function: Callable[..., Any] = function) -> Lowering:
+        def lower(op: Any, node: Apply, function: Callable[..., Any] = function) -> Lowering:
             dtype = working_dtype(node)
             return Lowering(lambda *xs: function(*(cast(x, dtype) for x in xs)), **declared)
 
@@ -46,18 +48,42 @@ def _chain(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 def _divide(x: jax.Array, y: Any) -> jax.Array:
     # From jax 0.12 on, only a constant divisor loses a digit, and the exact form is slower.
-    return elementwise.divide(x, y) if is_known(y) or jax.__version_info__ < (0, 12) else x / y
+    exact = is_known(y) or jax.__version_info__ < (0, 12)
+    return arithmetic.divide(x, y) if exact else arithmetic.quotient(x, y)
 
 
 def _round_half_away(x: jax.Array) -> jax.Array:
     return jnp.where(x < 0, jnp.ceil(x - 0.5), jnp.floor(x + 0.5))
 
 
-_SAME_NAME = """Abs Ceil Floor Trunc Reciprocal Log Log2 Log10 Log1p Exp Exp2 Expm1 Sqrt Cos ArcCos
+def _extreme(function: Any, first_wins: Any) -> Callable[[Any, Any], jax.Array]:
+    """Return a maximum or minimum with PyTensor's gradient, which at a tie is its first input's.
+
+    JAX's own looks for the input that equals the result, and finds none if XLA has computed that
+    input again with another rounding.
+    """
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        return extreme(*primals), jnp.where(first_wins(*primals), *tangents)
+
+    extreme = jax.custom_jvp(lambda x, y: function(x, y))
+    extreme.defjvp(rule)
+    return lambda x, y: extreme(x, y) if x.dtype.kind == "f" else function(x, y)
+
+
+@jax.custom_jvp
+def _real_abs(x: jax.Array) -> jax.Array:
+    """The absolute value with PyTensor's slope at zero, which is zero."""
+    return jnp.abs(x)
+
+
+_real_abs.defjvps(lambda tangent, _, x: tangent * jnp.sign(x))
+
+_SAME_NAME = """Ceil Floor Trunc Reciprocal Log Log2 Log10 Log1p Exp Exp2 Expm1 Sqrt Cos ArcCos
 Sin ArcSin Tan ArcTan ArcTan2 Cosh ArcCosh Sinh ArcSinh Tanh ArcTanh Real Imag Conj IsNan IsInf
 Invert""".split()
 
-register_functions({getattr(ps, name): getattr(jnp, name.lower()) for name in _SAME_NAME})
+register_functions({getattr(ps, name): FUNCTIONS[name.lower()] for name in _SAME_NAME})
 register_functions({ps.Pow: power, ps.TrueDiv: _divide}, peek=[1])
 register_functions(
     {
@@ -66,15 +92,16 @@ register_functions(
         ps.AND: _chain(operator.and_),
         ps.Add: _chain(operator.add),
         ps.Mul: _chain(operator.mul),
-        ps.Maximum: _chain(jnp.maximum),
-        ps.Minimum: _chain(jnp.minimum),
+        ps.Maximum: _chain(_extreme(jnp.maximum, operator.ge)),
+        ps.Minimum: _chain(_extreme(jnp.minimum, operator.le)),
+        ps.Abs: lambda x: _real_abs(x) if x.dtype.kind == "f" else jnp.abs(x),
         ps.Sub: operator.sub,
-        ps.IntDiv: elementwise.floor_divide,
-        ps.Mod: jnp.remainder,
+        ps.IntDiv: FUNCTIONS["floor_divide"],
+        ps.Mod: FUNCTIONS["remainder"],
         ps.Neg: operator.neg,
         ps.Sqr: lambda x: x * x,
         ps.Sign: lambda x: x if x.dtype == bool else jnp.sign(x),
-        ps.RoundHalfToEven: jnp.round,
+        ps.RoundHalfToEven: FUNCTIONS["round"],
         ps.RoundHalfAwayFromZero: _round_half_away,
         ps.Identity: lambda x: x,
         ps.Clip: lambda x, low, high: jnp.where(x < low, low, jnp.where(x > high, high, x)),
@@ -94,7 +121,7 @@ _COMPARISONS = {
 }
 
 
-def lower_comparison(op: Any, node: Any) -> Lowering:
+def lower_comparison(op: Any, node: Apply) -> Lowering:
     compare = next(function for cls, function in _COMPARISONS.items() if isinstance(op, cls))
     dtype = working_dtype(node)
     # The common dtype of uint64 and a signed integer is a float, which would round them.
@@ -115,29 +142,29 @@ for comparison_class in _COMPARISONS:
 
 
 @jax_funcify.register(ps.Cast)
-def lower_cast(op: Any) -> Lowering:
+def lower_cast(op: ps.Cast) -> Lowering:
     return Lowering(lambda x: cast(x, op.o_type.dtype))
 
 
 @jax_funcify.register(ps.Second)
-def lower_second(op: Any) -> Lowering:
+def lower_second(op: ps.Second) -> Lowering:
     return Lowering(lambda x, y: jnp.broadcast_to(y, jnp.broadcast_shapes(x.shape, y.shape)))
 
 
 @jax_funcify.register(ps.Switch)
-def lower_switch(op: Any, node: Any) -> Lowering:
+def lower_switch(op: ps.Switch, node: Apply) -> Lowering:
     dtype = node.outputs[0].type.dtype
     return Lowering(lambda c, x, y: jnp.where(cast(c, bool), cast(x, dtype), cast(y, dtype)))
 
 
 @jax_funcify.register(ps.Composite)
-def lower_composite(op: Any, link: Any) -> Lowering:
+def lower_composite(op: ps.Composite, link: Any) -> Lowering:
     inner = link(op.fgraph.inputs, op.fgraph.outputs)
     return Lowering(lambda *inputs: pack(inner.trace(inputs)))
 
 
 @jax_funcify.register(ScalarLoop)
-def lower_scalar_loop(op: Any, link: Any) -> Lowering:
+def lower_scalar_loop(op: ScalarLoop, link: Any) -> Lowering:
     inner = link(op.fgraph.inputs, op.fgraph.outputs)
     n_carries = len(op.fgraph.outputs) - op.is_while
 
@@ -160,7 +187,7 @@ def lower_scalar_loop(op: Any, link: Any) -> Lowering:
         ]
         start = jnp.zeros((), int), carry, jnp.zeros(shape, bool)
         limit = int(np.max(n_steps, initial=0)) if is_known(n_steps) else loops.MOST_STEPS
-        _, carry, done = checked.while_loop(lambda state: active(state).any(), step, start, limit)
+        _, carry, done = control.while_loop(lambda state: active(state).any(), step, start, limit)
         return [*carry, done] if op.is_while else carry
 
     def scalar_loop(n_steps: Any, *inputs: jax.Array) -> Any:

@@ -13,15 +13,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from pytensor.graph import Apply
 from pytensor.scalar import basic as ps
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import Elemwise
 
-from jaxlinker.dispatch import checked, loops, masked
-from jaxlinker.dispatch.control import truth
-from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify, pack
-from jaxlinker.dispatch.scope import NeedsValue, current_scope, is_eager, read_size, require
-from jaxlinker.dispatch.values import canonical, cast, is_known, is_traced, namespace
+from jaxlinker.lowering import control, loops, masked
+from jaxlinker.lowering.control import truth
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify, pack
+from jaxlinker.lowering.scope import (
+    NeedsValue,
+    as_size,
+    current_scope,
+    current_step,
+    is_concrete,
+    read_size,
+    require,
+)
+from jaxlinker.lowering.values import canonical, cast, is_known, is_traced, namespace
 
 # A window of up to this many rows is a list, whose rows XLA can keep in registers.
 _MAX_LISTED_ROWS = 8
@@ -60,7 +69,7 @@ def is_arithmetic(nodes: Iterable[Any]) -> bool:
 class _Run:
     """A Scan with the values of its inputs."""
 
-    def __init__(self, op: Scan, node: Any, body: Any, inputs: list[Any]) -> None:
+    def __init__(self, op: Scan, node: Apply, body: Any, inputs: list[Any]) -> None:
         self.op, self.node, self.body, self.inputs = op, node, body, inputs
         info = op.info
         self.sequences = op.outer_seqs(inputs)
@@ -82,7 +91,7 @@ class _Run:
             op.outer_untraced_sit_sot(inputs),
         )
         self.fronts += [None] * info.n_nit_sot
-        self.sizes = [*map(len, self.states), *map(int, op.outer_nitsot(inputs))]
+        self.sizes = [*(x.shape[0] for x in self.states), *map(as_size, op.outer_nitsot(inputs))]
 
     def step(self, carry: Any, xs: Sequence[Any]) -> tuple[Any, list[Any]]:
         """Run the body. The ys are finished rows of each buffer, and last whether to stop."""
@@ -98,7 +107,7 @@ class _Run:
         ]
         # If the steps are traced one by one, a carried counter stays known and can decide shapes.
         results = (
-            self.body(*arguments) if is_eager() else self.body.trace(arguments, keep_known=True)
+            self.body(*arguments) if is_concrete() else self.body.trace(arguments, keep_known=True)
         )
         for i, values in enumerate(op.inner_mitmot_outs_grouped(results)):
             for tap, value in zip(info.mit_mot_out_slices[i], values):
@@ -131,7 +140,7 @@ class _Run:
             return self.step(self.init, xs)[1][len(self.mit_mots) + len(self.states) : -1]
 
         try:
-            return [y.shape for y in checked.layouts(first_step)]
+            return [y.shape for y in control.layouts(first_step)]
         except Exception:  # The body never runs, so its errors are not the loop's.
             return None
 
@@ -146,7 +155,7 @@ class _Run:
             for front, size in zip(self.fronts, self.sizes)
         ]
         step = self.step
-        in_callers_trace = current_scope().table is None and not is_eager()
+        in_callers_trace = not (current_scope().direct or is_concrete())
         if in_callers_trace and is_arithmetic(self.op.fgraph.apply_nodes):
             # Should ``jax.grad`` follow, doing such a step again is quicker than storing its parts.
             step = jax.checkpoint(step, prevent_cse=False)
@@ -180,8 +189,7 @@ class _Run:
             for i, (offset, size) in enumerate(zip(offsets, self.sizes))
             if size > offset + least and (self.op.info.as_while or not offset)
         ]
-        scope = current_scope()
-        staged = varying and not (scope.may_mask or scope.eager)
+        staged = varying and not (current_step().may_mask or is_concrete())
         steps = read_size(lambda *_: run()[-1], *self.inputs) if staged else None
         (_, _, untraced), buffers, count = run()
         count = count if steps is None else steps
@@ -197,26 +205,27 @@ class _Run:
 
 
 @jax_funcify.register(Scan)
-def lower_scan(op: Scan, node: Any, link: Any) -> Lowering:
+def lower_scan(op: Scan, node: Apply, link: Any) -> Lowering:
     info = op.info
     if info.as_while and info.n_mit_mot:
         return NotImplemented  # Nothing in PyTensor builds one.
     body = link(op.fgraph.inputs, op.fgraph.outputs)
 
     def scan(*inputs: Any) -> Any:
-        n = inputs[0] if is_traced(inputs[0]) else np.asarray(inputs[0])
+        n = as_size(inputs[0])
+        n = cast(n, "int64") if is_traced(n) else n
         require(n >= 0, IndexError, "Scan was asked to run for {value} steps", n)
         run = _Run(op, node, body, list(inputs))
         for i, x in enumerate(run.sequences):
             message = f"sequence {i} has shape {x.shape}, too short for {{value}} steps"
-            require(cast(n, "int64") <= len(x), ValueError, message, n)
+            require(n <= x.shape[0], ValueError, message, n)
         if is_traced(n):
-            if info.n_mit_mot or 0 in (*run.sizes, *map(len, run.sequences)):
+            if info.n_mit_mot or 0 in (*run.sizes, *(x.shape[0] for x in run.sequences)):
                 raise NeedsValue([0], "it decides the number of steps")
         elif n == 0:
             return pack(run.without_steps())
         elif not info.as_while:
-            return pack(run.counted(int(n)))
+            return pack(run.counted(n))
         return pack(run.open_ended(n))
 
     origins = op.get_oinp_iinp_iout_oout_mappings()["outer_inp_from_inner_inp"]

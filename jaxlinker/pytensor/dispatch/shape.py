@@ -8,16 +8,16 @@ import numpy as np
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
-from jaxlinker.dispatch.masked import Masked, NoFixedShape
-from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify
-from jaxlinker.dispatch.scope import require
 from jaxlinker.dispatch.shape import lower_shape, reshape, shape_of
+from jaxlinker.lowering.masked import Masked, NoFixedShape
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify
+from jaxlinker.lowering.scope import require
 
 jax_funcify.register(Shape, lower_shape)
 
 
 @jax_funcify.register(Shape_i)
-def lower_shape_i(op: Any) -> Lowering:
+def lower_shape_i(op: Shape_i) -> Lowering:
     def length(x: Any) -> Any:
         n = x.shape[op.i]
         return np.array(n, "int64") if isinstance(n, int) else shape_of(x)[op.i]
@@ -26,7 +26,7 @@ def lower_shape_i(op: Any) -> Lowering:
 
 
 @jax_funcify.register(SpecifyShape)
-def lower_specify_shape(op: Any) -> Lowering:
+def lower_specify_shape(op: SpecifyShape) -> Lowering:
     def specify_shape(x: Any, *lengths: Any) -> Any:
         for axis, (n, expected) in enumerate(zip(shape_of(x), lengths)):
             if isinstance(expected, Masked):
@@ -40,7 +40,7 @@ def lower_specify_shape(op: Any) -> Lowering:
 
 
 @jax_funcify.register(Reshape)
-def lower_reshape(op: Any) -> Lowering:
+def lower_reshape(op: Reshape) -> Lowering:
     def checked_reshape(x: jax.Array, shape: np.ndarray) -> jax.Array:
         if len(shape) != op.ndim:
             raise ValueError(f"the shape given to Reshape has length {len(shape)}, not {op.ndim}")
@@ -50,7 +50,7 @@ def lower_reshape(op: Any) -> Lowering:
 
 
 @jax_funcify.register(JoinDims)
-def lower_join_dims(op: Any) -> Lowering:
+def lower_join_dims(op: JoinDims) -> Lowering:
     start, stop = op.start_axis, op.start_axis + op.n_axes
     return Lowering(
         lambda x: x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
@@ -58,7 +58,7 @@ def lower_join_dims(op: Any) -> Lowering:
 
 
 @jax_funcify.register(SplitDims)
-def lower_split_dims(op: Any) -> Lowering:
+def lower_split_dims(op: SplitDims) -> Lowering:
     return Lowering(
         lambda x, lengths: reshape(x, x.shape[: op.axis], lengths, x.shape[op.axis + 1 :]),
         static=[1],

@@ -8,7 +8,7 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor.signal.conv import Convolve1d, Convolve2d
 
 from jaxlinker.dispatch import Lowering, jax_funcify
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering.values import cast
 from jaxlinker.numerics.signal import convolve
 
 # With fewer weights or fewer results than this, direct sums beat three transforms.

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from pytensor.graph import Apply
 from pytensor.scalar import math as ops
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.values import cast
-from jaxlinker.numerics import special
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.values import cast
+from jaxlinker.numerics.elementwise import FUNCTIONS
 from jaxlinker.pytensor.dispatch.scalar import working_dtype
 
 
@@ -15,44 +16,45 @@ def register_real_function(cls: type, function: Callable[..., Any]) -> None:
     """Lower a class of scalar Op to a function of real arrays. Complex nodes are declined."""
 
     @jax_funcify.register(cls)
-    def lower(op: Any, node: Any) -> Any:
+    def lower(op: Any, node: Apply) -> Any:
         dtype = working_dtype(node)
         if dtype.kind == "c":
             return NotImplemented
         return Lowering(lambda *inputs: function(*(cast(x, dtype) for x in inputs)))
 
 
-FUNCTIONS = {
-    ops.Sigmoid: special.expit,
-    ops.Softplus: special.softplus,
-    ops.Log1mexp: special.log1mexp,
-    ops.Erf: special.erf,
-    ops.Erfc: special.erfc,
-    ops.Erfcx: special.erfcx,
-    ops.Erfinv: special.erfinv,
-    ops.Erfcinv: special.erfcinv,
-    ops.NdtriExp: special.ndtri_exp,
-    ops.Owens_t: special.owens_t,
-    ops.Gamma: special.gamma,
-    ops.GammaLn: special.gammaln,
-    ops.Psi: special.digamma,
-    ops.TriGamma: special.trigamma,
-    ops.PolyGamma: special.polygamma,
-    ops.GammaInc: special.gammainc,
-    ops.GammaIncC: special.gammaincc,
-    ops.GammaIncInv: special.gammaincinv,
-    ops.GammaIncCInv: special.gammainccinv,
-    ops.BetaInc: special.betainc,
-    ops.BetaIncInv: special.betaincinv,
-    ops.Hyp2F1: special.hyp2f1,
-    ops.J0: special.j0,
-    ops.J1: special.j1,
-    ops.Jv: special.jv,
-    ops.I0: special.i0,
-    ops.I1: special.i1,
-    ops.Ive: special.ive,
-    ops.Kve: special.kve,
+# Each Op's row in the shared table.
+NAMES = {
+    ops.Sigmoid: "expit",
+    ops.Softplus: "softplus",
+    ops.Log1mexp: "log1mexp",
+    ops.Erf: "erf",
+    ops.Erfc: "erfc",
+    ops.Erfcx: "erfcx",
+    ops.Erfinv: "erfinv",
+    ops.Erfcinv: "erfcinv",
+    ops.NdtriExp: "ndtri_exp",
+    ops.Owens_t: "owens_t",
+    ops.Gamma: "gamma",
+    ops.GammaLn: "gammaln",
+    ops.Psi: "digamma",
+    ops.TriGamma: "trigamma",
+    ops.PolyGamma: "polygamma",
+    ops.GammaInc: "gammainc",
+    ops.GammaIncC: "gammaincc",
+    ops.GammaIncInv: "gammaincinv",
+    ops.GammaIncCInv: "gammainccinv",
+    ops.BetaInc: "betainc",
+    ops.BetaIncInv: "betaincinv",
+    ops.Hyp2F1: "hyp2f1",
+    ops.J0: "j0",
+    ops.J1: "j1",
+    ops.Jv: "jv",
+    ops.I0: "i0",
+    ops.I1: "i1",
+    ops.Ive: "ive",
+    ops.Kve: "kve",
 }
 
-for cls, function in FUNCTIONS.items():
-    register_real_function(cls, function)
+for cls, name in NAMES.items():
+    register_real_function(cls, FUNCTIONS[name])

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pytensor.graph import Apply
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
@@ -15,11 +16,12 @@ from pytensor.tensor.subtensor import (
 )
 from pytensor.tensor.type_other import MakeSlice
 
-from jaxlinker.dispatch import keys
 from jaxlinker.dispatch.indexing import masked_put
-from jaxlinker.dispatch.masked import Masked, NoFixedShape
-from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, from_position, jax_funcify
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering import subscripts
+from jaxlinker.lowering.bounds import Slicing
+from jaxlinker.lowering.masked import Masked, NoFixedShape
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, from_position, jax_funcify
+from jaxlinker.lowering.values import cast
 
 
 def _bounds(entry: slice) -> tuple[Any, ...]:
@@ -34,7 +36,7 @@ def _static(op: Any, offset: int) -> list[int]:
 
 def _key(op: Any, indices: Sequence[Any]) -> list[Any]:
     return [
-        keys.make_slice(*(None if i is None else indices[i] for i in _bounds(entry)))
+        subscripts.make_slice(*(None if i is None else indices[i] for i in _bounds(entry)))
         if isinstance(entry, slice)
         else indices[entry]
         for entry in op.idx_list
@@ -43,23 +45,25 @@ def _key(op: Any, indices: Sequence[Any]) -> list[Any]:
 
 @jax_funcify.register(Subtensor)
 @jax_funcify.register(AdvancedSubtensor)
-def lower_subtensor(op: Any) -> Lowering:
+def lower_subtensor(op: Subtensor | AdvancedSubtensor) -> Lowering:
     def subtensor(x: Any, *indices: Any) -> Any:
-        return keys.take(x, _key(op, indices))
+        return subscripts.take(x, _key(op, indices))
 
     def of_masked(x: Any, *indices: Any) -> Any:
         if any(isinstance(index, Masked) for index in indices):
             raise NoFixedShape
-        return keys.take_masked(x, _key(op, indices))
+        return subscripts.take_masked(x, _key(op, indices))
 
     masked = of_masked if isinstance(op, Subtensor) and op.idx_list else None
-    return Lowering(subtensor, static=_static(op, 1), peek=EVERY_INPUT, masked=masked)
+    return Slicing(subtensor, static=_static(op, 1), peek=EVERY_INPUT, masked=masked)
 
 
-def _refuse_runtime_broadcast(node: Any, x: Any, y: Any, index: Any) -> None:
+def _refuse_runtime_broadcast(node: Apply, x: Any, y: Any, index: Any) -> None:
     """For one vector of indices, PyTensor lets values stretch only along declared axes."""
     if node.op.idx_list == (0,) and index.ndim == 1 and index.dtype != bool:
-        axes = zip(node.inputs[1].type.shape[::-1], y.shape[::-1], (len(index), *x.shape[1:])[::-1])
+        axes = zip(
+            node.inputs[1].type.shape[::-1], y.shape[::-1], (index.shape[0], *x.shape[1:])[::-1]
+        )
         if any(declared != 1 and n == 1 and m != 1 for declared, n, m in axes):
             raise ValueError(
                 f"Runtime broadcasting not allowed: values of shape {y.shape} would stretch along "
@@ -70,7 +74,7 @@ def _refuse_runtime_broadcast(node: Any, x: Any, y: Any, index: Any) -> None:
 
 @jax_funcify.register(IncSubtensor)
 @jax_funcify.register(AdvancedIncSubtensor)
-def lower_inc_subtensor(op: Any, node: Any) -> Lowering:
+def lower_inc_subtensor(op: IncSubtensor | AdvancedIncSubtensor, node: Apply) -> Lowering:
     dtype, values_dtype = (v.type.dtype for v in node.inputs[:2])
     adds = not op.set_instead_of_inc
     # NumPy adds in the common dtype, and rounds the sum.
@@ -83,10 +87,10 @@ def lower_inc_subtensor(op: Any, node: Any) -> Lowering:
         y = replace(y, data=cast(y.data, working)) if isinstance(y, Masked) else cast(y, working)
         if adds and getattr(op, "ignore_duplicates", False):
             # Where a position is named twice, only its last value is added.
-            return x + keys.put(jnp.zeros_like(x), key, y)
-        return keys.put(x, key, y, adds)
+            return x + subscripts.put(jnp.zeros_like(x), key, y)
+        return subscripts.put(x, key, y, adds)
 
-    return Lowering(
+    return Slicing(
         inc_subtensor,
         static=_static(op, 2),
         peek=from_position(2),
@@ -95,5 +99,5 @@ def lower_inc_subtensor(op: Any, node: Any) -> Lowering:
 
 
 @jax_funcify.register(MakeSlice)
-def lower_make_slice(op: Any) -> Lowering:
-    return Lowering(keys.make_slice, static=EVERY_INPUT, eager=True)
+def lower_make_slice(op: MakeSlice) -> Lowering:
+    return Lowering(subscripts.make_slice, static=EVERY_INPUT, eager=True)

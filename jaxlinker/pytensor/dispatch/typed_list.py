@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from pytensor.typed_list import basic
 
-from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering, jax_funcify
-from jaxlinker.dispatch.scope import NeedsValue, read_size, require
-from jaxlinker.dispatch.values import is_traced, namespace
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify
+from jaxlinker.lowering.scope import NeedsValue, read_size, require
+from jaxlinker.lowering.values import is_traced, namespace
 from jaxlinker.numerics import sparse
 
 
@@ -100,5 +100,5 @@ for _row in _FUNCTIONS.items():
 
 
 @jax_funcify.register(basic.Length)
-def lower_length(op: Any) -> Lowering:
+def lower_length(op: basic.Length) -> Lowering:
     return Lowering(lambda items: np.array(len(items), "int64"), shape_only=[0])

@@ -6,23 +6,20 @@ precision, and some work around limits that the linker does not have.
 
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
+from jaxlinker.pytensor import versions
 from jaxlinker.pytensor.rewrites import (  # noqa: F401  (importing registers them)
-    bounds,
     diagonals,
-    distances,
-    exponentials,
     inline,
-    layouts,
-    linalg,
-    recurrences,
+    kinks,
+    slices,
     sparse,
-    sums,
     switch_gradient,
     traces,
+    triangles,
     windows,
 )
 
-REQUIRED = ("minimum_compile", "lazy_ifelse", "jaxlinker_sparse_shape")
+REQUIRED = ("minimum_compile", "lazy_ifelse", "jaxlinker_sparse_shape", *versions.REQUIRED)
 EXCLUDED = (
     # XLA fuses, allocates and calls BLAS itself.
     "cxx_only",
@@ -36,6 +33,8 @@ EXCLUDED = (
     "scan_split_non_sequence_decomposition_and_solve",
     # These let an index out of range pass, or shapes that do not broadcast.
     "local_elemwise_alloc",
+    "local_adv_idx_to_slice",
+    "extract_diag_lift_pass",
     "local_advanced_subtensor_remove_broadcastable_index",
     "local_advanced_inc_subtensor_remove_broadcastable_index",
     "specialize_matmul_to_batched_dot",
@@ -52,5 +51,6 @@ EXCLUDED = (
     "jax_blockwise_unbatched_scalar_inputs",
     "jax_size_parameter_as_tuple",
     "jax_random_vars_rewrites",
+    *versions.EXCLUDED,
 )
 QUERY = RewriteDatabaseQuery(include=["fast_run", "jaxlinker", "scan_save_mem_no_prealloc"])

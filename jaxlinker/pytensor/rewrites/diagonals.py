@@ -7,12 +7,13 @@ the wrong place unless it comes from the last two.
 from typing import Any
 
 from pytensor.compile import optdb
+from pytensor.graph import Apply, FunctionGraph
 from pytensor.graph.rewriting.basic import copy_stack_trace, dfs_rewriter, node_rewriter
 from pytensor.tensor.basic import ExtractDiag, diagonal, moveaxis
 
 
 @node_rewriter([ExtractDiag])
-def diagonal_of_last_axes(fgraph: Any, node: Any) -> Any:
+def diagonal_of_last_axes(fgraph: FunctionGraph, node: Apply) -> Any:
     (x,), axes = node.inputs, (node.op.axis1, node.op.axis2)
     if axes == (x.ndim - 2, x.ndim - 1):
         return None

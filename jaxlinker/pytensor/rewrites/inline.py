@@ -5,6 +5,7 @@ from typing import Any
 from pytensor.compile import optdb
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.rewriting import inline_ofg_node
+from pytensor.graph import Apply, FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 
 from jaxlinker.pytensor import lookup
@@ -12,7 +13,7 @@ from jaxlinker.pytensor.dispatch.control import has_own_gradient, lower_op_from_
 
 
 @node_rewriter([OpFromGraph])
-def inline_op_from_graph(fgraph: Any, node: Any) -> Any:
+def inline_op_from_graph(fgraph: FunctionGraph, node: Apply) -> Any:
     if lookup.find(type(node.op)) is lower_op_from_graph and not has_own_gradient(node.op):
         return inline_ofg_node(node)
     return None

@@ -1,14 +1,12 @@
 """What the tunings ask about a variable, and how they replace one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile import optdb
-from pytensor.graph import Constant
-from pytensor.graph.rewriting.basic import copy_stack_trace, graph_rewriter
+from pytensor.graph import Constant, FunctionGraph
+from pytensor.graph.rewriting.basic import copy_stack_trace
 from pytensor.scalar import basic as ps
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.type import TensorType
@@ -40,22 +38,6 @@ CHEAP = (
 )
 
 
-def tuning(position: float, cpu_only: bool = False) -> Callable[[Callable[[Any], None]], Any]:
-    """Register a function of a graph. A mode that excludes "jaxlinker_tuning" skips them all."""
-
-    def register(function: Callable[[Any], None]) -> Any:
-        @graph_rewriter
-        def rewrite(fgraph: Any) -> None:
-            if not cpu_only or jax.default_backend() == "cpu":
-                function(fgraph)
-
-        name = f"jaxlinker_{function.__name__}"
-        optdb.register(name, rewrite, "jaxlinker", "jaxlinker_tuning", position=position)
-        return function
-
-    return register
-
-
 def op_of(variable: Any) -> Any:
     """Return the Op that made `variable`, or for an Elemwise its scalar Op."""
     op = variable.owner and variable.owner.op
@@ -67,15 +49,19 @@ def is_elementwise(variable: Any) -> bool:
     return node is not None and isinstance(node.op, Elemwise) and len(node.outputs) == 1
 
 
+def is_costly(variable: Any) -> bool:
+    return is_elementwise(variable) and not isinstance(op_of(variable), CHEAP)
+
+
 def is_scalar(variable: Any) -> bool:
     """Whether a tensor has one element, whatever its rank."""
     return isinstance(variable.type, TensorType) and all(variable.type.broadcastable)
 
 
-def is_long(variable: Any) -> bool:
+def is_long(variable: Any, rows: int = MIN_ROWS) -> bool:
     """Whether this is a tensor with an axis that is declared to have many rows."""
     shape = getattr(variable.type, "shape", ()) if is_dense(variable.type) else ()
-    return any(n is not None and n >= MIN_ROWS for n in shape)
+    return any(n is not None and n >= rows for n in shape)
 
 
 def shuffled(variable: Any, order: Sequence[Any]) -> Any:
@@ -99,6 +85,6 @@ def constant(data: Any) -> Any:
     return pt.TensorConstant(pt.TensorType(data.dtype.name, data.shape), data)
 
 
-def replace(fgraph: Any, old: Any, new: Any) -> None:
+def replace(fgraph: FunctionGraph, old: Any, new: Any) -> None:
     if old in fgraph.clients and new is not old:
         fgraph.replace(old, copy_stack_trace(old, new), reason="jaxlinker_tuning")

@@ -2,32 +2,48 @@
 
 An untaken branch gets a cotangent of zero, and zero times its infinite or NaN derivative is NaN.
 PyTensor rewrites its own gradients to avoid that. For JAX's, each value that enters the branch
-passes a gate, which selects the cotangent instead of multiplying it.
+passes a gate, which selects the cotangent instead of multiplying it. The branch gets its own copy
+of what it shares with the condition or with other branches, and XLA merges the copies' values.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from pytensor.compile import optdb
-from pytensor.graph import Constant
+from pytensor.graph import Apply, Constant, FunctionGraph
 from pytensor.graph.fg import Output
 from pytensor.graph.rewriting.basic import copy_stack_trace, graph_rewriter
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import basic as ps
 from pytensor.tensor.basic import MakeVector
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import Sum
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import All, Sum
+from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.type import float_dtypes
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import current_scope
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.pytensor.dispatch.exponentials import WeightedLogSumExp
+from jaxlinker.pytensor.rewrites.inner import is_loop_body
+from jaxlinker.pytensor.rewrites.patterns import op_of, shuffled
+from jaxlinker.pytensor.values import is_dense
+from jaxlinker.pytensor.versions import ResolvesDtypes
 
-_LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Switch, ps.Cast)
+# Ops whose first input is their result.
+_CHECKS = (CheckAndRaise, SpecifyShape)
+_LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Switch, ps.Cast, Sum, DimShuffle, *_CHECKS)
+_PASSED = (Elemwise, DimShuffle, CAReduce, WeightedLogSumExp, *_CHECKS)
+# Ops whose result is not finite if an input is not.
+_SPREADING = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.Cast, Sum, MakeVector, DimShuffle, *_CHECKS)
+# Copies of copies could double with each switch. Past this many, branches stop at what is shared.
+_MAX_COPIES = 5000
+# For each axis of a variable, the axis of a condition that runs along it, or "x".
+Axes = tuple[int | str, ...]
 
 
-class Gate(ps.BinaryScalarOp):
+class Gate(ResolvesDtypes, ps.BinaryScalarOp):
     """Its first input, whose gradient flows only where the truth of the second is `taken`."""
 
     def __init__(self, taken: bool) -> None:
@@ -59,72 +75,167 @@ def _gate_jvp(primals: Any, tangents: Any) -> Any:
 @jax_funcify.register(Gate)
 def lower_gate(op: Gate) -> Lowering:
     def gate(x: jax.Array, condition: jax.Array) -> jax.Array:
-        if current_scope().table is not None:  # A direct call, which nobody differentiates.
-            return x
         return _gate(*jnp.broadcast_arrays(x, condition.astype(bool) == op.taken))
 
     return Lowering(gate)
 
 
-def _is(node: Any, scalar_ops: Any) -> bool:
-    return isinstance(node.op, Elemwise) and isinstance(node.op.scalar_op, scalar_ops)
+def is_float(variable: Any) -> bool:
+    return is_dense(variable.type) and variable.type.dtype in float_dtypes
 
 
-def _is_minus_infinity(variable: Any) -> bool:
-    return isinstance(variable, Constant) and bool(np.all(variable.data == -np.inf))
+def is_infinite(variable: Any) -> bool:
+    return isinstance(variable, Constant) and bool(np.all(np.isinf(variable.data)))
 
 
-def _only_summed(fgraph: Any, variable: Any) -> bool:
-    """Whether a value reaches the outputs only as a term, so that minus infinity ruins them."""
-    stack, seen = [variable], set()
-    while stack:
-        for client, _ in fgraph.clients[stack.pop()]:
-            passes = isinstance(client.op, Sum | MakeVector | DimShuffle | CheckAndRaise | Output)
-            if not (passes or _is(client, ps.Add | ps.Switch)):
-                return False
-            if client not in seen:
-                seen.add(client)
-                stack.extend(client.outputs)
-    return True
+def _is_switch(node: Apply) -> bool:
+    return isinstance(node.op, Elemwise) and isinstance(node.op.scalar_op, ps.Switch)
 
 
-def _branch(fgraph: Any, switch: Any, position: int) -> list[Any]:
-    """Return the elementwise nodes that only one branch of a switch reads, readers first."""
-    varying = [not flag for flag in switch.inputs[0].type.broadcastable]
-    nodes: dict[Any, None] = {}
+def _guards(fgraph: FunctionGraph) -> set[Any]:
+    """Return the switches with an infinite branch that ruins the outputs, and so the gradient."""
+    if is_loop_body(fgraph):
+        return set()
+    guards, spreading = set(), set()
+    for node in reversed(fgraph.toposort()):
+        clients = (client for y in node.outputs for client, _ in fgraph.clients[y])
+        if all(isinstance(client.op, Output) or client in spreading for client in clients):
+            if _is_switch(node) and any(map(is_infinite, node.inputs[1:])):
+                guards.add(node)
+            if node in guards or isinstance(op_of(node.outputs[0]), _SPREADING):
+                spreading.add(node)
+    return guards
+
+
+def only_rejects(fgraph: FunctionGraph) -> set[Any]:
+    """Return the conditions that decide no more than whether there is a result."""
+    guards, found = _guards(fgraph), set[Any]()
+
+    def rejects(client: Any, position: int) -> bool:
+        if isinstance(client.op, CheckAndRaise):
+            return position > 0
+        return position == 0 if client in guards else client.outputs[0] in found
+
+    for node in reversed(fgraph.toposort()):
+        y = node.outputs[0]
+        logical = isinstance(op_of(y), ps.ScalarOp | All | MakeVector | DimShuffle)
+        if logical and y.type.dtype == "bool":
+            if all(client.outputs and rejects(client, i) for client, i in fgraph.clients[y]):
+                found.add(y)
+    return found
+
+
+def _differentiated(node: Apply) -> list[int]:
+    """Return the positions of the inputs that get a cotangent from a node."""
+    op = op_of(node.outputs[0])
+    positions = [0] if isinstance(op, (Gate, *_CHECKS)) else range(len(node.inputs))
+    return [
+        i
+        for i in positions[_is_switch(node) :]
+        if is_float(node.inputs[i]) and not isinstance(node.inputs[i], Constant)
+    ]
+
+
+def _needed(fgraph: FunctionGraph, hiding: list[Any]) -> set[Any]:
+    """Return the variables that get a cotangent which has passed none of these switches."""
+    stops, found = set(hiding), set(fgraph.outputs)
+    for node in reversed(fgraph.toposort()):
+        if node not in stops and any(y in found and is_float(y) for y in node.outputs):
+            found.update(node.inputs[i] for i in _differentiated(node))
+    return found
+
+
+def _axes_of_inputs(variable: Any, axes: Axes) -> Axes | None:
+    """Follow a condition's axes back through a node, or return None if it mixes elements."""
+    node = variable.owner
+    if node is None or any(a != "x" and b for a, b in zip(axes, variable.type.broadcastable)):
+        return None
+    if isinstance(node.op, (Elemwise, *_CHECKS)):
+        return axes
+    if not isinstance(node.op, _PASSED):
+        return None
+    rank = node.inputs[0].type.ndim
+    if isinstance(node.op, DimShuffle):
+        moved = dict(zip(node.op.new_order, axes))
+    elif variable.index == 0:
+        kept = [i for i in range(rank) if node.op.axis is not None and i not in node.op.axis]
+        moved = dict(zip(kept, axes))
+    else:
+        return None
+    return tuple(moved.get(i, "x") for i in range(rank))
+
+
+def _exclusive(fgraph: FunctionGraph, switch: Any, position: int, idle: set[Any]) -> set[Any]:
+    """Return the variables that get cotangents from one branch alone. `idle` ones get none."""
+    found: set[Any] = set()
+
+    def is_foreign(client: Any, i: int) -> bool:
+        if isinstance(client.op, Output):
+            return True
+        outside = any(y not in found and y not in idle for y in client.outputs)
+        return outside and (client, i) != (switch, position) and i in _differentiated(client)
+
     stack = [switch.inputs[position]]
     while stack:
         variable = stack.pop()
         node = variable.owner
-        if node is None or node in nodes or not _is(node, ps.ScalarOp) or len(node.outputs) > 1:
+        if node is not None and variable not in found and isinstance(node.op, _PASSED):
+            if not any(is_foreign(*use) for use in fgraph.clients[variable]):
+                found.add(variable)
+                stack.extend(node.inputs[i] for i in _differentiated(node))
+    return found
+
+
+def _gated(switch: Any, position: int, passes: Callable[[Any], bool]) -> tuple[Any, list[Any]]:
+    """Return a copy of one branch with gates at its inputs, and the variables that it copies."""
+    condition, gate = switch.inputs[0], Elemwise(Gate(position == 1))
+    axes = tuple("x" if flag else i for i, flag in enumerate(condition.type.broadcastable))
+    root = switch.inputs[position], axes
+    built: dict[tuple[Any, Axes], Any] = {}
+    copied, stack = [], [root]
+    while stack:
+        variable, axes = top = stack.pop()
+        if top in built:
             continue
-        narrower = any(a and b for a, b in zip(varying, variable.type.broadcastable))
-        uses = fgraph.clients[variable]
-        if not narrower and all(use == (switch, position) or use[0] in nodes for use in uses):
-            nodes[node] = None
-            stack.extend(node.inputs)
-    return list(nodes)
+        inner = _axes_of_inputs(variable, axes) if passes(variable) else None
+        if inner is None:
+            built[top] = copy_stack_trace(variable, gate(variable, shuffled(condition, axes)))
+            continue
+        node = variable.owner
+        parts = {i: (node.inputs[i], inner) for i in _differentiated(node)}
+        if missing := [part for part in parts.values() if part not in built]:
+            stack += [top, *missing]
+            continue
+        inputs = [built[parts[i]] if i in parts else x for i, x in enumerate(node.inputs)]
+        copy = node.op(*inputs, return_list=True)[variable.index]
+        built[top] = copy_stack_trace(variable, copy)
+        copied.append(variable)
+    if all(isinstance(op_of(x), (*_LINEAR, Gate)) for x in copied):
+        return root[0], []
+    return built[root], copied
 
 
 @graph_rewriter
-def gate_switch_branches(fgraph: Any) -> None:
-    for switch in fgraph.toposort():
-        if not _is(switch, ps.Switch) or switch.outputs[0].type.dtype not in float_dtypes:
-            continue
-        for position, other in ((1, 2), (2, 1)):
-            if _is_minus_infinity(switch.inputs[other]) and _only_summed(fgraph, switch.outputs[0]):
-                continue
-            nodes = _branch(fgraph, switch, position)
-            if all(_is(node, (*_LINEAR, Gate)) for node in nodes):
-                continue
-            gate, inside, gated = Elemwise(Gate(position == 1)), set(nodes), {}
-            for node in nodes:
-                for i, x in enumerate(node.inputs):
-                    fixed = isinstance(x, Constant) or x.type.dtype not in float_dtypes
-                    if not fixed and x.owner not in inside:
-                        if x not in gated:
-                            gated[x] = copy_stack_trace(x, gate(x, switch.inputs[0]))
-                        fgraph.change_node_input(node, i, gated[x], "gate", check=False)
+def gate_switch_branches(fgraph: FunctionGraph) -> None:
+    guards = _guards(fgraph)
+    hiding = [
+        node
+        for node in fgraph.toposort()
+        if _is_switch(node) and is_float(node.outputs[0]) and node not in guards
+    ]
+    needed, idle = _needed(fgraph, hiding), fgraph.variables - _needed(fgraph, [])
+    copies = 0
+    for switch in hiding:
+        # Data hide the same rows from several switches. Copying for the many conditions that
+        # densities put on their parameters would repeat most of the gradient.
+        shares = switch.inputs[0].owner is None and copies < _MAX_COPIES
+        for position in _differentiated(switch) if switch.outputs[0] not in idle else ():
+            own = _exclusive(fgraph, switch, position, idle)
+            passes = (lambda x: x not in needed) if shares else own.__contains__
+            branch, copied = _gated(switch, position, passes)
+            fgraph.change_node_input(switch, position, branch, "gate", check=False)
+            idle.update(own.intersection(copied))
+            copies += len(copied)
 
 
 optdb.register("jaxlinker_gate_switch_branches", gate_switch_branches, "jaxlinker", position=99.95)

@@ -3,20 +3,21 @@
 from typing import Any
 
 from pytensor.compile import optdb
+from pytensor.graph import Apply, FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import tensor_copy
 from pytensor.tensor.subtensor import Subtensor
 
 
-def _slices_rows(node: Any) -> bool:
+def _slices_rows(node: Apply) -> bool:
     return isinstance(node.op, Subtensor) and any(
         isinstance(entry, slice) for entry in node.op.idx_list[:1]
     )
 
 
 @node_rewriter([Subtensor])
-def keep_while_trace(fgraph: Any, node: Any) -> Any:
+def keep_while_trace(fgraph: FunctionGraph, node: Apply) -> Any:
     """Hide ``trace[1:][-k:]``, which would get initial rows if the loop ends within k steps."""
     rows = node.inputs[0]
     if not (_slices_rows(node) and rows.owner is not None and _slices_rows(rows.owner)):

@@ -18,12 +18,13 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.basic import ScalarFromTensor
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor, basic_subtensor, get_idx_list
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import NeedsValue
-from jaxlinker.dispatch.values import is_known
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import NeedsValue
+from jaxlinker.lowering.values import is_known
+from jaxlinker.pickles import Portable
 
 
-class Window(Op):
+class Window(Portable, Op):
     """``x[starts[i]:stops[i]:step]`` along an axis, or with `values`, x with them put there."""
 
     __props__ = ("axis", "step")
@@ -35,7 +36,7 @@ class Window(Op):
         shape = [None if k == self.axis and not values else n for k, n in enumerate(x.type.shape)]
         return Apply(self, [x, i, starts, stops, *values], [x.type.clone(shape=shape)()])
 
-    def perform(self, node: Any, inputs: Any, outputs: Any) -> None:
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         x, i, starts, stops, *values = inputs
         x, key = x.copy(), (*[slice(None)] * self.axis, slice(starts[i], stops[i], self.step))
         if values:
@@ -78,7 +79,7 @@ def _sliding(entry: Any, sequences: list[Any]) -> tuple[list[int], int] | None:
     return (numbers, step) if len(numbers) == 2 and step in (1, -1) else None
 
 
-def _through_windows(node: Any, x: Any, key: list[Any], windows: list[Any]) -> Any:
+def _through_windows(node: Apply, x: Any, key: list[Any], windows: list[Any]) -> Any:
     """Return what a node reads or writes, where `key` applies inside all of the `windows`."""
     writes = isinstance(node.op, IncSubtensor)
     if windows:
@@ -92,7 +93,7 @@ def _through_windows(node: Any, x: Any, key: list[Any], windows: list[Any]) -> A
 
 
 @node_rewriter([Scan])
-def slide_windows(fgraph: Any, loop: Any) -> Any:
+def slide_windows(fgraph: FunctionGraph, loop: Any) -> Any:
     op, body = loop.op, loop.op.fgraph.unfreeze()
     inner, outer = list(op.inner_seqs(body.inputs)), op.outer_seqs(loop.inputs)
     body = FunctionGraph(body.inputs, body.outputs, clone=False)

@@ -10,8 +10,9 @@ from pytensor.tensor.linalg.decomposition.lu import LU, LUFactor, PivotToPermuta
 from pytensor.tensor.linalg.decomposition.qr import QR
 
 from jaxlinker.dispatch import jax_funcify, require
-from jaxlinker.dispatch.registry import pack
+from jaxlinker.lowering.registry import pack
 from jaxlinker.numerics import linalg
+from jaxlinker.numerics.linalg.products import in_full_precision
 from jaxlinker.numerics.linalg.stacks import nan_where
 from jaxlinker.pytensor.dispatch.linalg.inputs import floats, require_finite
 
@@ -26,7 +27,7 @@ def lower_lu(op: LU) -> Callable:
     def lu(a: Array) -> tuple[Array, ...]:
         [a] = floats(a)
         require_finite(a)
-        m, k = len(a), min(a.shape)
+        m, k = a.shape[0], min(a.shape)
         packed, _, order = lax.linalg.lu(a)
         lower = jnp.tril(packed[:, :k], -1) + jnp.eye(m, k, dtype=a.dtype)
         upper = jnp.triu(packed[:k])
@@ -65,7 +66,9 @@ def lower_qr(op: QR) -> Callable:
         m, n = a.shape
         # JAX differentiates only the economic form, which for a wide matrix is the full one.
         full = op.mode == "full" and m > n
-        q, r, *order = lax.linalg.qr(a, pivoting=op.pivoting, full_matrices=full)
+        q, r, *order = in_full_precision(
+            lambda a: list(lax.linalg.qr(a, pivoting=op.pivoting, full_matrices=full)), a
+        )
         if op.mode == "r":
             return pack([jnp.pad(r, [(0, m - len(r)), (0, 0)]), *order])
         if op.mode == "raw":

@@ -8,14 +8,15 @@ from jax.scipy.linalg import block_diag
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.tensor.linalg.constructors import BlockDiagonal
-from pytensor.tensor.linalg.products import Expm, Sqrtm
+from pytensor.tensor.linalg.products import Expm
 from pytensor.tensor.linalg.summary import Det, SLogDet
 
 from jaxlinker.dispatch import jax_funcify
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering.values import cast
 from jaxlinker.numerics import linalg
 from jaxlinker.numerics.linalg.functions import expm, sqrtm
 from jaxlinker.pytensor.dispatch.linalg.inputs import floats, has_schur, require_square
+from jaxlinker.pytensor.versions import Sqrtm
 
 _OF_SQUARE = {Det: linalg.det, SLogDet: linalg.slogdet, Expm: expm, Sqrtm: sqrtm}
 

@@ -11,9 +11,10 @@ from pytensor.graph import Apply, Op
 
 from jaxlinker.dispatch import jax_funcify
 from jaxlinker.numerics.linalg.gaussian import gaussian_terms, with_inverse
+from jaxlinker.pickles import Portable
 
 
-class GaussianTerms(Op):
+class GaussianTerms(Portable, Op):
     """`gaussian_terms` of a matrix and some columns, or `with_inverse` of them."""
 
     __props__ = ("inverse",)

@@ -9,7 +9,7 @@ from jax import Array
 from pytensor.tensor.linalg.dtype_utils import linalg_output_dtype
 
 from jaxlinker.dispatch import require
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering.values import cast
 
 
 def floats(*arrays: Array) -> list[Array]:

@@ -36,7 +36,7 @@ def lower_solve(op: Solve) -> Callable:
         if op.assume_a == "tridiagonal":
             return solve_stacks(_solve_tridiagonal, a, b)
         # SciPy divides by a single entry whatever its sign.
-        if op.assume_a == "pos" and len(a) > 1:
+        if op.assume_a == "pos" and a.shape[0] > 1:
             return linalg.cho_solve(linalg.cholesky(a, lower=op.lower), b, lower=op.lower)
         if op.assume_a in ("sym", "her"):
             a = mirror(a, lower=op.lower, conjugate=op.assume_a == "her")
@@ -96,7 +96,7 @@ def _solve_or_raise(a: Array, b: Array) -> Array:
 
 
 def _inverse(a: Array) -> Array:
-    return _solve_or_raise(a, jnp.eye(len(a), dtype=a.dtype))
+    return _solve_or_raise(a, jnp.eye(a.shape[0], dtype=a.dtype))
 
 
 @jax_funcify.register(MatrixInverse)

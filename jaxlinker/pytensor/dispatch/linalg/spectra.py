@@ -18,9 +18,9 @@ from pytensor.tensor.linalg.inverse import MatrixPinv
 from pytensor.tensor.linalg.solvers.lstsq import Lstsq
 
 from jaxlinker.dispatch import jax_funcify, read_size, require
-from jaxlinker.dispatch.masked import Masked
-from jaxlinker.dispatch.scope import current_scope
-from jaxlinker.dispatch.values import cast
+from jaxlinker.lowering.masked import Masked
+from jaxlinker.lowering.scope import current_step
+from jaxlinker.lowering.values import cast
 from jaxlinker.numerics import linalg
 from jaxlinker.numerics.linalg.stacks import adjoint, mirror, nan_where
 from jaxlinker.pytensor.dispatch.linalg.inputs import (
@@ -133,7 +133,7 @@ def _residuals(errors: Array, full_rank: Array, tall: bool) -> Array | Masked:
     """NumPy gives residuals only for a tall matrix of full rank, so their number needs data."""
     if not (tall and errors.size):
         return errors[:0]
-    if current_scope().may_mask:
+    if current_step().may_mask:
         return Masked(errors, jnp.broadcast_to(full_rank, errors.shape), 0)
     return errors[: read_size(lambda full: full * errors.size, full_rank)]
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from pytensor.graph import Apply
 from pytensor.tensor.random.op import RandomVariable
 
-from jaxlinker.dispatch.registry import Lowering, from_position, jax_funcify
-from jaxlinker.dispatch.scope import require
-from jaxlinker.dispatch.values import as_new_shape, canonical, namespace
+from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
+from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import as_new_shape, canonical, namespace
 from jaxlinker.numerics.sampling.bits import Shape, advance
 from jaxlinker.numerics.sampling.interface import Sampler, batch_shape
 
@@ -57,7 +58,7 @@ class Law:
                 require(rule.holds(value), rule.error, message)
 
 
-def lower_law(op: Any, node: Any, law: Law, static: Collection[int] = ()) -> Lowering:
+def lower_law(op: Any, node: Apply, law: Law, static: Collection[int] = ()) -> Lowering:
     """Return the lowering that draws from `law`. `static` parameters decide the draw's shape."""
 
     def draw(key: jax.Array, size: Any, *params: Any) -> tuple[jax.Array, jax.Array]:
@@ -80,7 +81,7 @@ def register(laws: dict[Any, Law]) -> None:
     """Register a lowering for each class of a table."""
 
     def factory_for(cls: Any, law: Law) -> Callable[..., Any]:
-        def lower_random_variable(op: Any, node: Any) -> Any:
+        def lower_random_variable(op: Any, node: Apply) -> Any:
             # The inherited `rng_fn` calls whichever method of the generator has the Op's name.
             renamed = cls.rng_fn is RandomVariable.rng_fn and op.name != cls.name
             return NotImplemented if renamed else lower_law(op, node, law)
@@ -91,7 +92,7 @@ def register(laws: dict[Any, Law]) -> None:
         jax_funcify.register(cls, factory_for(cls, law))
 
 
-def lower_with_sample_fn(make_sample_fn: Callable[..., Any], op: Any, node: Any) -> Any:
+def lower_with_sample_fn(make_sample_fn: Callable[..., Any], op: Any, node: Apply) -> Any:
     """Return the lowering for a function on PyTensor's ``jax_sample_fn`` registry."""
     sample_fn = make_sample_fn(op, node=node)
 

@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from pytensor.graph import Apply
 from pytensor.tensor.random.basic import ChoiceWithoutReplacement, PermutationRV
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import require
-from jaxlinker.dispatch.values import as_new_shape, cast
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import as_new_shape, cast
 from jaxlinker.numerics import sampling
 from jaxlinker.numerics.sampling.bits import Shape
 from jaxlinker.pytensor.dispatch.random.base import ANY, AT_LEAST_ZERO, Law, lower_law
@@ -36,7 +37,7 @@ def _take(items: Any, core_ndim: int, index: Array) -> Array:
 
 
 @jax_funcify.register(PermutationRV)
-def lower_permutation(op: Any, node: Any) -> Lowering:
+def lower_permutation(op: PermutationRV, node: Apply) -> Lowering:
     [core_ndim] = op.ndims_params
 
     def permute(key: Array, items: Any, shape: Shape, dtype: Any) -> Array:
@@ -59,7 +60,7 @@ def _check_weights(p: Any, n: Any, count: int) -> None:
 
 
 @jax_funcify.register(ChoiceWithoutReplacement)
-def lower_choice(op: Any, node: Any) -> Lowering:
+def lower_choice(op: ChoiceWithoutReplacement, node: Apply) -> Lowering:
     core_ndim = op.ndims_params[0]
 
     def choose(key: Array, items: Any, *rest: Any, shape: Shape, dtype: Any) -> Array:

@@ -7,11 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from pytensor.graph import Apply
 from pytensor.tensor.random import basic as ptr
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import require
-from jaxlinker.dispatch.values import cast, namespace
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import cast, namespace
 from jaxlinker.numerics import sampling
 from jaxlinker.numerics.sampling.bits import Shape
 from jaxlinker.pytensor.dispatch.random.base import (
@@ -122,7 +123,7 @@ def _multivariate_normal(method: str, key: Array, mean: Any, cov: Any, **layout:
 
 
 @jax_funcify.register(ptr.MvNormalRV)
-def lower_multivariate_normal(op: Any, node: Any) -> Lowering:
+def lower_multivariate_normal(op: ptr.MvNormalRV, node: Apply) -> Lowering:
     return lower_law(op, node, Law(partial(_multivariate_normal, op.method), mean=ANY, cov=ANY))
 
 

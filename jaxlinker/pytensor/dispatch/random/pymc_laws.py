@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from pymc.distributions import continuous, discrete, multivariate
+from pytensor.graph import Apply
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import require
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import require
 from jaxlinker.numerics import sampling
 from jaxlinker.numerics.linalg import matmul
 from jaxlinker.numerics.sampling.bits import Shape
@@ -92,7 +93,7 @@ def _stick_breaking(key: Array, alpha: Any, breaks: np.ndarray, **layout: Any) -
 
 
 @jax_funcify.register(multivariate.StickBreakingWeightsRV)
-def lower_stick_breaking(op: Any, node: Any) -> Lowering:
+def lower_stick_breaking(op: multivariate.StickBreakingWeightsRV, node: Apply) -> Lowering:
     return lower_law(op, node, Law(_stick_breaking, alpha=POSITIVE, K=AT_LEAST_ZERO), static=[1])
 
 

@@ -4,16 +4,17 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from pytensor.graph import Apply
 from pytensor.tensor.random.op import DefaultGeneratorMakerOp
 from pytensor.tensor.type_other import NoneTypeT
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import require
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import require
 from jaxlinker.numerics.sampling.bits import seeded
 
 
 @jax_funcify.register(DefaultGeneratorMakerOp)
-def lower_default_rng(op: Any, node: Any) -> Any:
+def lower_default_rng(op: DefaultGeneratorMakerOp, node: Apply) -> Any:
     # Without a seed each call needs the system's entropy, which only the host has.
     if isinstance(node.inputs[0].type, NoneTypeT):
         return NotImplemented

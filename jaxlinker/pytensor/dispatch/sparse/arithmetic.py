@@ -4,11 +4,11 @@ import operator
 from typing import Any
 
 import numpy as np
-from pytensor.sparse import basic, math
+from pytensor.sparse import basic
 
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import require
-from jaxlinker.dispatch.values import cast, namespace
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import cast, namespace
 from jaxlinker.numerics import sparse
 from jaxlinker.numerics.sparse import SparseMatrix
 from jaxlinker.numerics.sparse.arrays import take
@@ -21,6 +21,7 @@ from jaxlinker.pytensor.dispatch.sparse.values import (
     sparsify,
     typed,
 )
+from jaxlinker.pytensor.versions import sparse_ops as math
 
 # SciPy takes a comparison of sparse matrices that is true for two zeros as a negated one.
 _COMPARISONS = {

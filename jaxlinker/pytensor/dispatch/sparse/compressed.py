@@ -5,14 +5,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from pytensor.graph import Apply
 from pytensor.sparse.basic import CSM, CSMGrad, CSMProperties
 from pytensor.sparse.math import StructuredDotGradCSC, StructuredDotGradCSR
 
-from jaxlinker.dispatch import masked
-from jaxlinker.dispatch.masked import Masked, NoFixedShape
-from jaxlinker.dispatch.registry import Lowering, jax_funcify
-from jaxlinker.dispatch.scope import current_scope, read_size, require
-from jaxlinker.dispatch.values import cast, is_known, is_traced
+from jaxlinker.lowering import masked
+from jaxlinker.lowering.masked import Masked, NoFixedShape
+from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.scope import current_step, read_size, require
+from jaxlinker.lowering.values import cast, is_known, is_traced
 from jaxlinker.numerics import sparse
 from jaxlinker.numerics.sparse import SparseMatrix
 from jaxlinker.numerics.sparse.matrix import oriented
@@ -27,10 +28,10 @@ class _Indices(Masked):
 
 
 @jax_funcify.register(CSMProperties)
-def lower_properties(op: Any) -> Lowering:
+def lower_properties(op: CSMProperties) -> Lowering:
     def properties(x: SparseMatrix) -> list[Any]:
         indptr, shape = cast(x.indptr, "int32"), np.array(x.shape, "int32")
-        if is_traced(x.kept) and x.data.size and current_scope().may_mask:
+        if is_traced(x.kept) and x.data.size and current_step().may_mask:
             data, minor = (
                 masked.select(jnp.asarray(a), x.kept, 0) for a in (x.data, cast(x.minor, "int32"))
             )
@@ -103,7 +104,7 @@ def _either_form(function: Any, **fields: Any) -> Lowering:
 
 
 @jax_funcify.register(CSM)
-def lower_csm(op: Any) -> Lowering:
+def lower_csm(op: CSM) -> Lowering:
     def csm(data: Any, indices: Any, indptr: Any, shape: Any) -> SparseMatrix:
         return _filled(_structure(indices, indptr, _read_shape(shape), op.format), data, indices)
 
@@ -111,7 +112,7 @@ def lower_csm(op: Any) -> Lowering:
 
 
 @jax_funcify.register(CSMGrad)
-def lower_csm_grad(op: Any) -> Lowering:
+def lower_csm_grad(op: CSMGrad) -> Lowering:
     def csm_grad(_: Any, indices: Any, indptr: Any, shape: Any, *gradient: Any) -> Any:
         size = _read_shape(shape)
         # The Op is not told the format, and it matters only to masked indices of a square matrix.
@@ -127,7 +128,9 @@ def lower_csm_grad(op: Any) -> Lowering:
 
 @jax_funcify.register(StructuredDotGradCSC)
 @jax_funcify.register(StructuredDotGradCSR)
-def lower_structured_dot_grad(op: Any, node: Any) -> Lowering:
+def lower_structured_dot_grad(
+    op: StructuredDotGradCSC | StructuredDotGradCSR, node: Apply
+) -> Lowering:
     format = "csc" if isinstance(op, StructuredDotGradCSC) else "csr"
     dtype = np.result_type(*(v.type.dtype for v in node.inputs[2:]))
 

@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
+from pytensor.graph import Apply
 from pytensor.sparse import basic
 from pytensor.sparse.linalg import SparseBlockDiagonal
 
-from jaxlinker.dispatch.keys import make_slice
-from jaxlinker.dispatch.registry import Lowering, from_position, jax_funcify
-from jaxlinker.dispatch.scope import require
-from jaxlinker.dispatch.values import cast, namespace
+from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
+from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.subscripts import make_slice
+from jaxlinker.lowering.values import cast, namespace
 from jaxlinker.numerics import sparse
 from jaxlinker.numerics.sparse import SparseMatrix
 from jaxlinker.pytensor.dispatch.sparse.values import (
@@ -43,18 +44,18 @@ def astype(x: SparseMatrix, dtype: Any) -> SparseMatrix:
 
 
 @jax_funcify.register(basic.Cast)
-def lower_cast(op: Any) -> Lowering:
+def lower_cast(op: basic.Cast) -> Lowering:
     return lowering(lambda x: astype(x, op.out_type))
 
 
 @jax_funcify.register(basic.SparseFromDense)
-def lower_sparse_from_dense(op: Any, node: Any) -> Lowering:
+def lower_sparse_from_dense(op: basic.SparseFromDense, node: Apply) -> Lowering:
     format = layout(node.outputs[0].type)
     return lowering(lambda x: sparsify(x, format))
 
 
 @jax_funcify.register(basic.Diag)
-def lower_diag(op: Any) -> Lowering:
+def lower_diag(op: basic.Diag) -> Lowering:
     def diag(x: SparseMatrix) -> Any:
         if x.shape[0] != x.shape[1]:
             raise ValueError(f"Diag needs a square matrix, got shape {x.shape}")
@@ -72,12 +73,12 @@ def _checked(index: Any, shape: tuple[int, int], axis: int) -> Any:
 
 
 @jax_funcify.register(basic.GetItemList)
-def lower_get_rows(op: Any) -> Lowering:
+def lower_get_rows(op: basic.GetItemList) -> Lowering:
     return lowering(lambda x, rows: sparse.take_rows(x, _checked(rows, x.shape, 0), room))
 
 
 @jax_funcify.register(basic.GetItemListGrad)
-def lower_get_rows_grad(op: Any) -> Lowering:
+def lower_get_rows_grad(op: basic.GetItemListGrad) -> Lowering:
     def get_rows_grad(x: SparseMatrix, rows: Any, gradient: SparseMatrix) -> SparseMatrix:
         check_shapes(ValueError, "the gradient's number of columns", gradient.shape[1], x.shape[1])
         if gradient.shape[0] < len(rows):
@@ -90,7 +91,7 @@ def lower_get_rows_grad(op: Any) -> Lowering:
 
 @jax_funcify.register(basic.GetItemScalar)
 @jax_funcify.register(basic.GetItem2Lists)
-def lower_get_elements(op: Any) -> Lowering:
+def lower_get_elements(op: basic.GetItemScalar | basic.GetItem2Lists) -> Lowering:
     def get_elements(x: SparseMatrix, rows: Any, columns: Any) -> Any:
         if rows.size != columns.size and 1 not in (rows.size, columns.size):
             raise IndexError(f"{rows.size} rows and {columns.size} columns do not pair up")
@@ -102,7 +103,7 @@ def lower_get_elements(op: Any) -> Lowering:
 
 
 @jax_funcify.register(basic.GetItem2ListsGrad)
-def lower_get_elements_grad(op: Any) -> Lowering:
+def lower_get_elements_grad(op: basic.GetItem2ListsGrad) -> Lowering:
     def get_elements_grad(x: SparseMatrix, rows: Any, columns: Any, gradient: Any) -> SparseMatrix:
         n = len(rows)
         if min(len(columns), len(gradient)) < n:
@@ -116,7 +117,7 @@ def lower_get_elements_grad(op: Any) -> Lowering:
 
 
 @jax_funcify.register(basic.GetItem2d)
-def lower_get_slices(op: Any) -> Lowering:
+def lower_get_slices(op: basic.GetItem2d) -> Lowering:
     def get_slices(x: SparseMatrix, *bounds: Any) -> SparseMatrix:
         return sparse.submatrix(x, make_slice(*bounds[:3]), make_slice(*bounds[3:]))
 
@@ -124,7 +125,7 @@ def lower_get_slices(op: Any) -> Lowering:
 
 
 @jax_funcify.register(basic.ConstructSparseFromList)
-def lower_construct_from_rows(op: Any, node: Any) -> Lowering:
+def lower_construct_from_rows(op: basic.ConstructSparseFromList, node: Apply) -> Lowering:
     def construct(shape: np.ndarray, values: Any, rows: Any) -> SparseMatrix:
         size = int(shape[0]), int(shape[1])
         check_shapes(AssertionError, "the number of rows of values", len(values), len(rows))
@@ -138,7 +139,7 @@ def lower_construct_from_rows(op: Any, node: Any) -> Lowering:
 
 @jax_funcify.register(basic.HStack)
 @jax_funcify.register(basic.VStack)
-def lower_stack(op: Any, node: Any) -> Lowering:
+def lower_stack(op: basic.HStack | basic.VStack, node: Apply) -> Lowering:
     axis, format = int(isinstance(op, basic.HStack)), layout(node.outputs[0].type)
     # SciPy joins blocks that have the result's format as they are, and all others as coordinates.
     as_they_are = all(v.type.format == op.format for v in node.inputs)
@@ -155,7 +156,7 @@ def lower_stack(op: Any, node: Any) -> Lowering:
 
 
 @jax_funcify.register(SparseBlockDiagonal)
-def lower_block_diagonal(op: Any, node: Any) -> Lowering:
+def lower_block_diagonal(op: SparseBlockDiagonal, node: Apply) -> Lowering:
     format, dtype = layout(node.outputs[0].type), node.outputs[0].type.dtype
 
     def block_diagonal(*matrices: Any) -> SparseMatrix:

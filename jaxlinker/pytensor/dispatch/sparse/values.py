@@ -9,9 +9,9 @@ import numpy as np
 import scipy.sparse
 from pytensor.sparse import SparseTensorType
 
-from jaxlinker.dispatch.registry import EVERY_INPUT, Lowering
-from jaxlinker.dispatch.scope import current_scope, read_size
-from jaxlinker.dispatch.values import cast, is_traced, to_host
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering
+from jaxlinker.lowering.scope import current_scope, current_step, read_size
+from jaxlinker.lowering.values import cast, is_traced, to_host
 from jaxlinker.numerics.sparse import SparseMatrix, from_dense
 from jaxlinker.pytensor.values import from_value, to_value
 
@@ -67,7 +67,7 @@ def typed(x: Any, dtype: Any) -> Any:
 
 def is_direct() -> bool:
     """Whether this is a direct call, which can end a stage, and not a caller's own trace."""
-    return current_scope().table is not None
+    return current_scope().direct
 
 
 def room(count: Any, bound: int) -> int:
@@ -75,10 +75,8 @@ def room(count: Any, bound: int) -> int:
 
     A measured one is a power of two, so that new data seldom needs a new program.
     """
-    scope = current_scope()
-    # The bound depends on what is known in a stage, and a size once measured must stay so.
-    measured = scope.sizes or scope.measuring
-    if not measured and bound <= (_CHEAP_ROOM if is_direct() else _MOST_ROOM):
+    # The bound depends on what is known in a stage.
+    if not current_step().is_measured and bound <= (_CHEAP_ROOM if is_direct() else _MOST_ROOM):
         return bound
     return read_size(_next_power_of_two, count)
 

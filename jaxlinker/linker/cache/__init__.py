@@ -1,0 +1,1 @@
+"""Files for later processes."""

@@ -1,0 +1,98 @@
+"""Files kept for later processes. Whatever goes wrong here costs only time."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import jax
+
+from jaxlinker.linker.cache.files import replacing
+
+# Each of sixteen folders is bounded by itself, so that a write never lists the whole cache.
+FOLDER_BYTES = 32 << 20
+# What is made faster than this is not worth a file.
+MIN_SECONDS = 0.03
+_DIGEST_BYTES = 32
+_logger = logging.getLogger("jaxlinker")
+
+
+def directory() -> Path | None:
+    """Return the cache's folder, or None if it is off."""
+    if not jax.config.jax_enable_compilation_cache:
+        return None
+    chosen = os.environ.get("JAXLINKER_CACHE_DIR")
+    if chosen is not None:
+        return Path(chosen).expanduser() if chosen else None
+    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "jaxlinker"
+
+
+@contextmanager
+def harmless() -> Iterator[None]:
+    """Log an error in place of raising it."""
+    try:
+        yield
+    except Exception:
+        _logger.debug("the disk cache was passed over", exc_info=True)
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder of the cache, which only its owner can read."""
+    for level in (folder.parent, folder):
+        level.mkdir(0o700, parents=True, exist_ok=True)
+
+
+def require_own(status: os.stat_result) -> None:
+    """Refuse what belongs to another user, since loading an entry runs the code in it."""
+    if hasattr(os, "getuid") and status.st_uid != os.getuid():
+        raise PermissionError("the cache belongs to another user")
+
+
+class Entry:
+    """One file, named by a digest of all that decides its contents. It starts with a checksum."""
+
+    def __init__(self, root: Path, digest: str, kind: str) -> None:
+        self.path = root / digest[0] / f"{digest}.{kind}"
+
+    def _checksum(self, payload: bytes) -> bytes:
+        return hashlib.sha256(self.path.name.encode() + payload).digest()
+
+    def read(self) -> bytes:
+        with open(self.path, "rb") as file:
+            require_own(os.fstat(file.fileno()))
+            checksum, payload = file.read(_DIGEST_BYTES), file.read()
+        if checksum != self._checksum(payload):
+            raise ValueError(f"{self.path} is damaged")
+        with suppress(OSError):
+            os.utime(self.path)
+        return zlib.decompress(payload)
+
+    def write(self, contents: bytes) -> None:
+        payload = zlib.compress(contents, 1)
+        size, folder = _DIGEST_BYTES + len(payload), self.path.parent
+        if size > FOLDER_BYTES:
+            return
+        make_folder(folder)
+        # The patterns also find what killed writers left.
+        keep_latest([*folder.glob("*.xla*"), *folder.glob("*.graph*")], FOLDER_BYTES - size)
+        with replacing(self.path) as file:
+            file.write(self._checksum(payload) + payload)
+
+
+def keep_latest(paths: Iterable[Path], allowed: int) -> None:
+    """Delete the files that were used longest ago, until `allowed` bytes are left."""
+    found = []
+    for path in paths:
+        with suppress(FileNotFoundError):  # Another process may be doing the same.
+            found.append((path.stat(), path))
+    for status, path in sorted(found, key=lambda pair: -max(pair[0].st_atime, pair[0].st_mtime)):
+        allowed -= status.st_size
+        if allowed < 0:
+            path.unlink(missing_ok=True)

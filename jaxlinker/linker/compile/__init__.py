@@ -1,0 +1,1 @@
+"""From JAX operations to machine code."""

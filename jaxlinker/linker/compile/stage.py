@@ -1,0 +1,140 @@
+"""One stage, compiled for one signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlinker.linker import upstream
+from jaxlinker.linker.compile.placement import Spread, placed, runs_on_cpu
+from jaxlinker.linker.compile.process import collector_paused
+from jaxlinker.linker.compile.signature import Frozen, Signature, abstract, is_numpy
+from jaxlinker.linker.compile.stored import compile_lowered
+from jaxlinker.linker.compile.transfer import Box, Packing, is_cheap_to_copy, make_boxes
+from jaxlinker.linker.plan.stages import Stage
+from jaxlinker.linker.trace.evaluate import evaluate
+from jaxlinker.lowering.checks import PASSED, FailedCheck, failure_of
+from jaxlinker.lowering.scope import Scope
+from jaxlinker.lowering.values import Value, to_device
+
+
+class OutputInfo(NamedTuple):
+    """The `structure` of a stage's flat outputs. If a status follows them, `table` explains it."""
+
+    structure: Any
+    table: list[FailedCheck]
+    has_status: bool
+
+
+Trace = Callable[[Sequence[Value]], tuple[list[jax.Array], OutputInfo]]
+
+
+def trace_stage(
+    stage: Stage, keyed: Sequence[Frozen], checks: bool, inputs: Sequence[Value]
+) -> tuple[list[jax.Array], OutputInfo]:
+    """Return a stage's outputs as flat traced arrays, with the values `keyed` compiled in."""
+    values = list(inputs)
+    for position, frozen in zip(stage.keyed, keyed):
+        values[position] = frozen.value
+    table: list[FailedCheck] = []
+    # A status needs 64 bits, which only a constant folded for ``jax_fn`` can lack.
+    scope = Scope(table if jax.config.jax_enable_x64 else None, checks)
+    results, structure = jax.tree.flatten(to_device(evaluate(stage, values, scope)))
+    info = OutputInfo(structure, table, bool(scope.statuses))
+    return [*results, scope.status()] if info.has_status else results, info
+
+
+class CompiledStage:
+    """The executable of a stage. `run` returns finished JAX arrays, or NumPy's if `to_numpy`."""
+
+    def __init__(self, stage: Stage, trace: Trace, signature: Signature, to_numpy: bool) -> None:
+        layouts = list(map(abstract, signature))
+        self.spread = Spread.of(layouts)
+        self.packing = Packing() if to_numpy else None
+        self.on_cpu = on_cpu = self.spread is None and runs_on_cpu(layouts)
+        dense = {
+            i: x
+            for i, x in enumerate(layouts)
+            if isinstance(x, jax.ShapeDtypeStruct) and not x.weak_type
+        }
+        inline = on_cpu and to_numpy and len(dense) == len(layouts)
+        self.sharding = upstream.inline_cpu() if inline else None
+        copied = [i for i in dense if inline or (on_cpu and is_numpy(signature[i]))]
+        self.boxed = {i: dense[i] for i in copied if is_cheap_to_copy(dense[i])}
+        self.viewed = [i for i in copied if i not in self.boxed and not is_numpy(signature[i])]
+        self.spare_boxes: list[list[Box]] = []
+
+        tuned = upstream.cpu_options(inline) | stage.program.dialect.cpu_options
+        self.compiled, info = self._compile(trace, layouts, tuned if on_cpu else None)
+        self.launch = upstream.launcher(self.compiled)
+        self.table, self.has_status = info.table, info.has_status
+        flat = info.structure == jax.tree.structure([0] * len(stage.outputs))
+        self.structure = None if flat else info.structure
+
+    def _compile(
+        self,
+        trace: Trace,
+        layouts: list[Any],
+        xla_options: dict[str, Any] | None,
+    ) -> tuple[jax.stages.Compiled, OutputInfo]:
+        spread, packing, found = self.spread, self.packing, []
+
+        def linked(*inputs: Value) -> list[jax.Array]:
+            results, info = trace(inputs)
+            found.append(info)
+            if spread is not None and info.has_status:  # Every process must see a failure.
+                results[-1] = jax.lax.with_sharding_constraint(results[-1], spread.replicated)
+            return results if packing is None else packing.pack(results)
+
+        options: dict[str, Any] = {"compiler_options": xla_options}
+        if spread is not None:
+            layouts = jax.tree.map(spread.layout, layouts)
+            options |= {} if packing is None else {"out_shardings": spread.replicated}
+        elif self.sharding is not None:
+            layouts = [placed(x, self.sharding) for x in layouts]
+            options |= {"out_shardings": self.sharding}
+        jitted = jax.jit(linked, **options)
+        mesh = nullcontext() if spread is None else jax.set_mesh(None)
+        with jax.core.eval_context(), jax.disable_jit(False), mesh:
+            with collector_paused():
+                lowered = jitted.lower(*layouts)
+            return compile_lowered(lowered), found[-1]
+
+    def launch_again(self, arguments: list[Value], error: ValueError) -> list[jax.Array]:
+        """Launch despite ``jax.disable_jit``, if that is the cause. Asking first costs time."""
+        if not jax.config.jax_disable_jit:
+            raise error
+        with jax.disable_jit(False):
+            return self.launch(*arguments)
+
+    def run(self, values: Sequence[Value]) -> list[Value]:
+        """Compute the stage's outputs."""
+        try:
+            boxes = self.spare_boxes.pop()
+        except IndexError:
+            boxes = make_boxes(self.boxed, self.sharding)
+        arguments = [*values] if self.spread is None else self.spread.inward([*values])
+        if self.viewed:
+            for position in self.viewed:
+                arguments[position] = np.asarray(arguments[position])
+        for position, host, device in boxes:
+            host[...] = arguments[position]
+            arguments[position] = device
+        try:
+            outputs = self.launch(*arguments)
+        except ValueError as error:
+            outputs = self.launch_again(arguments, error)
+        if self.packing is not None:
+            outputs = self.packing.unpack(outputs)
+        elif outputs:  # Until they are ready, JAX reads the arguments' memory and may yet fail.
+            outputs[-1].block_until_ready()
+        self.spare_boxes.append(boxes)
+        if self.has_status and (status := np.asarray(outputs.pop()).item()) != PASSED:
+            raise failure_of(status, self.table)
+        if self.spread is not None:
+            outputs = self.spread.outward(outputs)
+        return outputs if self.structure is None else self.structure.unflatten(outputs)

@@ -1,0 +1,65 @@
+"""What a program from ``jax.export`` needs in order to run under a caller's transformations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.custom_batching import sequential_vmap
+from jax.export import Exported
+
+
+def with_narrow_integers(exported: Exported) -> Exported:
+    """Return a program that takes and returns 32 bits for 64, to call with 64 bits off."""
+
+    def narrow(dtype: Any) -> Any:
+        return {"int64": "int32", "uint64": "uint32"}.get(dtype.name, dtype)
+
+    @jax.jit
+    def narrowed(*inputs: Array) -> list[Array]:
+        results = exported.call(*(x.astype(y.dtype) for x, y in zip(inputs, exported.in_avals)))
+        return [y.astype(narrow(y.dtype)) for y in results]
+
+    layouts = [jax.ShapeDtypeStruct(x.shape, narrow(x.dtype)) for x in exported.in_avals]
+    options: Any = {
+        "platforms": exported.platforms,
+        "disabled_checks": exported.disabled_safety_checks,
+    }
+    with jax.core.eval_context(), jax.enable_x64(True):
+        # Serialising traces the gradient now, while 64 bits are on.
+        wrapped = jax.export.export(narrowed, **options)(*layouts)
+        return jax.export.deserialize(wrapped.serialize(vjp_order=int(exported.has_vjp())))
+
+
+def mappable(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `call` with a rule for ``jax.vmap``, which JAX lacks: one member after another."""
+
+    @sequential_vmap
+    def pull(inputs: list[Array], cotangents: list[Array]) -> list[Array]:
+        def moving(*floats: Array) -> list[Array]:
+            return _floats(call(*_merged(inputs, floats, lambda x: x)))
+
+        return list(jax.vjp(moving, *_floats(inputs))[1](cotangents))
+
+    def backward(inputs: list[Array], cotangents: list[Array]) -> tuple[Array | None, ...]:
+        return tuple(_merged(inputs, pull(inputs, _floats(cotangents)), lambda x: None))
+
+    forward = sequential_vmap(lambda *inputs: call(*inputs))
+    function = jax.custom_vjp(lambda *inputs: forward(*inputs))
+    function.defvjp(lambda *inputs: (forward(*inputs), list(inputs)), backward)
+    return function
+
+
+def _is_float(x: Array) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact)
+
+
+def _floats(arrays: list[Array]) -> list[Array]:
+    return list(filter(_is_float, arrays))
+
+
+def _merged(arrays: list[Array], floats: Any, other: Callable[[Array], Any]) -> list[Any]:
+    rest = iter(floats)
+    return [next(rest) if _is_float(x) else other(x) for x in arrays]

@@ -1,0 +1,124 @@
+"""Running a jaxpr of symbolic shapes on padded arrays."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from jaxlinker.linker import upstream
+from jaxlinker.linker.pad import arithmetic, control, moves  # noqa: F401  They register the rules.
+from jaxlinker.linker.pad.site import RULES, Dim, Dims, Frame, Site, fitted, shape_of, varies
+
+# What a multiplication in a matrix product costs, beside an element of elementwise work.
+_PRODUCT_TERM = 1 / 16
+
+
+def _leaves(parameter: Any) -> Iterator[Any]:
+    if isinstance(parameter, tuple | list):
+        for item in parameter:
+            yield from _leaves(item)
+    else:
+        yield parameter
+
+
+def _opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", [])
+
+
+def _work(equation: JaxprEqn) -> Iterator[tuple[Dims, float]]:
+    """Yield the shapes that an equation loops over, each with the cost of one element."""
+    name, results = equation.primitive.name, list(map(shape_of, equation.outvars))
+    yield from ((shape, 1) for shape in results)
+    if name == "dot_general":
+        summed = equation.params["dimension_numbers"][0][0]
+        yield (*results[0], *(shape_of(equation.invars[0])[i] for i in summed)), _PRODUCT_TERM
+    elif name in ("cholesky", "lu", "triangular_solve"):
+        yield (*results[0], shape_of(equation.invars[0])[-1]), _PRODUCT_TERM / 2
+
+
+class Outline:
+    """What varies in a jaxpr and in those inside it.
+
+    `lengths` holds the symbolic lengths, and `elements` counts the computed elements by the
+    lengths that they are a multiple of.
+    """
+
+    def __init__(self, closed: ClosedJaxpr) -> None:
+        self.closed = closed
+        self.lengths: dict[Dim, None] = {}
+        self.elements: defaultdict[tuple[Dim, ...], float] = defaultdict(float)
+        self._varying: set[int] = set()
+        self._expansions: dict[int, ClosedJaxpr] = {}
+        self._visit(closed)
+
+    def _note(self, variables: Any) -> bool:
+        found = [n for variable in variables for n in shape_of(variable) if varies(n)]
+        self.lengths.update(dict.fromkeys(found))
+        return bool(found)
+
+    def _visit(self, closed: Any) -> bool:
+        jaxpr = _opened(closed)[0]
+        found = self._note([*jaxpr.constvars, *jaxpr.invars])
+        for equation in jaxpr.eqns:
+            if self._visit_equation(equation):
+                self._varying.add(id(equation))
+                found = True
+        return found
+
+    def _visit_equation(self, equation: JaxprEqn) -> bool:
+        parts = list(_leaves(list(equation.params.values())))
+        if id(equation) not in self._expansions and (inner := upstream.expansion(equation)):
+            self._expansions[id(equation)] = inner
+        if id(equation) in self._expansions:
+            parts = [self._expansions[id(equation)]]
+        nested = [self._visit(part) for part in parts if isinstance(part, Jaxpr | ClosedJaxpr)]
+        for shape, weight in () if nested else _work(equation):
+            if lengths := tuple(filter(varies, shape)):
+                self.elements[lengths] += weight * math.prod(n for n in shape if not varies(n))
+        found = self._note([*equation.invars, *equation.outvars])
+        return found or any(nested) or any(map(varies, parts))
+
+    def evaluate(self, frame: Frame, outer: str, closed: Any, *operands: Array) -> list[Array]:
+        """Return the padded results of the jaxpr, or of one inside it."""
+        jaxpr, constants = _opened(closed)
+        values = dict(zip(jaxpr.constvars, constants, strict=True))
+        for variable, operand in zip(jaxpr.invars, operands, strict=True):
+            values[variable] = settled(frame, operand, shape_of(variable))
+
+        def read(atom: Any) -> Array:
+            value = atom.val if isinstance(atom, Literal) else values[atom]
+            return value if isinstance(value, Array) else jnp.asarray(value, atom.aval.dtype)
+
+        for equation in jaxpr.eqns:
+            place = "/".join(filter(None, [outer, str(equation.source_info.name_stack)]))
+            site = Site(equation, frame, partial(self.evaluate, frame, place), place)
+            with equation.ctx.manager:
+                results = self._apply(site, list(map(read, equation.invars)))
+            for variable, result in zip(equation.outvars, results, strict=True):
+                values[variable] = settled(frame, result, shape_of(variable))
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, site: Site, operands: list[Any]) -> Any:
+        equation, name = site.equation, site.equation.primitive.name
+        if id(equation) in self._expansions:
+            return site.run(self._expansions[id(equation)], *operands)
+        # Those with rules for derivatives cannot be bound from their parameters alone.
+        if id(equation) not in self._varying and (name == "jit" or name not in control.CALLS):
+            result = site.bind(*operands)
+        elif name in RULES:
+            result = RULES[name](site, *operands)
+        else:
+            raise site.refusal("has no rule for padding")
+        return result if equation.primitive.multiple_results else [result]
+
+
+def settled(frame: Frame, x: Array, shape: Any) -> Array:
+    """Return a value in the padded shape that its readers expect."""
+    return fitted(x, frame.rooms(shape)) if shape else x

@@ -1,0 +1,161 @@
+"""The sizes that one symbolic trace holds for, and the room that a program gives each length."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from jaxlinker.pickles import Portable
+
+PREFIX = "size_"
+Sizes = Sequence[int]
+# A capacity for each of `Extent.lengths`.
+Rooms = tuple[int, ...]
+# An axis is a fixed length, or the text of a formula.
+Shape = tuple[int | str, ...]
+
+_OPERATORS: dict[object, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Pow: operator.pow,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+}
+# From coarse to fine: the least room, and the number of rooms between two powers of two.
+_GRAINS = ((64, 1), (8, 1), (8, 2), (4, 4))
+_TOLERATED = 1.25
+_LONGEST = 1 << 29  # Positions have 32 bits.
+# Padding of this many elements in all takes about a thousandth of a compilation's time.
+SLACK = 1 << 19
+
+
+@lru_cache(maxsize=4096)
+def formula(text: str) -> Callable[[Sequence[Any]], Any]:
+    """Return a symbolic size, as JAX prints it, as a function of known or traced sizes."""
+    return _function_of(ast.parse(text.replace("^", "**"), mode="eval").body)
+
+
+def _function_of(node: ast.expr) -> Callable[[Sequence[Any]], Any]:
+    match node:
+        case ast.Constant(value=number):
+            return lambda sizes: number
+        case ast.Name(id=name):
+            return operator.itemgetter(int(name.removeprefix(PREFIX)))
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            negated = _function_of(operand)
+            return lambda sizes: -negated(sizes)
+        case ast.BinOp(left=left, op=op, right=right):
+            combine = _OPERATORS[type(op)]
+        case ast.Call(func=ast.Name(id=name), args=[left, right]):
+            combine = _OPERATORS[name]
+        case _:
+            raise ValueError(f"{ast.unparse(node)} is not a formula of sizes")
+    first, second = _function_of(left), _function_of(right)
+    return lambda sizes: combine(first(sizes), second(sizes))
+
+
+def _span(size: int, least: int, steps: int) -> tuple[int, int]:
+    """Return the ends of the span that holds a size: the one nearer to zero, and the other."""
+    sign, size = (-1, -size) if size < 0 else (1, size)
+    step = max(least, (1 << max(size - 1, 1).bit_length()) // (2 * steps))
+    far = max(-(-size // step), 1) * step
+    return sign * (1 if steps == 1 else far - step + 1), sign * far
+
+
+@dataclass(frozen=True)
+class Extent(Portable):
+    """What a trace assumes of its sizes, and how its shapes follow from them. It can be pickled.
+
+    `lengths` holds the formula of every axis that varies. The formulas in `not_negative` and
+    `not_zero` are the comparisons that tracing made. `terms` counts the elements that are
+    computed: each is a factor, and the positions of the lengths that it multiplies. `sources`
+    holds for each size an input and its axis of that length, where the sizes are lengths.
+    """
+
+    lengths: tuple[str, ...]
+    not_negative: tuple[str, ...]
+    not_zero: tuple[str, ...]
+    inputs: tuple[Shape, ...]
+    outputs: tuple[Shape, ...]
+    terms: tuple[tuple[float, tuple[int, ...]], ...]
+    sources: tuple[tuple[int, int], ...] = ()
+
+    def admits(self, sizes: Sizes) -> bool:
+        """Whether the trace holds for these sizes. JAX treats the lengths 0 and 1 apart."""
+        try:
+            return (
+                all(formula(text)(sizes) >= 0 for text in self.not_negative)
+                and all(formula(text)(sizes) != 0 for text in self.not_zero)
+                and all(2 <= length < _LONGEST for length in self.measure(sizes))
+            )
+        except ZeroDivisionError:
+            return False
+
+    def sizes_of(self, shapes: Sequence[Sequence[int]]) -> list[int] | None:
+        """Return the sizes of inputs with these shapes, or None if the trace does not hold.
+
+        Each size must be the length of some input's axis, as it is after `template_for`.
+        """
+        if [*map(len, shapes)] != [*map(len, self.inputs)]:
+            return None
+        sizes = [shapes[position][axis] for position, axis in self.sources]
+        fits = self.admits(sizes) and self.shapes(self.inputs, sizes) == [*map(tuple, shapes)]
+        return sizes if fits else None
+
+    def measure(self, sizes: Sizes) -> Rooms:
+        """Return the true value of each length."""
+        return tuple([formula(text)(sizes) for text in self.lengths])
+
+    @staticmethod
+    def shapes(shapes: Iterable[Shape], sizes: Sizes) -> list[tuple[int, ...]]:
+        """Return the true shapes of `inputs` or `outputs`."""
+        return [tuple([formula(n)(sizes) if isinstance(n, str) else n for n in s]) for s in shapes]
+
+    def padded(self, shapes: Iterable[Shape], rooms: Rooms) -> list[tuple[int, ...]]:
+        """Return the shapes that `inputs` or `outputs` have in a program with these rooms."""
+        room = dict(zip(self.lengths, rooms))
+        return [tuple(room[n] if isinstance(n, str) else n for n in shape) for shape in shapes]
+
+    def work(self, rooms: Rooms) -> int:
+        """Return about how many elements are computed along the axes that vary."""
+        return int(sum(k * math.prod([rooms[i] for i in axes]) for k, axes in self.terms))
+
+    def rooms(self, sizes: Sizes, compiled: Iterable[Rooms] = (), slack: int = SLACK) -> Rooms:
+        """Return rooms for these sizes: some of `compiled` if they serve, or else new ones.
+
+        Rooms serve if the lengths fit, and the padding adds at most a quarter and `slack` elements
+        to the work. With several sizes each may double it, since close rooms would be too many.
+        New rooms are the widest that serve, so that they serve many other sizes too.
+        """
+        lengths = self.measure(sizes)
+        most = self.work(lengths) * (_TOLERATED if len(sizes) == 1 else 2 ** len(sizes)) + slack
+        fitting = [rooms for rooms in compiled if all(map(operator.le, lengths, rooms))]
+        if fitting and self.work(best := min(fitting, key=self.work)) <= most:
+            return best
+        for grain in _GRAINS:
+            near, far = zip(*(_span(size, *grain) for size in sizes))
+            rooms = lengths
+            # A length may fall as a size grows, as that of x[k:] does.
+            for i in range(len(sizes) + 1):
+                with suppress(ZeroDivisionError):
+                    corner = [*far[:i], *near[i : i + 1], *far[i + 1 :]]
+                    rooms = tuple(map(max, rooms, self.measure(corner)))
+            if self.work(rooms) <= most:
+                break
+        return min([*fitting, rooms], key=self.work)
+
+    def in_numbers(self, text: str, sizes: Sizes) -> str:
+        """Return a message of the trace with the true sizes in place of their formulas."""
+        names = [f"{PREFIX}{i}" for i in range(len(sizes))]
+        for name in sorted([*self.lengths, *names], key=len, reverse=True):
+            whole = rf"(?<![\w*]){re.escape(name)}(?![\w*^])"
+            text = re.sub(name if name in names else whole, str(formula(name)(sizes)), text)
+        return text

@@ -1,0 +1,57 @@
+"""Which numbers of a call vary, and which of them vary together, judged from earlier calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Numbers = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Form:
+    """Number i of a call is ``scale * sizes[size] + offset``, by ``terms[i]``.
+
+    The sizes are the numbers at the positions `free`. A fixed number has the scale 0.
+    """
+
+    free: tuple[int, ...]
+    terms: tuple[tuple[int, int, int], ...]
+
+    @classmethod
+    def of(cls, calls: Sequence[Numbers]) -> Form:
+        """Return the narrowest form that holds all these calls, which must differ."""
+        columns = list(zip(*calls))
+        free: list[int] = []
+        terms = {}
+        for i in sorted(range(len(columns)), key=lambda i: abs(columns[i][-1])):
+            column = columns[i]
+            if len(set(column)) == 1:
+                terms[i] = 0, 0, column[0]
+                continue
+            ties = ((k, _tie(columns[j], column)) for k, j in enumerate(free))
+            terms[i] = next(((k, *tie) for k, tie in ties if tie), (len(free), 1, 0))
+            if terms[i][0] == len(free):
+                free.append(i)
+        return cls(tuple(free), tuple(terms[i] for i in range(len(columns))))
+
+    def numbers(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
+        """Return the numbers for known or symbolic sizes."""
+        return tuple([a * sizes[size] + b if a else b for size, a, b in self.terms])
+
+    def sizes(self, numbers: Numbers) -> list[int] | None:
+        """Return the sizes of a call, or None if it has another form."""
+        sizes = [numbers[i] for i in self.free]
+        return sizes if self.numbers(sizes) == numbers else None
+
+
+def _tie(base: Sequence[int], column: Sequence[int]) -> tuple[int, int] | None:
+    """Return the scale and offset that turn one column into another, if there are any."""
+    other = next(i for i, n in enumerate(base) if n != base[0])
+    scale = (column[other] - column[0]) // (base[other] - base[0])
+    offset = column[0] - scale * base[0]
+    # Some line passes through any two points.
+    plausible = len(set(base)) > 2 or abs(scale) == 1 or offset == 0
+    holds = all(m == scale * n + offset for n, m in zip(base, column))
+    return (scale, offset) if scale and plausible and holds else None

@@ -1,0 +1,203 @@
+"""One stage, traced with symbolic sizes and compiled for a range of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlinker.linker import upstream
+from jaxlinker.linker.compile.placement import Spread
+from jaxlinker.linker.compile.signature import Frozen, Signature, abstract
+from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, trace_stage
+from jaxlinker.linker.compile.transfer import Box, aligned_zeros, make_boxes
+from jaxlinker.linker.pad.extent import Rooms, Sizes
+from jaxlinker.linker.pad.forms import Form, Numbers
+from jaxlinker.linker.pad.site import Dims, Unpaddable, varies
+from jaxlinker.linker.pad.template import Template
+from jaxlinker.linker.plan.stages import Stage, is_small
+from jaxlinker.linker.trace import observe
+from jaxlinker.lowering.checks import PASSED, FailedCheck, failure_of
+from jaxlinker.lowering.values import Value
+
+# Larger buffers for padded arguments are not kept between calls.
+_KEPT_BYTES = 1 << 23
+Regions = dict[int, tuple[slice, ...]]
+
+
+class Call(NamedTuple):
+    """What a stage is compiled for: a signature, and the values of its keyed inputs by position."""
+
+    key: Signature
+    keyed: dict[int, Frozen]
+
+    def _is_sizes(self, position: int) -> bool:
+        value = self.keyed[position].value
+        return is_small(value) and value.dtype.kind in "iu" and value.dtype != np.uint64
+
+    def split(self) -> tuple[Hashable, Numbers]:
+        """Return all that calls must share to share a program, and the numbers that may differ."""
+        shared: list[Hashable] = []
+        numbers: list[int] = []
+        for position, entry in enumerate(self.key):
+            if position in self.keyed:
+                is_sizes = self._is_sizes(position)
+                shared.append((entry, None if is_sizes else self.keyed[position]))
+                numbers += self.keyed[position].value.ravel().tolist() if is_sizes else []
+            elif isinstance(entry[0], tuple):
+                shared.append((tuple([n if n < 2 else 2 for n in entry[0]]), entry[1:]))
+                numbers += entry[0]
+            else:
+                shared.append(entry)
+        return tuple(shared), tuple(numbers)
+
+    def with_numbers(self, numbers: Dims) -> tuple[Signature, dict[int, Dims]]:
+        """The reverse of `split`. Return a signature, and the elements of the keyed sizes."""
+        rest: Iterator[Any] = iter(numbers)
+        key = list(self.key)
+        elements: dict[int, Dims] = {}
+        for position, entry in enumerate(self.key):
+            if position in self.keyed:
+                if self._is_sizes(position):
+                    elements[position] = [next(rest) for _ in range(math.prod(entry[0]))]
+            elif isinstance(entry[0], tuple):
+                key[position] = tuple(next(rest) for _ in entry[0]), *entry[1:]
+        return tuple(key), elements
+
+
+class SymbolicStage:
+    """The template of a stage, for the calls of one form."""
+
+    def __init__(self, stage: Stage, checks: bool, call: Call, form: Form, sizes: Sizes) -> None:
+        if Spread.of(list(map(abstract, call.key))) is not None:
+            raise Unpaddable("the arguments are spread over a mesh")
+        self.stage, self.call, self.form = stage, call, form
+
+        def layouts(symbols: Dims) -> list[Any]:
+            key = call.with_numbers(form.numbers(symbols))[0]
+            return jax.tree.map(_unplaced, list(map(abstract, key)))
+
+        def traced(symbols: Dims, *inputs: Value) -> list[jax.Array]:
+            values = list(inputs)
+            for position, frozen in call.keyed.items():
+                values[position] = frozen.value
+            for position, elements in call.with_numbers(form.numbers(symbols))[1].items():
+                if any(map(varies, elements)):
+                    values[position] = _of_sizes(elements, values[position])
+            results, self.info = trace_stage(stage, (), checks, values)
+            return results
+
+        self.template = Template(traced, layouts, sizes)
+        self.extent = self.template.extent
+        if self.info.structure != jax.tree.structure([0] * len(stage.outputs)):
+            raise Unpaddable("a result is a list or a sparse matrix")
+
+
+def _unplaced(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
+
+
+def _of_sizes(elements: Dims, like: np.ndarray) -> jax.Array:
+    """Return symbolic sizes as a traced array whose formulas are known."""
+    value = jnp.stack([jnp.asarray(n, like.dtype) for n in elements]).reshape(like.shape)
+    observer: Any = observe.current.get()
+    return observer.assume(value, np.array(elements, object).reshape(like.shape))
+
+
+class Fit(NamedTuple):
+    """Where the true elements lie in a program's padded arguments and results, for some sizes."""
+
+    sizes: np.ndarray
+    arguments: Regions
+    results: list[tuple[int, tuple[slice, ...]]]
+
+
+class PaddedStage(CompiledStage):
+    """The executable of a symbolic stage for some rooms. Its last argument holds the sizes.
+
+    Arguments are padded and results are cut in NumPy, since JAX would compile that for each size.
+    """
+
+    def __init__(self, symbolic: SymbolicStage, rooms: Rooms, to_numpy: bool) -> None:
+        self.extent = extent = symbolic.extent
+        key, leaf = list(symbolic.call.key), 0
+        self.leaves: dict[int, int] = {}
+        self.padded: dict[int, jax.ShapeDtypeStruct] = {}
+        for position, entry in enumerate(symbolic.call.key):
+            if isinstance(entry[0], tuple) and str in map(type, extent.inputs[leaf]):
+                [shape] = extent.padded([extent.inputs[leaf]], rooms)
+                is_plain = not any(entry[2:])  # Neither weakly typed nor committed to a device.
+                key[position] = (shape, entry[1]) if is_plain else (shape, *entry[1:])
+                self.leaves[position], self.padded[position] = leaf, abstract(key[position])
+            leaf += len(jax.tree.leaves(abstract(entry)))
+        key.append(((len(symbolic.form.free),), np.dtype("int64")))
+
+        def trace(inputs: Sequence[Value]) -> tuple[list[jax.Array], OutputInfo]:
+            return symbolic.template(rooms, inputs[-1], *inputs[:-1]), symbolic.info
+
+        super().__init__(symbolic.stage, trace, tuple(key), to_numpy)
+        self._spare: list[tuple[list[Box], Regions]] = []
+        self.viewed = [position for position in self.viewed if position not in self.padded]
+        self.keeps = sum(x.size * x.dtype.itemsize for x in self.padded.values()) <= _KEPT_BYTES
+
+    def fit(self, sizes: Sizes) -> Fit:
+        extent = self.extent
+        shapes = extent.shapes([extent.inputs[leaf] for leaf in self.leaves.values()], sizes)
+        cut = [i for i, shape in enumerate(extent.outputs) if str in map(type, shape)]
+        results = extent.shapes([extent.outputs[i] for i in cut], sizes)
+        return Fit(
+            np.array(sizes, "int64"),
+            {position: tuple(map(slice, shape)) for position, shape in zip(self.leaves, shapes)},
+            [(i, tuple(map(slice, shape))) for i, shape in zip(cut, results)],
+        )
+
+    def _new_boxes(self) -> list[Box]:
+        boxes = make_boxes(self.boxed | self.padded if self.on_cpu else {}, self.sharding)
+        for position in self.padded.keys() - {box[0] for box in boxes}:
+            host: Any = aligned_zeros(self.padded[position].shape, self.padded[position].dtype)
+            boxes.append((position, host, host))
+        return boxes
+
+    def run_fitted(self, fit: Fit, values: Sequence[Value]) -> list[Value]:
+        """Compute the stage's outputs, in their true shapes."""
+        sizes, regions, results = fit
+        try:
+            boxes, written = self._spare.pop()
+        except IndexError:
+            boxes, written = self._new_boxes(), regions
+        arguments = [*values, sizes]
+        if written is not regions:
+            for position, host, _ in boxes:
+                host[written.get(position, ...)] = 0
+        for position in self.viewed:
+            arguments[position] = np.asarray(arguments[position])
+        for position, host, device in boxes:
+            host[regions.get(position, ...)] = arguments[position]
+            arguments[position] = device
+        try:
+            outputs = self.launch(*arguments)
+        except ValueError as error:
+            outputs = self.launch_again(arguments, error)
+        if self.packing is not None:
+            outputs = self.packing.unpack(outputs)
+            for i, region in results:
+                outputs[i] = np.ascontiguousarray(outputs[i][region])
+        elif outputs:
+            outputs[-1].block_until_ready()
+            for i, region in results:
+                outputs[i] = upstream.placed_like(outputs[i], np.asarray(outputs[i])[region])
+        if self.keeps:
+            self._spare.append((boxes, regions))
+        if self.has_status and (status := np.asarray(outputs.pop()).item()) != PASSED:
+            raise failure_of(status, [self._in_numbers(check, sizes) for check in self.table])
+        return outputs
+
+    def _in_numbers(self, check: FailedCheck, sizes: np.ndarray) -> FailedCheck:
+        mend = partial(self.extent.in_numbers, sizes=sizes.tolist())
+        return replace(check, message=mend(check.message), where=mend(check.where))

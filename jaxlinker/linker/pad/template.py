@@ -1,0 +1,175 @@
+"""A function traced once with symbolic sizes, from which programs for ranges of sizes are made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlinker.linker import upstream
+from jaxlinker.linker.pad.evaluate import Outline
+from jaxlinker.linker.pad.extent import PREFIX, Extent, Rooms, Shape, Sizes
+from jaxlinker.linker.pad.guards import Guards
+from jaxlinker.linker.pad.site import Dims, Frame, Unpaddable, varies
+from jaxlinker.linker.plan.program import Step
+from jaxlinker.linker.plan.revise import Revise
+from jaxlinker.linker.trace.formulas import Formulas
+from jaxlinker.linker.trace.observe import observing
+from jaxlinker.lowering.scope import Signal
+
+__all__ = ["Template", "Unpaddable", "padded", "template_for"]
+
+
+class _Watch(Formulas):
+    """Keeps the first error of a step. A lowering may take it for one that the true sizes raise."""
+
+    error: Exception | None = None
+
+    @contextmanager
+    def inside(self, step: Step) -> Iterator[None]:
+        try:
+            yield
+        except (Signal, Revise):
+            raise
+        except Exception as error:
+            self.error = self.error or error
+            raise
+
+
+class Template:
+    """The trace of ``function(symbols, *arrays)``, for arrays like ``layouts(symbols)``.
+
+    There is one symbol for each of `example`. Wherever Python compares sizes, the example decides,
+    and `extent` records that the trace holds only where the answer is the same. Raises `Unpaddable`
+    if the function cannot be traced so.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        layouts: Callable[[Dims], Sequence[Any]],
+        example: Sizes,
+    ) -> None:
+        spellings = [f"{PREFIX}{i}" for i in range(len(example))]
+        while True:
+            guards, error = Guards(example, spellings), None
+            try:
+                self._trace(function, layouts, guards)
+            except Exception as caught:  # The true sizes will raise it again if it is theirs.
+                error = caught
+            if guards.closer is None:
+                break
+            spellings = guards.closer
+        if error is not None:
+            raise Unpaddable(_reason(error)) from error
+
+    def _trace(
+        self, function: Callable[..., Any], layouts: Callable[[Dims], Sequence[Any]], guards: Guards
+    ) -> None:
+        with guards.symbols() as symbols, observing(watch := _Watch()), jax.disable_jit(False):
+            given = layouts(symbols)
+            trace = jax.make_jaxpr(lambda *xs: function(symbols, *xs), return_shape=True)
+            closed, results = trace(*given)
+            self._outline = outline = Outline(closed)
+        if watch.error is not None:
+            raise watch.error
+        self.structure = jax.tree.structure(results)
+        place = {length: i for i, length in enumerate(outline.lengths)}
+        self.extent = Extent(
+            tuple(map(str, outline.lengths)),
+            tuple(guards.not_negative),
+            tuple(guards.not_zero),
+            tuple(map(_as_text, jax.tree.leaves(given))),
+            tuple(map(_as_text, jax.tree.leaves(results))),
+            tuple((n, tuple(place[a] for a in axes)) for axes, n in outline.elements.items()),
+        )
+
+    def __call__(self, rooms: Rooms, sizes: Array, *arrays: Array) -> Any:
+        """Trace the function on arrays that are padded with zeros, and return padded results.
+
+        `sizes` is a traced vector that `extent` admits and whose lengths fit `rooms`. The padding
+        of the results may hold anything. Raises `Unpaddable` if a primitive has no rule.
+        """
+        outline = self._outline
+        frame = Frame(dict(zip(outline.lengths, rooms)), list(sizes))
+        leaves = _underivable(jax.tree.leaves(arrays))
+        frame.zeroed.update((id(x), x) for x in leaves)
+        results = outline.evaluate(frame, "", outline.closed, *leaves)
+        weak = [y.weak_type for y in outline.closed.out_avals]  # A later stage promotes by it.
+        return jax.tree.unflatten(self.structure, map(upstream.with_weakness, results, weak))
+
+
+@jax.custom_jvp
+def _underivable(arrays: list[Array]) -> list[Array]:
+    return arrays
+
+
+@_underivable.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise TypeError("padding would leak into this derivative: pad jax.grad(f), and not f")
+
+
+def _as_text(layout: Any) -> Shape:
+    return tuple(str(n) if varies(n) else int(n) for n in layout.shape)
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, Revise):
+        first, *rest = "\n".join([str(error), *getattr(error, "__notes__", ())]).splitlines() or [
+            ""
+        ]
+        nodes = [line.strip() for line in rest if line.lstrip().startswith("in node")]
+        return " ".join([f"tracing with symbolic sizes fails ({first})", *nodes[:1]])
+    if error.step is None:
+        return "the shape of a masked value is needed"
+    cause = "a size follows from the others by no formula" if error.cause is None else "it fails"
+    return f"with symbolic sizes {cause}, in node {error.step.node.op}"
+
+
+def template_for(
+    function: Callable[..., Any], arrays: Sequence[Any], axes: Sequence[Collection[int]]
+) -> Template:
+    """Trace ``function(*arrays)`` for any lengths of the axes ``axes[i]`` of ``arrays[i]``.
+
+    Axes of equal length in `arrays` stay equal. The function may call ``StatefulGraph.trace``, and
+    return the status of its scope. For gradients, let the function take them: the padded one
+    refuses to be differentiated. With ``template = template_for(...)``, for new arrays::
+
+        extent = template.extent
+        sizes = extent.sizes_of([x.shape for x in arrays])  # None if it needs another template.
+        rooms = extent.rooms(sizes, programs)  # One of the keys of `programs`, if that serves.
+        program = programs.setdefault(rooms, jax.jit(partial(template, rooms)))
+        results = program(np.array(sizes), *padded(arrays, extent.padded(extent.inputs, rooms)))
+
+    The results' true shapes are ``extent.shapes(extent.outputs, sizes)``, and
+    ``extent.in_numbers`` mends the message of a failed check. Both this function and the tracing
+    of the program raise `Unpaddable` where the arrays need a program of their own.
+    """
+    sources = {x.shape[i]: (k, i) for k, (x, own) in enumerate(zip(arrays, axes)) for i in own}
+    example = list(sources)
+
+    def layouts(symbols: Dims) -> list[jax.ShapeDtypeStruct]:
+        symbol = dict(zip(example, symbols))
+        return [
+            jax.ShapeDtypeStruct(
+                [symbol[n] if i in own else n for i, n in enumerate(x.shape)], x.dtype
+            )
+            for x, own in zip(arrays, axes, strict=True)
+        ]
+
+    template = Template(lambda _, *xs: function(*xs), layouts, example)
+    template.extent = replace(template.extent, sources=tuple(sources.values()))
+    return template
+
+
+def padded(arrays: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+    """Return arrays with zeros after each axis, up to these shapes."""
+    results = [np.zeros(shape, x.dtype) for x, shape in zip(arrays, shapes, strict=True)]
+    for x, result in zip(arrays, results):
+        result[tuple(map(slice, x.shape))] = x
+    return results

@@ -1,0 +1,1 @@
+"""From a graph to stages. Traces and compiles nothing."""

@@ -1,0 +1,208 @@
+"""A program as a function of arrays: run in compiled stages, or traced as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+import jax
+import numpy as np
+
+from jaxlinker.errors import UnsupportedOpError
+from jaxlinker.graph import Graph
+from jaxlinker.linker.compile import process
+from jaxlinker.linker.compile.signature import Frozen, Signature, abstract, signature
+from jaxlinker.linker.plan.branches import joined
+from jaxlinker.linker.plan.describe import describe
+from jaxlinker.linker.plan.lower import Findings, Options, lower
+from jaxlinker.linker.plan.program import Program
+from jaxlinker.linker.plan.revise import Revise, with_revisions
+from jaxlinker.linker.plan.stages import Stage, is_small, uncut
+from jaxlinker.linker.run.history import History
+from jaxlinker.linker.run.sizes import Runner
+from jaxlinker.linker.run.variants import CACHED_STAGES, Variants
+from jaxlinker.linker.trace import nans, observe
+from jaxlinker.linker.trace.evaluate import evaluate
+from jaxlinker.linker.trace.formulas import Formulas
+from jaxlinker.lowering.scope import Scope, current_scope
+from jaxlinker.lowering.values import Value, is_traced, to_device, to_host
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a graph shares with those inside it."""
+
+    options: Options
+    findings: Findings = field(default_factory=Findings)
+    history: History = field(default_factory=History)
+
+    def linked(self, program: Program) -> LinkedGraph:
+        return LinkedGraph(program, self)
+
+
+def link(graph: Graph, options: Options) -> LinkedGraph:
+    """Lower a graph and those inside it, and report what cannot be compiled."""
+    family = Family(options)
+    program = lower(graph, options, family.findings, family.linked)
+    family.findings.report(options)
+    return family.linked(program)
+
+
+class LinkedGraph:
+    """A graph to call with arrays, for a list. Lowerings get one from their keyword `link`.
+
+    It keeps two revisions of its program, since what a direct call can do by cutting stages, a
+    traced one must do otherwise.
+    """
+
+    def __init__(self, program: Program, family: Family) -> None:
+        self.family = family
+        self.traced_program = program
+        self._revision = _Revision(program, Variants(family.options, family.history))
+
+    @property
+    def program(self) -> Program:
+        """The program as direct calls have revised it."""
+        return self._current().program
+
+    @property
+    def wanted(self) -> list[int]:
+        return uncut(self.traced_program).keyed
+
+    @property
+    def eager(self) -> bool:
+        return any(step.eager for step in self.traced_program.steps)
+
+    def stages(self, key: Signature) -> list[Stage]:
+        """Return the stages of a direct call with this signature."""
+        return self._current().stages(key)
+
+    def __call__(self, *values: Value) -> list[Value]:
+        return self.run(values) if current_scope().concrete else self.trace(values)
+
+    def run(
+        self, values: Sequence[Value], to_numpy: bool = False, key: Signature | None = None
+    ) -> list[Value]:
+        """Compute the outputs from concrete values, compiling what is new."""
+        if process.forked:
+            raise process.fork_error()
+        if nans.wanted.get():
+            run = partial(self.run, to_numpy=to_numpy)
+            return nans.checked_run(self.traced_program, run, values)
+        revision = self._revision if observe.current.get() is None else self._current()
+        key, device = key or signature(values), jax.default_device.value
+        try:
+            return revision.runner(key, to_numpy, device)(values)
+        except Revise as caught:
+            pending = [caught]
+
+        def attempt(program: Program) -> tuple[_Revision, list[Value]]:
+            if pending:
+                raise pending.pop()
+            revised = _Revision(program, revision.variants)
+            return revised, revised.runner(key, to_numpy, device)(values)
+
+        revised, outputs = with_revisions(revision.program, attempt)[1]
+        self._report_python(revised.program)
+        if (observer := observe.current.get()) is None:
+            self._revision = revised
+        else:
+            observer.revisions[self] = revised
+        return outputs
+
+    def _current(self) -> _Revision:
+        """Return the revision to run. What an observer sees compiled is kept apart."""
+        if (observer := observe.current.get()) is None:
+            return self._revision
+        if self not in observer.revisions:
+            variants = Variants(self.family.options, self.family.history)
+            observer.revisions[self] = _Revision(self._revision.program, variants)
+        return observer.revisions[self]
+
+    def _report_python(self, program: Program) -> None:
+        nodes, options = [s.node for s in program.steps if s.calls_python], self.family.options
+        problem = "A lowering hands traced values to NumPy or to other code that is not JAX's"
+        if nodes and not options.fallback:
+            where = describe(options.dialect, nodes[0])
+            raise UnsupportedOpError(f"{problem}, and fallback=False refuses that\n{where}")
+        self.family.findings.warn_of(nodes, options, f"{problem}, so Python code runs for")
+
+    def trace(self, values: Sequence[Value], keep_known: bool = False) -> list[Value]:
+        """Run the steps in the caller's trace. NumPy values count as known at compile time.
+
+        With `keep_known`, outputs that are known then stay NumPy values.
+        """
+        outer = current_scope()
+
+        def attempt(program: Program) -> list[Value]:
+            inputs = [
+                to_host(value) if slot in program.needed and not is_traced(value) else value
+                for slot, value in enumerate(values)
+            ]
+            scope = Scope(outer.table, outer.checking, transformed=outer.transformed)
+            outputs = evaluate(uncut(program), inputs, scope)
+            outer.statuses.extend(scope.statuses)
+            return outputs if keep_known else to_device(outputs)
+
+        last_resort = partial(joined, self.family.linked)
+        program, outputs = with_revisions(self.traced_program, attempt, last_resort)
+        if not isinstance(observe.current.get(), Formulas):  # Known sizes may need less.
+            self.traced_program = program
+        return outputs
+
+
+class _Revision:
+    """One revision of a program, with bounded caches of its plans and of what runs them."""
+
+    def __init__(self, program: Program, variants: Variants) -> None:
+        self.program, self.variants = program, variants
+        self.plan = lru_cache(CACHED_STAGES)(partial(variants.plan, program))
+        self.runner = lru_cache(CACHED_STAGES)(self._runner)
+
+    def stages(self, key: Signature) -> list[Stage]:
+        return self.plan(tuple(is_small(abstract(entry)) for entry in key))
+
+    def _runner(self, key: Signature, to_numpy: bool, device: Hashable) -> Runner:
+        stages = self.stages(key)
+        first = stages[0]
+        whole = (list(range(len(key))), list(self.program.outputs))
+        if len(stages) > 1 or first.eager or (first.inputs, first.outputs) != whole:
+            return partial(self._run_stages, stages, to_numpy, device)
+        if first.keyed:
+            return partial(self._run_jitted, first, key, to_numpy, device)
+        return self.variants.runner(first, key, to_numpy, device)
+
+    def _run_jitted(
+        self,
+        stage: Stage,
+        key: Signature,
+        to_numpy: bool,
+        device: Hashable,
+        values: Sequence[Value],
+    ) -> list[Value]:
+        keyed = [Frozen(values[i]) for i in stage.keyed]
+        return self.variants.runner(stage, key, to_numpy, device, *keyed)(values)
+
+    def _run_stages(
+        self, stages: list[Stage], to_numpy: bool, device: Hashable, values: Sequence[Value]
+    ) -> list[Value]:
+        slots = self.program.constants | dict(enumerate(values))
+        for stage in stages:
+            inputs = [slots[slot] for slot in stage.inputs]
+            if stage.eager:
+                scope = Scope(checking=self.variants.options.checks, concrete=True)
+                outputs = evaluate(stage, inputs, scope)
+            else:
+                outputs = self._run_jitted(stage, signature(inputs), False, device, inputs)
+            slots.update(zip(stage.outputs, outputs))
+        results = [slots[slot] for slot in self.program.outputs]
+        if to_numpy:
+            return jax.tree.map(_copied, to_host(results))
+        with jax.core.eval_context():
+            return jax.block_until_ready(to_device(jax.tree.map(_copied, results)))
+
+
+def _copied(x: Value) -> Value:
+    """Return an output in memory that no argument or Python code shares."""
+    return x.copy() if isinstance(x, np.ndarray) else x

@@ -1,0 +1,1 @@
+"""From a stage to JAX operations."""

@@ -1,0 +1,185 @@
+"""All that the linker uses of JAX beyond its documented interface, each with the reason."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+from unittest import mock
+
+import jax
+import numpy as np
+from jax._src import pjit, xla_bridge
+from jax._src.export import shape_poly
+from jax._src.interpreters import partial_eval, pxla
+from jaxlib import xla_client
+
+# ``with jax.enable_x64(True)`` in two halves, which cost a tenth of the context manager.
+swap_x64 = jax.enable_x64.swap_local
+restore_x64 = jax.enable_x64.set_local
+_environment = threading.Lock()
+
+
+def cpu_options(inline: bool) -> dict[str, str]:
+    """Return XLA's options for one CPU program. `inline` is for the device of `inline_cpu`."""
+    if jax.__version_info__ < (0, 12):
+        # The first pass drops optimization barriers before the fusion that they should limit. The
+        # second makes one kernel of a small loop, and fails if that holds a barrier.
+        return {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
+    # The default order lets small kernels run side by side, and waking a thread costs more.
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if inline else {}
+
+
+def has_started() -> bool:
+    """Whether JAX has started its threads. Every public way to ask would start them."""
+    return bool(xla_bridge._backends)  # Without its lock, which a forked child cannot trust.
+
+
+def forget_traces() -> None:
+    """Empty the caches in which JAX keeps a trace of each ``jax.numpy`` function for each shape.
+
+    One of them has no bound. ``jax.clear_caches`` would also drop everyone's compiled code.
+    """
+    partial_eval.trace_to_jaxpr.cache_clear()
+    pjit._infer_params_cached.cache_clear()
+
+
+def launcher(compiled: Any) -> Callable[..., Any]:
+    """Return the C++ function behind a compiled one, whose Python wrapper costs a microsecond."""
+    return compiled._executable.create_cpp_call(compiled._params) or compiled
+
+
+@functools.cache
+def inline_cpu() -> Any:
+    """Return the sharding of a CPU device that computes on the caller's thread.
+
+    JAX's own hands all but trivial programs to another thread, which costs ten microseconds and
+    gains nothing if the caller waits. The only public switch is global.
+    """
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    with jax.core.eval_context():
+        return jax.device_put(0, client.devices()[0]).sharding
+
+
+def new_single_threaded_cpu() -> Any:
+    """Like `inline_cpu`, for a new device that has a single thread for its large operations.
+
+    XLA takes the size of a client's pool of threads from the environment alone.
+    """
+    jax.devices()  # JAX's own client must not start under that setting.
+    with _environment, mock.patch.dict(os.environ, PJRT_NPROC="1"):
+        return inline_cpu.__wrapped__()
+
+
+def beyond_text(lowered: Any) -> tuple[list[Any], list[Any], Any] | None:
+    """Return what a lowered function holds besides its text, or None if that is Python code.
+
+    That is its devices, the constants that it takes as arguments, and all else that decides its
+    code: which arguments it reads, their placement, and XLA's options.
+    """
+    lowering, options = lowered._lowering, lowered._lowering.compile_args
+    if options["host_callbacks"]:
+        return None
+    arguments = sorted(options["kept_var_idx"]), options["committed"], options["in_shardings"]
+    devices = list(lowering._device_list)
+    return (
+        devices,
+        list(lowering.const_args),
+        (*arguments, options["out_shardings"], lowering._compiler_options_kvs),
+    )
+
+
+class Judge(Protocol):
+    """Answers for symbolic sizes where Python compares them."""
+
+    def is_negative(self, size: Any) -> bool: ...
+
+    def taken_for_nonzero(self, size: Any) -> None: ...
+
+
+class _Verdicts(dict[Any, Any]):
+    """Stands in for a scope's cache of bounds, which JAX asks first for every ``<`` and ``max``."""
+
+    judge: Judge | None = None
+
+    def get(self, size: Any, default: Any = None) -> Any:
+        if self.judge is None:
+            return -math.inf, math.inf, shape_poly.BoundsPrecision.BEST
+        bounds = (-math.inf, -1) if self.judge.is_negative(size) else (0, math.inf)
+        return *bounds, shape_poly.BoundsPrecision.BEST
+
+
+@functools.cache
+def _report_equality() -> None:
+    """JAX's symbolic sizes are true, and unequal unless spelt alike, without telling anyone.
+
+    They still are after this. Only those of `symbolic_sizes` act differently: they tell.
+    """
+    symbolic: Any = shape_poly._DimExpr
+    is_equal = symbolic.__eq__
+
+    def reporting(self: Any, other: Any) -> bool:
+        answer = is_equal(self, other)
+        if not answer and (judge := getattr(self.scope._bounds_cache, "judge", None)):
+            comparable = isinstance(other, int | np.integer | np.ndarray) and np.ndim(other) == 0
+            if isinstance(other, float | np.floating) and float(other).is_integer():
+                comparable, other = True, int(other)
+            if comparable or getattr(other, "scope", None) is self.scope:
+                if isinstance(gap := self - other, symbolic):
+                    judge.taken_for_nonzero(gap)
+        return answer
+
+    symbolic.__eq__, symbolic.__bool__ = reporting, lambda self: not reporting(self, 0)
+
+
+@contextmanager
+def symbolic_sizes(names: Sequence[str], judge: Judge) -> Iterator[Sequence[Any]]:
+    """Yield symbolic sizes, of any sign, whose comparisons go to `judge` while the block lasts.
+
+    JAX's own refuse each ``<`` that does not hold for all sizes, and may be wrong about ``==``.
+    """
+    _report_equality()
+    scope, verdicts = jax.export.SymbolicScope(), _Verdicts()
+    sizes = jax.export.symbolic_shape(", ".join(names), scope=scope)
+    scope._bounds_cache, verdicts.judge = verdicts, judge
+    try:
+        yield sizes
+    finally:
+        verdicts.judge = None
+
+
+def expansion(equation: Any) -> Any:
+    """Return the jaxpr that a high-level primitive, such as JAX 0.12's ``nonzero``, stands for."""
+    if equation.primitive.name != "call_hi_primitive":
+        return None
+    expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+    return jax.make_jaxpr(expand)(*(operand.aval for operand in equation.invars))
+
+
+def scan_counts(parameters: dict[str, Any]) -> tuple[int, int]:
+    """Return how many operands of a ``scan`` are constants, and how many are carried."""
+    if "num_carry" in parameters:  # As in JAX 0.10.
+        return parameters["num_consts"], parameters["num_carry"]
+    constants, carried, _ = parameters["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def with_weakness(x: jax.Array, weak_type: bool) -> jax.Array:
+    """Return an array that promotes as a Python number does, or not. No public function sets it."""
+    if x.weak_type == weak_type:
+        return x
+    options = {"new_dtype": x.dtype, "weak_type": weak_type, "sharding": None}
+    return jax.lax.convert_element_type_p.bind(x, **options)
+
+
+def placed_like(x: jax.Array, value: np.ndarray) -> jax.Array:
+    """Return `value` on the one device of `x`, which shares its memory if it can.
+
+    ``jax.device_put`` takes several times as long as a small call does.
+    """
+    layout = jax.core.ShapedArray(value.shape, value.dtype, weak_type=x.weak_type)
+    return pxla.batched_device_put(layout, x.sharding, [value], [*x.devices()], x.committed)

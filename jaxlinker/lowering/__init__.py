@@ -1,0 +1,1 @@
+"""All that a lowering may use. Knows no Op class."""

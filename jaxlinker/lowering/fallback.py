@@ -1,0 +1,286 @@
+"""Running an Op's Python code from inside a compiled function."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.experimental.buffer_callback import buffer_callback
+
+from jaxlinker.lowering.checks import FailedCheck
+from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, pack
+from jaxlinker.lowering.scope import NeedsValue, Scope, current_scope, entering
+from jaxlinker.lowering.values import canonical, cast, is_known, is_traced, to_device, to_host
+
+Layout = jax.ShapeDtypeStruct
+
+
+@dataclass(frozen=True)
+class PythonCode:
+    """An Op as Python code. Every function takes a list of the node's inputs.
+
+    run
+        Returns the list of outputs for NumPy inputs.
+    layouts
+        Returns the shapes and dtypes of the outputs, or None if it cannot tell. It is None itself
+        if it never can.
+    pullback
+        Also takes lists of the outputs, of their cotangents (None for zero), and of whether each
+        input is differentiated. Returns a cotangent or None for each input.
+    doubtful
+        Whether a trial run that returns other shapes overrules `layouts`.
+    """
+
+    run: Callable[[list[Any]], list[Any]]
+    layouts: Callable[[list[Any]], list[Any] | None] | None = None
+    pullback: Callable[..., Sequence[Any]] | None = None
+    doubtful: bool = False
+
+
+def perform(node: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Return the outputs of ``node.op.perform``."""
+    storage = [[None] for _ in node.outputs]
+    node.op.perform(node, list(inputs), storage)
+    return [cell[0] for cell in storage]
+
+
+def _probe(code: PythonCode, inputs: list[Any]) -> list[Any]:
+    """Learn the layouts of the outputs from one run on stand-ins. Each call verifies them."""
+
+    def stand_in(x: Any) -> Any:
+        if not is_traced(x):
+            return to_host(x)
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
+            return np.full(x.shape, x.ndim == 0, x.dtype)
+        # Positive and below one, and for a square matrix positive definite: in most domains.
+        square = x.ndim >= 2 and x.shape[-1] == x.shape[-2]
+        return (np.full(x.shape, 0.5) + (0.25 * np.eye(x.shape[-1]) if square else 0)).astype(
+            x.dtype
+        )
+
+    try:
+        with np.errstate(all="ignore"):
+            outputs = code.run(jax.tree.map(stand_in, inputs))
+        return jax.tree.map(lambda x: Layout(np.shape(x), canonical(np.result_type(x))), outputs)
+    except Exception as error:
+        reason = f"its output shapes are not declared, and a trial run raised {error!r}"
+        raise NeedsValue(reason=reason) from error
+
+
+# Callbacks run on XLA's threads, where 64 bits may be off, so wide values cross as uint32 words.
+def _is_wide(dtype: Any) -> bool:
+    return np.dtype(dtype).name in ("int64", "uint64", "float64", "complex128")
+
+
+def _words_layout(layout: Layout) -> Layout:
+    if not _is_wide(layout.dtype):
+        return layout
+    return Layout((*layout.shape, layout.dtype.itemsize // 4), np.uint32)
+
+
+def _device_to_words(x: jax.Array) -> jax.Array:
+    if not _is_wide(x.dtype):
+        return x
+    parts = [x.real, x.imag] if x.dtype.kind == "c" else [x]
+    return jnp.concatenate([jax.lax.bitcast_convert_type(p, np.uint32) for p in parts], -1)
+
+
+def _device_from_words(words: jax.Array, layout: Layout) -> jax.Array:
+    if not _is_wide(layout.dtype):
+        return words
+    if layout.dtype.kind != "c":
+        return jax.lax.bitcast_convert_type(words, layout.dtype)
+    halves = words[..., :2], words[..., 2:]
+    return jax.lax.complex(*(jax.lax.bitcast_convert_type(h, np.float64) for h in halves))
+
+
+def _host_to_words(layout: Layout, x: Any) -> np.ndarray:
+    # PyTensor's own modes let one number through whatever its rank.
+    if np.shape(x) != layout.shape and not np.size(x) == layout.size == 1:
+        raise ValueError(
+            f"the Op's Python code returned shape {np.shape(x)} where {layout.shape} was expected: "
+            "its shapes must be those that it declares, and under a JAX transformation they must "
+            "follow from its inputs' shapes"
+        )
+    array = np.array(x, layout.dtype, order="C")
+    words = _words_layout(layout)
+    return array.reshape(-1).view(words.dtype).reshape(words.shape)
+
+
+def _host_from_words(words: Any, layout: Layout) -> np.ndarray:
+    return np.asarray(words).copy().reshape(-1).view(layout.dtype).reshape(layout.shape)
+
+
+class _Failures:
+    """Exceptions of a callback, under tickets.
+
+    A failing loop raises at every step and only the first is claimed, so both ends are kept.
+    """
+
+    LIMIT = 64
+
+    def __init__(self) -> None:
+        self.tickets = itertools.count(1)
+        self.kept: dict[int, Exception] = {}
+
+    def keep(self, error: Exception) -> int:
+        ticket = next(self.tickets)
+        self.kept[ticket] = error
+        self.kept.pop(ticket - 1 if len(self.kept) > self.LIMIT else 0, None)
+        self.latest = error
+        return ticket
+
+    def claim(self, ticket: str) -> Exception:
+        error = self.kept.pop(int(ticket), self.latest)
+        if len(self.kept) >= self.LIMIT - 1:
+            self.kept.clear()
+        return error
+
+
+def _split(inputs: list[Any]) -> tuple[list[Any], Callable[[Any], list[Any]]]:
+    """Return the JAX arrays among the inputs, and a function that puts others in their place."""
+    flat, structure = jax.tree.flatten(inputs)
+    known = [x if is_known(x) else None for x in flat]
+
+    def merge(arrays: Any) -> list[Any]:
+        rest = iter(arrays)
+        return jax.tree.unflatten(structure, [next(rest) if x is None else x for x in known])
+
+    return [x for x in flat if not is_known(x)], merge
+
+
+def _call_back(
+    code: PythonCode, layouts: list[Any], failures: _Failures | None, inputs: list[Any]
+) -> list[Any]:
+    """Return the outputs of Python code, followed by a ticket that is zero if all went well.
+
+    An exception is kept in `failures` if there are any, since XLA would lose its class.
+    """
+    arrays, merge = _split(inputs)
+    input_layouts = [Layout(x.shape, x.dtype) for x in arrays]
+    words = jax.tree.map(_words_layout, layouts)
+
+    def on_host(*received: Any) -> tuple[Any, Any]:
+        try:
+            outputs = code.run(to_host(merge(map(_host_from_words, received, input_layouts))))
+            return jax.tree.map(_host_to_words, layouts, outputs), np.int32(0)
+        except Exception as error:
+            if failures is None:
+                raise
+            zeros = jax.tree.map(lambda w: np.zeros(w.shape, w.dtype), words)
+            return zeros, np.int32(failures.keep(error))
+
+    def in_place(context: Any, results: Any, *received: Any) -> None:
+        for buffer, value in zip(*map(jax.tree.leaves, (results, on_host(*received)))):
+            np.asarray(buffer)[...] = value
+
+    expected = words, Layout((), np.int32)
+    outputs, ticket = jax.lax.platform_dependent(
+        *map(_device_to_words, arrays),
+        # The other makes a JAX array of each argument, which takes thirty times as long.
+        cpu=buffer_callback(in_place, expected, vmap_method="sequential"),
+        default=partial(jax.pure_callback, on_host, expected, vmap_method="sequential"),
+    )
+    return [*jax.tree.map(_device_from_words, outputs, layouts), ticket]
+
+
+def with_pullback(
+    compute: Callable[[list[Any]], list[Any]], pullback: Callable[..., Any], inputs: list[Any]
+) -> list[Any]:
+    """Return ``compute(inputs)``, with a gradient in the form of `PythonCode.pullback`."""
+    arrays, merge = _split(inputs)
+    places = [
+        [i for i in jax.tree.leaves(x) if type(i) is _Place]
+        for x in merge(map(_Place, range(len(arrays))))
+    ]
+
+    def forward(*primals: Any) -> Any:
+        values = [primal.value for primal in primals]
+        outputs = compute(merge(values))
+        moving = {i: None for i, primal in enumerate(primals) if primal.perturbed}
+        return outputs, (values, outputs, moving)
+
+    def backward(saved: Any, cotangents: Any) -> tuple[Any, ...]:
+        values, outputs, moving = saved
+        given = [None if isinstance(c, SymbolicZero) else c for c in cotangents]
+        wanted = [any(i in moving for i in own) for own in places]
+        with entering(Scope()):
+            found = pullback(merge(values), outputs, given, wanted)
+        result: list[Any] = [None] * len(values)
+        for own, cotangent in zip(places, found):
+            for i, leaf in zip(own, jax.tree.leaves(cotangent)):
+                result[i] = cast(to_device(leaf), values[i].dtype) if i in moving else None
+        return tuple(result)
+
+    function = jax.custom_vjp(lambda *values: compute(merge(values)))
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function(*arrays)
+
+
+def with_checked_pullback(
+    compute: Callable[[list[Any]], list[Any]], pullback: Callable[..., Any], inputs: list[Any]
+) -> list[Any]:
+    """Like `with_pullback`, for a `compute` whose checks must leave it as one more output."""
+    outer = current_scope()
+    if outer.table is None:
+        with entering(Scope()):
+            return with_pullback(compute, pullback, inputs)
+    table: list[FailedCheck] = []
+
+    def with_status(values: list[Any]) -> list[Any]:
+        with entering(Scope([], outer.checking, transformed=True)) as scope:
+            outputs = compute(values)
+        table[:] = scope.table or ()  # JAX may trace this twice.
+        return [*outputs, to_device(scope.status())]
+
+    def without_status(values: Any, outputs: Any, cotangents: Any, wanted: Any) -> Any:
+        return pullback(values, outputs[:-1], cotangents[:-1], wanted)
+
+    *outputs, status = with_pullback(with_status, without_status, inputs)
+    if table:
+        outer.adopt(status, table)
+    return outputs
+
+
+class _Place(int):
+    """The position of an array among those that `_split` found."""
+
+
+def fallback(code: PythonCode) -> Lowering:
+    """Return a lowering that runs Python code, between stages if its shapes cannot be told."""
+
+    def pullback(inputs: Any, outputs: Any, cotangents: Any, wanted: Any) -> Any:
+        if code.pullback is None:
+            raise NotImplementedError("an Op that runs as Python code defines no gradient")
+        return code.pullback(inputs, outputs[:-1], cotangents[:-1], wanted)
+
+    def run(*values: Any) -> Any:
+        inputs, scope = list(values), current_scope()
+        if scope.concrete:
+            return pack(code.run(to_host(inputs)))
+        layouts = code.layouts(inputs) if code.layouts else None
+        if layouts is None and scope.direct:
+            raise NeedsValue()
+        if layouts is not None and code.doubtful:
+            with suppress(NeedsValue):
+                found = _probe(code, inputs)
+                layouts = [
+                    Layout(a.shape, b.dtype) if a.ndim == b.ndim else b
+                    for a, b in zip(found, layouts)
+                ]
+        failures = _Failures()
+        kept = None if scope.table is None else failures
+        compute = partial(_call_back, code, layouts or _probe(code, inputs), kept)
+        *outputs, ticket = with_pullback(compute, pullback, inputs)
+        scope.record(ticket == 0, FailedCheck(failures.claim, "{value}", shows_value=True), ticket)
+        return pack(outputs)
+
+    return Lowering(run, peek=EVERY_INPUT, eager=code.layouts is None, fallback=True)

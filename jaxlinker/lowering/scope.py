@@ -1,0 +1,176 @@
+"""What a running lowering can ask of the linker: checks, and sizes that depend on data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlinker.lowering.checks import PASSED, FailedCheck, renumbered, status_of
+from jaxlinker.lowering.values import Array, Operand, Value, is_known, is_traced, to_device
+
+
+class Signal(Exception):
+    """A request to the linker, not a failure. A lowering must let it pass."""
+
+
+class NeedsValue(Signal):
+    """The lowering cannot go on with tracers: for the inputs at `positions`, or for any."""
+
+    def __init__(self, positions: Collection[int] = (), reason: str = "") -> None:
+        super().__init__(reason)
+        self.positions = positions
+
+
+class NeedsSize(Signal):
+    """`read_size` met a size that must be computed in an earlier stage."""
+
+    def __init__(self, size: Operand) -> None:
+        self.size = size
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The linker's side of one trace, or of one body of a loop or branch inside it.
+
+    `table` is None where no status can be returned. `concrete` means that there is no trace, and
+    lowerings get real arrays. `transformed` marks a trace with a table that may yet be
+    differentiated, as a sampler's is.
+    """
+
+    table: list[FailedCheck] | None = None
+    checking: bool = False
+    concrete: bool = False
+    statuses: list[jax.Array] = field(default_factory=list)
+    transformed: bool = False
+
+    @property
+    def direct(self) -> bool:
+        """Whether this is a direct call, which can end a stage and is never differentiated."""
+        return self.table is not None and not self.transformed
+
+    def status(self) -> Any:
+        """Return all that was recorded, folded into one value."""
+        return functools.reduce(jnp.minimum, self.statuses) if self.statuses else np.int64(PASSED)
+
+    def record(self, condition: Operand, check: FailedCheck, value: Operand | None = None) -> None:
+        """Fail with `check` at run time unless all of `condition` holds."""
+        if self.table is not None:
+            self.statuses.append(status_of(condition, len(self.table), value))
+            self.table.append(replace(check, where=check.where or current_step().describe()))
+
+    def adopt(self, status: jax.Array, table: list[FailedCheck]) -> None:
+        """Take over the status of a program that was compiled with a table of its own."""
+        if self.table is not None:
+            self.statuses.append(renumbered(status, len(self.table)))
+            self.table.extend(table)
+
+
+@dataclass(frozen=True)
+class StepScope:
+    """The linker's side of one call of a lowering.
+
+    `sizes` holds the answers to its calls of `read_size` that are still to come, and is None where
+    no stage can end. `measuring` means that the next size is all that is asked of it. `may_mask`
+    lets it return a `Masked` value. `describe` names its node. `resolve` turns a traced value into
+    an array of symbolic sizes, where it follows from those.
+    """
+
+    sizes: list[int] | None = None
+    measuring: bool = False
+    may_mask: bool = False
+    describe: Callable[[], str] = str
+    resolve: Callable[[Value], Value] = lambda value: value
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether a size must be read: once measured, it is read in every stage."""
+        return self.measuring or bool(self.sizes)
+
+
+_NO_STEP = StepScope()
+_current: ContextVar[tuple[Scope | None, StepScope]] = ContextVar("scope", default=(None, _NO_STEP))
+
+
+def is_linked() -> bool:
+    """Whether the linker called the running code."""
+    return _current.get()[0] is not None
+
+
+def current_scope() -> Scope:
+    """Return the scope of the running lowering, or an idle one if the linker did not call it."""
+    return _current.get()[0] or Scope()
+
+
+def current_step() -> StepScope:
+    return _current.get()[1]
+
+
+@contextmanager
+def entering(scope: Scope, step: StepScope = _NO_STEP) -> Iterator[Scope]:
+    """Make `scope` and `step` the current ones."""
+    token = _current.set((scope, step))
+    try:
+        yield scope
+    finally:
+        _current.reset(token)
+
+
+def is_concrete() -> bool:
+    """Whether the lowering runs outside any trace, on concrete values."""
+    return current_scope().concrete
+
+
+def require(
+    condition: Operand,
+    error: Callable[[str], BaseException] = AssertionError,
+    message: str = "a check failed",
+    value: Operand | None = None,
+) -> None:
+    """Raise ``error(message)`` unless all of `condition` is true.
+
+    A known condition is checked at compile time, and a traced one when the function is called.
+    `value` is an integer array that broadcasts with `condition`; an offending element of it takes
+    the place of ``{value}`` in the message.
+    """
+    scope, check = current_scope(), FailedCheck(error, message, value is not None)
+    if not (is_known(condition) or scope.checking):
+        return
+    if is_traced(condition):
+        scope.record(condition, check, value)
+    elif not np.all(condition):
+        if value is not None:
+            failed, values = np.broadcast_arrays(np.logical_not(condition), value)
+            value = values[failed][0]
+        raise check.failure(value)
+
+
+def as_size(value: Value) -> Any:
+    """Return an integer scalar as an int or a symbolic size, or else as the tracer that it is."""
+    value = current_step().resolve(value)
+    return value if is_traced(value) else np.asarray(value).item()
+
+
+def read_size(measure: Callable[..., Array], *arrays: Value) -> int:
+    """Return ``measure(*arrays)``, an integer scalar that decides a shape, as a Python int.
+
+    If the arrays are traced, the linker computes it in a stage of its own and calls the lowering
+    again. Declare them as `peek` inputs, so that known ones need no stage.
+    """
+    step = current_step()
+    if step.sizes:
+        return step.sizes.pop(0)
+    if is_traced(arrays):
+        raise NeedsValue() if step.sizes is None else NeedsSize(measure(*to_device(arrays)))
+    with jax.core.eval_context():
+        size = int(measure(*to_device(arrays)))
+    if step.measuring:
+        raise NeedsSize(np.int64(size))
+    return size

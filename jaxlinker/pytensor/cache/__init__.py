@@ -1,0 +1,1 @@
+"""Rewritten graphs, kept for later processes."""

@@ -1,0 +1,1 @@
+"""`pm.sample` with nutpie, on compiled code that the sampler calls without Python."""

@@ -1,0 +1,224 @@
+"""`sample_many`: one model, fitted to many data sets."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import pickle
+import queue
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import cloudpickle
+import jax
+import numpy as np
+import pytensor
+from jax.experimental import multihost_utils
+from rich.progress import MofNCompleteColumn, Progress
+from threadpoolctl import threadpool_limits
+
+from jaxlinker.errors import with_context
+from jaxlinker.pytensor.sampling import series
+from jaxlinker.pytensor.sampling.lengths import History
+
+Named = Mapping[str, Any]
+# These may refer to the model's variables, so they are copied with it.
+_OF_THE_MODEL = ("initvals", "step")
+
+
+class Job(NamedTuple):
+    position: int
+    data: Named
+    coords: Named
+    seed: np.random.Generator
+
+
+def sample_many(model: Any, datasets: Sequence[Named], **options: Any) -> list[Any]:
+    """Return what ``pm.sample(**options)`` gives after ``pm.set_data`` of each data set.
+
+    `coords` is a sequence too, and `cores` counts for all fits together. The model is not changed.
+    Where a fit fails, the list holds its exception, and a warning says so. Ctrl-C leaves None in
+    the place of each unfinished fit.
+    """
+    import pymc as pm  # Importing jaxlinker.pytensor does not need it.
+
+    if not isinstance(model, pm.Model):
+        raise TypeError(f"the first argument must be a pm.Model, got a {type(model).__name__}")
+    if options.get("trace") is not None:
+        raise ValueError("one `trace` cannot hold several fits")
+    seed = pm.util.get_random_generator(options.pop("random_seed", None))
+    jobs = _jobs(model, datasets, options.pop("coords", None), seed)
+    shared = series.Series(_history(model, jobs))
+    shown = options.pop("progressbar", True) and not options.get("quiet")
+    if "mode" not in (options.get("compile_kwargs") or {}):
+        options["backend"] = options.get("backend") or "jaxlinker"
+
+    cores = options.pop("cores", None) or os.cpu_count() or 1
+    chains = options["chains"] = options.get("chains") or max(2, min(4, cores))
+    options = {"blas_cores": None, **options, "cores": min(chains, cores), "progressbar": False}
+    # With one more, Python prepares a fit while the others draw.
+    threads = max(math.ceil(cores / chains) + (cores > 1), len(jax.local_devices()) * _off_cpu())
+
+    # Before the work, so that no process waits for a connection to one that is still busy.
+    multihost_utils.assert_equal(np.int32(len(jobs)), "The processes have different data sets.")
+    mine = jobs[jax.process_index() :: jax.process_count()]
+    with _progress(len(mine), shown) as advance, threadpool_limits(None):
+        found = _fit_all(model, mine, options, shared, min(threads, len(mine)), advance)
+    found = _from_all_processes(found)
+    return _reported([found.get(job.position) for job in jobs])
+
+
+def _history(model: Any, jobs: Sequence[Job]) -> History:
+    own = {v.name: v.get_value(borrow=True) for v in model.data_vars if hasattr(v, "get_value")}
+    history = History()
+    for job in jobs:
+        with suppress(ValueError):  # Data that make no array fail in their own fit.
+            history.note({name: np.shape(job.data.get(name, x)) for name, x in own.items()})
+    return history
+
+
+def _off_cpu() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def _jobs(
+    model: Any, datasets: Sequence[Named], coords: Any, seed: np.random.Generator
+) -> list[Job]:
+    if isinstance(datasets, Mapping) or isinstance(coords, Mapping):
+        raise TypeError("datasets and coords must be sequences, with a dict for each fit")
+    datasets = list(datasets)
+    coords = [None] * len(datasets) if coords is None else list(coords)
+    if len(coords) != len(datasets):
+        raise ValueError(f"there are {len(datasets)} data sets, but coords for {len(coords)}")
+    names = [variable.name for variable in model.data_vars]
+    for position, (data, labels) in enumerate(zip(datasets, coords)):
+        if not isinstance(data, Mapping):
+            raise TypeError(f"data set {position} must be a dict, got a {type(data).__name__}")
+        for kind, given, known in (("data", data, names), ("dims", labels or {}, model.coords)):
+            if unknown := [name for name in given if name not in known]:
+                raise KeyError(f"data set {position} names {unknown}; the {kind} are {list(known)}")
+    seeds = seed.spawn(len(datasets))
+    return [Job(i, data, coords[i] or {}, seeds[i]) for i, data in enumerate(datasets)]
+
+
+class _Copy:
+    """A thread's own model. Each fit starts from the data that the user's model has."""
+
+    def __init__(self, pickled: bytes, options: Named) -> None:
+        self.model, own = pickle.loads(pickled)
+        self.options = {**options, **own}
+        lengths = [v for v in self.model.dim_lengths.values() if hasattr(v, "set_value")]
+        self.values = [(v, v.get_value(borrow=True)) for v in (*self.model.data_vars, *lengths)]
+        self.coords = dict(self.model.coords)
+
+    def fit(self, job: Job) -> Any:
+        import pymc as pm
+
+        for variable, value in self.values:
+            variable.set_value(value, borrow=True)
+        self.model.coords.update(self.coords)
+        with pytensor.config.change_flags(mode="FAST_COMPILE"):  # It evaluates the lengths of dims.
+            pm.set_data(job.data, self.model, coords=job.coords)
+        for name, labels in job.coords.items():  # `set_data` skips the dims that no data have.
+            if hasattr(self.model.dim_lengths[name], "set_value"):
+                self.model.set_dim(name, len(labels), labels)
+        # PyMC writes into the dicts among its options.
+        options = {k: dict(x) if isinstance(x, dict) else x for k, x in self.options.items()}
+        return pm.sample(model=self.model, random_seed=job.seed, **options)
+
+
+def _fit_all(
+    model: Any,
+    jobs: Sequence[Job],
+    options: Named,
+    shared: series.Series,
+    threads: int,
+    advance: Callable[[], None],
+) -> dict[int, Any]:
+    """Return the result or the exception of each job that has finished, by position."""
+    pickled = cloudpickle.dumps((model, {k: options[k] for k in _OF_THE_MODEL if k in options}))
+    waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
+    for job in jobs:
+        waiting.put(job)
+    found: dict[int, Any] = {}
+    devices = jax.local_devices() if _off_cpu() else [None]
+    devices = [jax.default_device.value] if jax.default_device.value else devices
+
+    def work(number: int) -> None:
+        series.current.set(shared)
+        device = jax.default_device(devices[number % len(devices)])
+        with shared.turn, device, suppress(queue.Empty):
+            copy = _Copy(pickled, options)
+            while not shared.interrupted.is_set():
+                job = waiting.get_nowait()
+                try:
+                    result = copy.fit(job)
+                except Exception as error:
+                    result = with_context(error, f"  in data set {job.position}")
+                if not shared.interrupted.is_set():
+                    found[job.position] = result
+                    advance()
+
+    with ThreadPoolExecutor(max(threads, 1), "jaxlinker") as pool:
+        try:
+            list(pool.map(work, range(threads)))
+        except KeyboardInterrupt:
+            pass
+        finally:
+            shared.interrupted.set()
+    return found
+
+
+@contextmanager
+def _progress(count: int, shown: bool) -> Iterator[Callable[[], None]]:
+    """Show one bar, in the place of PyMC's announcement of each fit."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or series.current.get() is None
+
+    logger = logging.getLogger("pymc.sampling.mcmc")
+    logger.addFilter(is_wanted)
+    try:
+        with Progress(
+            *Progress.get_default_columns(), MofNCompleteColumn(), disable=not shown
+        ) as bar:
+            task = bar.add_task("Fits", total=count)
+            yield lambda: bar.advance(task)
+    finally:
+        logger.removeFilter(is_wanted)
+
+
+def _from_all_processes(found: dict[int, Any]) -> dict[int, Any]:
+    if jax.process_count() == 1:
+        return found
+    # Not every class of exception survives a pickle.
+    failed = {i: RuntimeError(_text(e)) for i, e in found.items() if isinstance(e, Exception)}
+    own = np.frombuffer(cloudpickle.dumps(found | failed), "uint8")
+    with jax.enable_x64(True):
+        sizes = multihost_utils.process_allgather(np.int64(own.size))
+    parts = multihost_utils.process_allgather(np.pad(own, (0, sizes.max() - own.size)))
+    for part, size in zip(parts, sizes):
+        found = pickle.loads(part[:size].tobytes()) | found
+    return found
+
+
+def _text(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _reported(results: list[Any]) -> list[Any]:
+    failed = {i: result for i, result in enumerate(results) if isinstance(result, Exception)}
+    if failed and len(failed) == len(results):  # There is nothing to lose.
+        raise failed[0]
+    if failed:
+        lines = (f"Data set {i} failed: {_text(e)}" for i, e in failed.items())
+        message = "\n".join([*lines, "The list holds the exception in the place of each."])
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    if missing := sum(result is None for result in results):
+        message = f"Interrupted: the list holds None in the place of {missing} unfinished fits."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return results

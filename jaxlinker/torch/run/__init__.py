@@ -1,0 +1,1 @@
+"""A translated program with its arguments, state and results."""

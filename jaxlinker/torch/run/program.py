@@ -1,0 +1,187 @@
+"""From an ExportedProgram to a graph of native Ops."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from jaxlinker import ops
+from jaxlinker.graph import Graph
+from jaxlinker.ops import Tensor
+from jaxlinker.ops.gradients import RefuseGradient
+from jaxlinker.pickles import Portable
+from jaxlinker.released import with_current_fields
+from jaxlinker.torch import upstream
+from jaxlinker.torch.capture.backward import refusal
+from jaxlinker.torch.capture.decompose import functional
+from jaxlinker.torch.capture.marks import NOTES, Notes
+from jaxlinker.torch.run.arguments import Layout
+from jaxlinker.torch.run.state import Slot, State
+from jaxlinker.torch.run.stateful import Settings, TorchGraph
+from jaxlinker.torch.run.trees import Structure
+from jaxlinker.torch.translate import types
+from jaxlinker.torch.translate.effects import recording
+from jaxlinker.torch.translate.translations.views import base_of
+from jaxlinker.torch.translate.tuning import Layers
+from jaxlinker.torch.translate.walk import Walker, constant
+
+
+@dataclass(frozen=True)
+class Translated(Portable):
+    """A program's graph, and how its inputs and outputs lie among the leaves of a call.
+
+    `passed` holds the positions of the arguments that are not baked in. `leaves` holds the outputs,
+    with Ellipsis for each that the graph computes. `layouts` is by the arguments' positions.
+    `lengths` holds those that depend on data. `variants` holds the programs for calls in which one
+    of them is 0 or 1, by its number and value. A program that `is_open` serves a range of sizes.
+    """
+
+    pickled_as = "translated program"
+
+    stateful: TorchGraph
+    passed: list[int]
+    leaves: list[Any]
+    structure: Structure
+    layouts: dict[int, Layout]
+    lengths: list[Tensor]
+    variants: dict[tuple[int, int], Translated] = field(default_factory=dict)
+    is_open: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"lengths": [], "variants": {}} | with_current_fields(state))
+
+    @cached_property
+    def _measures(self) -> list[TorchGraph]:
+        inputs, cells = self.stateful.graph.inputs, self.stateful.cells
+        return [TorchGraph(Graph(inputs, [n]), cells, checks=False) for n in self.lengths]
+
+    def short_length(self, arguments: list[Any], start: int) -> tuple[int, int] | None:
+        """Return the number and value of a call's first length of 0 or 1, from `start` on."""
+        for number, measure in enumerate(self._measures[start:], start):
+            if (length := int(measure.call(arguments)[0])) < 2:
+                return number, length
+        return None
+
+    def restructure(self, outputs: list[Any]) -> Any:
+        rest = iter(outputs)
+        return self.structure.build([next(rest) if x is ... else x for x in self.leaves])
+
+
+def _variable(name: str, slot: Slot) -> Tensor:
+    if slot.order is None:
+        return Tensor(slot.type, name)
+    variable = ops.transpose(Tensor(name=name), np.argsort(slot.order).tolist())
+    variable.type, variable.name = slot.type, name
+    return variable
+
+
+def translate(
+    program: torch.export.ExportedProgram,
+    state: State,
+    options: Settings,
+    name_of: Callable[[torch.Tensor], str | None] = lambda tensor: None,
+) -> Translated:
+    """Translate and link a program whose parameters and buffers are in `state`.
+
+    `name_of` recognises those of them that the program holds as constants.
+    """
+    # Decomposing copies the constants that need gradients.
+    known = {target: name_of(tensor) for target, tensor in program.constants.items()}
+    layouts = _layouts(program)
+    notes = program.graph_module.meta.get(NOTES) or Notes()
+    program = functional(program, state.names)
+    signature = program.graph_signature
+    values: list[Any] = []
+    arguments: list[Any] = []
+    variables: dict[str, Tensor] = {}
+    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder")):
+        target = known.get(spec.target) or spec.target
+        if spec.kind is InputKind.USER_INPUT:
+            declared = types.type_of(node.meta.get("val"))
+            arguments.append(Tensor(declared, node.name) if declared else spec.arg.value)
+            values.append(arguments[-1])
+        elif target in state.names:
+            name = state.names[target]
+            if name not in variables:
+                variables[name] = _variable(name, state.slots[name])
+            values.append(variables[name])
+        elif spec.kind is InputKind.CONSTANT_TENSOR:
+            values.append(constant(program.constants[target]))
+        elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+            raise NotImplementedError(f"{target!r} is not a plain tensor of the compiled module")
+        else:
+            values.append(None)  # A token or a script object, which no translation reads.
+
+    walker = Walker(options.fallback, notes.rules)
+    with recording(Tensor(name=state.key_name)) as effects:
+        results = walker.run(program.graph_module, *values)
+    walker.report()
+
+    leaves: list[Any] = []
+    updates: dict[str, Tensor] = {}
+    ends = list(zip(signature.output_specs, program.graph.output_node().args[0]))
+    returned = {_copied(node) for spec, node in ends if spec.kind is OutputKind.USER_OUTPUT}
+    for (spec, node), value in zip(ends, results):
+        if notes.dropped and isinstance(value, Tensor):
+            value = types.with_type(RefuseGradient(refusal(notes.dropped))(value), value.type, True)
+        if spec.kind is OutputKind.USER_OUTPUT:
+            leaves.append(value)
+        elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+            message = f"The program changes its argument {spec.target!r} in place, but a call "
+            if _copied(node) not in returned:
+                warnings.warn(f"{message}never does: return the new value to get it", stacklevel=2)
+        elif spec.kind is not OutputKind.TOKEN:
+            name = _written_name(spec.target, state)
+            updates[name] = types.with_type(value, state.slots[name].type)
+    if effects.draws:
+        state.add_key()
+        variables[state.key_name], updates[state.key_name] = effects.key, effects.next_key()
+
+    passed = [i for i, value in enumerate(arguments) if isinstance(value, Tensor)]
+    computed = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    inputs = [*(arguments[i] for i in passed), *variables.values()]
+    graph = Graph(inputs, effects.guarded([*computed, *updates.values()]))
+    cells = {name: state.slots[name] for name in variables}
+    stateful = TorchGraph(graph, cells, list(updates), Layers(), options.checks, pad=options.pad)
+    template = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    structure = Structure(program.call_spec.out_spec)
+    return Translated(stateful, passed, template, structure, layouts, effects.lengths)
+
+
+def _copied(node: Any) -> Any:
+    """Return the node whose value a result has."""
+    while getattr(node, "target", None) is torch.ops.aten.copy.default:
+        node = node.args[1]
+    return node
+
+
+def _layouts(program: torch.export.ExportedProgram) -> dict[int, Layout]:
+    """Return the layouts of the arguments whose memory the user's own code addresses."""
+    inputs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
+    arguments = [node for spec, node in inputs if spec.kind is InputKind.USER_INPUT]
+    layouts: dict[int, Layout] = {}
+    for node in program.graph.nodes:
+        if str(node.target).startswith("aten.as_strided") and base_of(node.args[0]) in arguments:
+            base = base_of(node.args[0])
+            position, layout = arguments.index(base), Layout.of(base.meta["val"])
+            if (
+                len(node.args) < len(upstream.schema(node.target).arguments)
+                or node.args[-1] is None
+            ):
+                layouts.setdefault(position, layout._replace(offset=None))
+            else:
+                layouts[position] = layout
+    return layouts
+
+
+def _written_name(target: str, state: State) -> str:
+    if target not in state.names:
+        raise NotImplementedError(f"the program changes {target!r}: register it as a buffer")
+    return state.names[target]

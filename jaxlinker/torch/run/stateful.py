@@ -1,0 +1,77 @@
+"""A graph that raises PyTorch's errors, and reads its weights as they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from jaxlinker import ops
+from jaxlinker.errors import TracedValueError, is_located
+from jaxlinker.graph import Graph
+from jaxlinker.linker.run.history import History
+from jaxlinker.linker.run.stateful import StatefulGraph
+from jaxlinker.pickles import Portable
+from jaxlinker.torch.translate.effects import InvalidValue
+
+
+@dataclass(frozen=True)
+class Settings(Portable):
+    """The keywords of `compile`, which are also the options of the backend."""
+
+    checks: bool = True
+    fallback: bool = True
+    pad: bool = True
+
+
+@contextmanager
+def _as_in_pytorch() -> Iterator[None]:
+    """Where a node raises ValueError or TypeError, as NumPy would, PyTorch has RuntimeError."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if isinstance(error, TracedValueError | InvalidValue) or not is_located(error):
+            raise
+        text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        raise RuntimeError(text).with_traceback(error.__traceback__) from None
+
+
+class TorchGraph(StatefulGraph):
+    """Its cells are slots. The input for one with an order is a transpose of the stored form."""
+
+    pickled_as = "graph with slots"
+    cells: dict[str, Any]
+
+    def run(self, *args: Any, **kwargs: Any) -> list[Any]:
+        with _as_in_pytorch():
+            return super().run(*args, **kwargs)
+
+    def trace(self, *args: Any, **kwargs: Any) -> list[Any]:
+        with _as_in_pytorch():
+            return super().trace(*args, **kwargs)
+
+    def call(self, arguments: Sequence[Any]) -> list[Any]:
+        if self._on_stored is None:
+            return super().call(arguments)
+        with _as_in_pytorch():
+            return self._on_stored.call(arguments)
+
+    @property
+    def calls(self) -> History:
+        """The compilations that `call` has made."""
+        return (self._on_stored or self).history
+
+    @cached_property
+    def _on_stored(self) -> StatefulGraph | None:
+        if all(slot.order is None for slot in self.cells.values()):
+            return None
+        inputs = [v if v.owner is None else v.owner.inputs[0] for v in self.graph.inputs]
+        outputs = list(self.graph.outputs)
+        for position, name in enumerate(self.writes, self.n_outputs):
+            if (order := self.cells[name].order) is not None:
+                outputs[position] = ops.transpose(outputs[position], order)
+        cells = {name: slot.stored for name, slot in self.cells.items()}
+        options = self.options.dialect, self.options.checks, True, self.options.pad
+        return StatefulGraph(Graph(inputs, outputs), cells, self.writes, *options)

@@ -1,0 +1,68 @@
+"""Moving arrays between PyTorch and JAX, through DLPack where their memory can be shared."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from jaxlinker.torch.translate.types import name_of
+
+_BITS = {1: torch.uint8, 2: torch.int16}
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("only dense tensors are supported, not sparse, nested or quantized ones")
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """Return a tensor as a NumPy array, which shares its memory if that is on the host."""
+    tensor = _dense(tensor).cpu()
+    if tensor.is_floating_point() and tensor.itemsize in _BITS:  # NumPy lacks most of these.
+        return tensor.view(_BITS[tensor.itemsize]).numpy().view(jnp.dtype(name_of(tensor.dtype)))
+    return tensor.numpy()
+
+
+def _shares_device(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and jax.default_backend() == "gpu"
+
+
+def borrow(tensor: torch.Tensor) -> Any:
+    """Return a tensor as an argument for one call. It may share the tensor's memory."""
+    if not _shares_device(tensor):
+        return to_numpy(tensor)
+    tensor = _dense(tensor).contiguous().view(-1).view(tensor.shape)  # Plain strides throughout.
+    with jax.enable_x64(True):
+        # XLA's kernels need the alignment of an allocation, which a view may lack.
+        return jnp.from_dlpack(tensor.clone() if tensor.data_ptr() % 256 else tensor)
+
+
+def own(tensor: torch.Tensor) -> jax.Array:
+    """Return a copy of a tensor that no later write to it can change."""
+    with jax.enable_x64(True), jax.core.eval_context():
+        if _shares_device(tensor):
+            return jnp.array(borrow(tensor), copy=True).block_until_ready()
+        # PyTorch aligns what it allocates, so JAX takes the clone over without another copy.
+        clone = _dense(tensor).clone(memory_format=torch.contiguous_format)
+        return jax.device_put(to_numpy(clone))
+
+
+def from_numpy(value: Any) -> torch.Tensor:
+    """Return a copy of an array or a number as a tensor on the host."""
+    array = np.array(value, order="C")
+    if array.dtype.name.startswith(("bfloat", "float8")):
+        bits = torch.from_numpy(array.view(name_of(_BITS[array.itemsize])))
+        return bits.view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
+
+
+def to_torch(array: jax.Array, device: torch.device) -> torch.Tensor:
+    """Return an array, which nothing else holds, as a tensor on `device`."""
+    # A build of PyTorch without CUDA cannot take over memory on a GPU.
+    is_shared = device.type == "cuda" or all(d.platform == "cpu" for d in array.devices())
+    return (torch.from_dlpack(array) if is_shared else from_numpy(array)).to(device)

@@ -1,0 +1,23 @@
+"""Translations of PyTorch's operators into native Ops, a file for each family."""
+
+from jaxlinker.torch.translate.translations import (  # noqa: F401  (importing registers them)
+    activations,
+    casts,
+    control,
+    creation,
+    dense,
+    draws,
+    experts,
+    fourier,
+    images,
+    indexing,
+    losses,
+    marked,
+    matrices,
+    ordering,
+    pointwise,
+    recurrent,
+    reductions,
+    symbolic,
+    views,
+)

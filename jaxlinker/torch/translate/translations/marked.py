@@ -1,0 +1,91 @@
+"""The marks that stand for what export would have lost."""
+
+from typing import Any
+
+from jaxlinker import ops
+from jaxlinker.ops import Tensor
+from jaxlinker.ops.gradients import KeepGradient, RefuseGradient, gradients, with_backward
+from jaxlinker.torch.capture import marks
+from jaxlinker.torch.capture.backward import refusal
+from jaxlinker.torch.translate import fallback, types
+from jaxlinker.torch.translate.effects import (
+    InvalidValue,
+    assert_that,
+    drawing_from,
+    note_length,
+    within,
+)
+from jaxlinker.torch.translate.registry import translate, translates
+
+
+@translates(marks.with_backward)
+def custom_function(
+    results: list[Tensor],
+    primals: list[Tensor],
+    saved: list[Tensor],
+    rule: int,
+    *,
+    node: Any,
+    walker: Any,
+) -> list[Tensor]:
+    backward = walker.rules[rule]
+    try:
+        graph, lost = backward.traced({item.args[1] for item in node.users if item.users})
+    except Exception as error:  # Only a derivative needs it.
+        name, reason = backward.function.__name__, str(error).partition("\n")[0]
+        message = refusal([f"{name}.backward, which cannot be traced ({reason})"])
+        refused = RefuseGradient(message)
+        return with_backward(lambda *_: primals, results, [refused(x) for x in primals])
+
+    def pull(cotangents: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        found = within(0, lambda: walker.run(graph, *cotangents, *outputs, *saved))
+        return [RefuseGradient(refusal(lost))(g) for g in found] if lost else found
+
+    return with_backward(pull, results, primals)
+
+
+@translates(marks.gradients)
+def grad(inputs: list[Tensor], outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor]:
+    # JAX's cotangents are the conjugates of PyTorch's.
+    def conjugate(x: Tensor, like: Tensor) -> Tensor:
+        return ops.conj(x) if types.kind(types.dtype(like)) == "c" else x
+
+    found = gradients(outputs, inputs, list(map(conjugate, cotangents, outputs)))
+    return list(map(conjugate, found, inputs))
+
+
+@translates(marks.rewritten)
+def rewritten(new: Tensor, old: Tensor) -> Tensor:
+    return KeepGradient()(new, old)
+
+
+@translates(marks.undecided)
+def undecided(x: Tensor) -> Tensor:
+    return RefuseGradient(
+        "The module asked whether a tensor requires a gradient, heard no, and detached it, so it "
+        "was traced without the gradient that JAX now asks for. Call requires_grad_() on the "
+        'tensor beforehand, or use torch.compile(module, backend="jaxlinker").'
+    )(x)
+
+
+@translates(marks.drawn)
+def drawn(like: list[Tensor], inputs: list[Tensor], rule: int, *, walker: Any, out: Any) -> Any:
+    call = walker.rules[rule]
+    name = f"{getattr(call.template[0], '__name__', 'a draw')} after a seed inside forward"
+    return fallback.apply(name, call, inputs, out) if walker.fallback else NotImplemented
+
+
+@translates(marks.keyed)
+def keyed(key: Tensor, operator: Any, *args: Any, out: Any, **kwargs: Any) -> Any:
+    with drawing_from(types.cast(key, "uint32")):
+        return translate(operator, args, kwargs, out=out)
+
+
+@translates(marks.valid)
+def valid(x: Tensor, message: str) -> None:
+    assert_that(x, message, InvalidValue)
+
+
+@translates(marks.measured)
+def measured(x: Tensor, dim: int) -> None:
+    note_length(ops.shape_of(x)[dim])

@@ -1,0 +1,214 @@
+"""Every patch of PyTorch, and every use of its private names, each with the reason.
+
+If a name is gone, importing this raises. If an attribute is gone, the function that reads it does.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.utils.checkpoint
+
+# The public table has only the decompositions into core operators.
+from torch._decomp import decomposition_table
+
+# The documented way to write a backend with gradients, though its path is private.
+from torch._dynamo.backends.common import aot_autograd
+
+# What export raises for a length that cannot be left open.
+from torch._dynamo.exc import UserError
+
+# A decomposition is traced on the program's own fake tensors, and constants are read outside them.
+from torch._guards import detect_fake_mode
+
+# The loops that exported programs hold have no public names.
+from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch._higher_order_ops.map import map_impl
+from torch._higher_order_ops.scan import scan_op
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    FakeTensorMode,
+    is_fake,
+    unset_fake_temporarily,
+)
+
+# The docstring of ``ShapesCollection`` names this as the way to leave an integer open.
+from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+# Export describes arguments and results by these trees.
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = [
+    "FakeTensorMode", "IntWrapper", "UserError", "aot_autograd", "associative_scan_op",
+    "decomposition_table", "detect_fake_mode", "is_fake", "map_impl", "pytree", "scan_op",
+    "unset_fake_temporarily",
+]  # fmt: skip
+
+# What export raises for Python code that reads the values of a tensor.
+DATA_DEPENDENT = GuardOnDataDependentSymNode, DataDependentOutputException
+
+_BaseFunction = torch.autograd.function._SingleLevelFunction
+
+
+def schema(operator: Any) -> Any:
+    """Return an operator's parameters and results, or None for a Python or higher-order one."""
+    return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
+
+
+def operator_of(custom_op: torch.library.CustomOpDef) -> Any:
+    """Return what stands for a ``torch.library.custom_op`` in a graph."""
+    return custom_op._opoverload
+
+
+def on_symbols(name: str) -> Callable[..., Any]:
+    """Return what stands in a graph for a function of `math` on a symbolic number."""
+    return getattr(torch, f"_sym_{name}")
+
+
+def guards(program: torch.export.ExportedProgram) -> list[str]:
+    """Return what the traced code assumed beyond ranges of lengths, as Python expressions."""
+    return list(program._guards_code)
+
+
+def has_backward_hooks(part: torch.nn.Module | torch.Tensor) -> bool:
+    """Nothing public lists hooks."""
+    is_module = isinstance(part, torch.nn.Module)
+    return bool(part._backward_hooks or (is_module and part._backward_pre_hooks))
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """Return a number that grows with each write to a tensor or a view of it."""
+    return int(tensor._version)
+
+
+def reallocate(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
+    """Give a storage a copy of its memory, and return what holds the old.
+
+    An assignment to ``.data`` would leave other views behind. Older versions move nothing.
+    """
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return None
+    other = storage.clone()
+    storage._swap_data_ptr_(other)
+    return other
+
+
+def path_of(operator: Any) -> str | None:
+    """Return where an operator is found in ``torch.ops``, or None for anything else."""
+    if isinstance(operator, torch._ops.HigherOrderOperator):
+        return f"higher_order.{operator.name()}"
+    is_operator = isinstance(operator, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return str(operator) if is_operator else None
+
+
+def reads_memory(operator: Any) -> bool:
+    """Whether an operator's result depends on strides or storage. No tag says so."""
+    name = operator._schema.name.partition("::")[2]
+    return name.startswith(("as_strided", "sym_", "resize")) or name in ("set", "set_")
+
+
+def is_transformed() -> bool:
+    """Whether this runs inside ``torch.func.grad``, ``torch.vmap`` or the like."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def is_internal(function: type) -> bool:
+    """Whether PyTorch applies an autograd Function for an operator or for a module's hooks."""
+    return function.__module__.startswith(("torch._", "torch.nn.modules._functions"))
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Compute with real tensors in the midst of an export."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+@contextmanager
+def around_call(module: torch.nn.Module, run: Callable[..., Any]) -> Iterator[None]:
+    """Let ``run(call, (args, kwargs))`` make a module's outermost call, hooks and all.
+
+    Hooks cannot do that, for under export none runs after an error.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with patch.object(module, "_compiled_call_impl", None):
+            return run(module._call_impl, (args, kwargs))
+
+    with patch.object(module, "_compiled_call_impl", call):
+        yield
+
+
+@contextmanager
+def applying(apply: Callable[..., Any]) -> Iterator[None]:
+    """Offer ``apply(cls, *args)`` each autograd Function that this thread applies in the block.
+
+    It may return NotImplemented. Nothing public tells of a Function, but every `Function.apply`
+    ends in its base class's, even one that was bound to another name beforehand.
+    """
+    thread = threading.get_ident()
+
+    def patched(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        found = apply(cls, *args, **kwargs) if threading.get_ident() == thread else NotImplemented
+        return (
+            super(_BaseFunction, cls).apply(*args, **kwargs) if found is NotImplemented else found
+        )
+
+    with patch.object(_BaseFunction, "apply", classmethod(patched)):
+        yield
+
+
+@contextmanager
+def symbols_as_ints() -> Iterator[None]:
+    """Let a model's code in this thread take a symbolic size for the int that eager gives it.
+
+    ``isinstance`` asks for ``__class__``, and its text fixes the size. Otherwise code that tests
+    either would take another branch than eager's, and leave no guard.
+    """
+    thread, libraries = threading.get_ident(), {"torch", "sympy", "jaxlinker"}
+
+    def is_from_model() -> bool:
+        frame: Any = sys._getframe(2)
+        if frame.f_globals.get("__name__") == "abc":
+            frame = frame.f_back
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        is_library = package in libraries or package in sys.stdlib_module_names
+        return threading.get_ident() == thread and not is_library
+
+    def attribute(self: Any, name: str) -> Any:
+        is_asked = name == "__class__" and is_from_model()
+        return int if is_asked else object.__getattribute__(self, name)
+
+    def text(self: Any) -> str:
+        return str(int(self)) if is_from_model() and self.node.has_hint() else repr(self)
+
+    with patch.multiple(torch.SymInt, __getattribute__=attribute, __str__=text):
+        yield
+
+
+@contextmanager
+def checkpointing(block: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Run what this thread checkpoints without reentry inside ``block()``, and do no more to it.
+
+    `checkpoint` may be bound to any name, but looks this generator up each time.
+    """
+    name, thread = "_checkpoint_without_reentrant_generator", threading.get_ident()
+    original = getattr(torch.utils.checkpoint, name)
+
+    def steps(*args: Any, **kwargs: Any) -> Iterator[None]:
+        if threading.get_ident() == thread:
+            with block():
+                yield
+        else:
+            yield from original(*args, **kwargs)
+
+    with patch.object(torch.utils.checkpoint, name, steps):
+        yield

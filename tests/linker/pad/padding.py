@@ -1,0 +1,48 @@
+"""What the tests of padding share."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlinker.linker import upstream
+from jaxlinker.linker.pad import evaluate
+from jaxlinker.linker.pad.site import varies
+from jaxlinker.linker.run import sizes
+
+
+def _poisoned(frame, x, shape, settled=evaluate.settled):
+    """Fill a value's padding with NaN or a huge number of either sign, as its length decides."""
+    x = settled(frame, x, shape)
+    lengths = [frame.true(n) for n in shape if varies(n)]
+    if not lengths:
+        return x
+    if x.dtype == bool:
+        poisons = [True, False, True]
+    elif jnp.issubdtype(x.dtype, jnp.integer):
+        poisons = [jnp.iinfo(x.dtype).max, jnp.iinfo(x.dtype).min, 1]
+    else:
+        poisons = [np.nan, jnp.finfo(x.dtype).max, jnp.finfo(x.dtype).min]
+    poison = jnp.asarray(np.array(poisons, x.dtype))[lengths[0] % 3]
+    return jnp.where(frame.inside(shape, range(x.ndim)), x, poison)
+
+
+@contextmanager
+def poisoned():
+    """Programs that are traced inside have poison in the padding of every value."""
+    with mock.patch.object(evaluate, "settled", _poisoned):
+        yield
+
+
+@contextmanager
+def padding_early():
+    """Spare compilations: the second shape is padded already, and XLA takes less care."""
+    tuned = upstream.cpu_options
+
+    def options(inline):
+        return tuned(inline) | {"xla_backend_optimization_level": 0}
+
+    with mock.patch.object(sizes, "EXACT_SHAPES", 1):
+        with mock.patch.object(upstream, "cpu_options", options):
+            yield

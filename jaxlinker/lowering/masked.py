@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlinker.lowering.scope import Signal, require
+from jaxlinker.lowering.checks import PASSED
+from jaxlinker.lowering.scope import Signal, current_scope, require
 
 
 class NoFixedShape(Signal):
@@ -73,7 +74,11 @@ def elementwise(fn: Callable[..., Any]) -> Callable[..., Any]:
                     raise NoFixedShape
             elif jnp.ndim(x) >= -from_end and x.shape[from_end] != 1:
                 raise NoFixedShape
+        statuses = current_scope().statuses
+        earlier = len(statuses)
         result = fn(*(x.data if isinstance(x, Masked) else x for x in inputs))
+        # With no row selected, the checks have seen fillers only.
+        statuses[earlier:] = [jnp.where(first.mask.any(), s, PASSED) for s in statuses[earlier:]]
         return jax.tree.map(lambda data: Masked(data, first.mask, data.ndim + from_end), result)
 
     return masked

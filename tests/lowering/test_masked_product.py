@@ -21,3 +21,13 @@ def test_no_integer_is_raised_to_a_negative_power_where_none_is_selected():
     assert f(np.arange(3)).shape == (0,)
     with pytest.raises(ValueError, match="negative integer powers"):
         f(np.arange(9))
+
+
+@pytest.mark.parametrize("power", [lambda x, k: x**k, lambda x, k: 2 ** (x + 9 * k)])
+def test_an_empty_selection_that_is_reduced_fails_no_check(power):
+    whole, k = jl.tensor("whole", "int64", (None,)), jl.scalar("k", "int64")
+    f = jl.function([whole, k], power(whole[whole > 5], k).sum())
+    assert f(np.arange(3), -1) == 0
+    assert f(np.arange(9), 1) == power(np.arange(6, 9), 1).sum()
+    with pytest.raises(ValueError, match="negative integer powers"):
+        f(np.arange(9), -1)

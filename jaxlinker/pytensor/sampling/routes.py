@@ -78,6 +78,8 @@ def sample_with_jax(sample: Callable[..., Any], *args: Any, **options: Any) -> A
         point = dict(zip((v.name for v in model.value_vars), values))
         with diagnosis.blaming(model, point.copy):
             raise error
+    if not jax.config.jax_enable_x64:  # JAX would summarise its 64-bit arrays in 32 bits.
+        return trace.map_over_datasets(lambda group: group.as_numpy())
     return trace
 
 

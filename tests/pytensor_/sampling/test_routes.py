@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -72,6 +73,17 @@ def test_float32(sampler):
         pm.Normal("y", pm.Normal("mu"), 1, observed=[1.0, 2.0, 3.0])
         draws = sample(nuts_sampler=sampler, chains=1).posterior["mu"]
     assert draws.dtype == "float32" and draws.mean() == pytest.approx(1.5, abs=0.15)
+
+
+def test_draws_keep_their_digits_for_a_user_who_has_64_bits_off():
+    import pymc.sampling.jax  # noqa: F401  It turns them on.
+
+    jax.config.update("jax_enable_x64", False)
+    with pm.Model():
+        pm.Deterministic("time", 1e9 + 10 + pm.Normal("delay"))
+        posterior = sample(nuts_sampler="numpyro", chains=1).posterior
+    assert float(posterior["time"].mean()) == pytest.approx(1e9 + 10, abs=0.5)
+    assert posterior.attrs["inference_library"] == "numpyro"
 
 
 def simulate(rng, mu, size=None):

@@ -29,7 +29,7 @@ OWN_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     **_rows(activations, "softshrink elu gelu gelu_tanh silu mish softplus log_sigmoid"),
     **_rows(pointwise, "magnitude sign copysign atan2 angle at_least at_most fmax fmin power"),
     **_rows(pointwise, "norm_power norm_sqrt xlogy xlog1py ldexp ndtr spherical_j0 digamma lerp"),
-    **_rows(pointwise, "trunc_divide lcm gammaln round_to nextafter logaddexp"),
+    **_rows(pointwise, "trunc_divide lcm gammaln round_to nextafter logaddexp share_tie"),
     **_rows(float8, "saturate to_exponent"),
     "binary_cross_entropy": pointwise.binary_cross_entropy,
     "rsqrt": lax.rsqrt,

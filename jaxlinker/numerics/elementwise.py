@@ -14,7 +14,7 @@ from jaxlinker.numerics import arithmetic, special
 
 _AS_IN_JAX = """
     add subtract multiply remainder fmod negative reciprocal abs sign signbit square sqrt hypot gcd
-    maximum minimum where exp expm1 log log1p logaddexp logaddexp2 sinc
+    maximum minimum where exp expm1 log log1p logaddexp logaddexp2
     sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh
     floor ceil trunc round real imag conj isnan isinf isfinite
     less less_equal greater greater_equal equal not_equal logical_and logical_or logical_xor
@@ -35,6 +35,7 @@ FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "exp2": lambda x: 2.0**x,
     "log2": partial(arithmetic.logarithm, 2),
     "log10": partial(arithmetic.logarithm, 10),
+    "sinc": lambda x: jnp.where(jnp.isinf(x), jnp.nan, jnp.sinc(x)),  # JAX 0.12 gives the limit.
     "ndtri": jax.scipy.special.ndtri,
     "sigmoid": _sigmoid,
 }

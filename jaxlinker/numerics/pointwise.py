@@ -4,6 +4,7 @@ The arguments of each function have one dtype.
 """
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +73,20 @@ def fmax(x: Array, y: Array) -> Array:
 
 def fmin(x: Array, y: Array) -> Array:
     return jnp.where((x <= y) | jnp.isnan(y), x, y)
+
+
+@jax.custom_jvp
+def share_tie(chosen: Array, x: Array, y: Array, share: Array) -> Array:
+    """`chosen`, one of `x` and `y`. At a tie `x` gets `share` of the gradient and `y` the rest."""
+    return chosen
+
+
+@share_tie.defjvp
+def _share_tie_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    (_, x, y, share), (elsewhere, dx, dy, _) = primals, tangents
+    # Selected before they are scaled, lest an infinite slope that has no share make a NaN.
+    shared = share * jnp.where(share > 0, dx, 0) + (1 - share) * dy
+    return share_tie(*primals), jnp.where(x == y, shared, elsewhere)
 
 
 def trunc_divide(x: Array, y: Array) -> Array:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -54,8 +55,6 @@ __all__ = [
 
 # What export raises for Python code that reads the values of a tensor.
 DATA_DEPENDENT = GuardOnDataDependentSymNode, DataDependentOutputException
-
-_BaseFunction = torch.autograd.function._SingleLevelFunction
 
 
 def schema(operator: Any) -> Any:
@@ -147,23 +146,73 @@ def around_call(module: torch.nn.Module, run: Callable[..., Any]) -> Iterator[No
         yield
 
 
-@contextmanager
-def applying(apply: Callable[..., Any]) -> Iterator[None]:
+def applying(
+    apply: Callable[..., Any], rebind: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+) -> AbstractContextManager[Any]:
     """Offer ``apply(cls, *args)`` each autograd Function that this thread applies in the block.
 
-    It may return NotImplemented. Nothing public tells of a Function, but every `Function.apply`
-    ends in its base class's, even one that was bound to another name beforehand.
+    It may return NotImplemented. Where the Function's caller must get an alias of a result,
+    ``rebind(alias, result)`` is told. Nothing public tells of a Function, and `Function.apply` may
+    have been bound to another name beforehand.
     """
-    thread = threading.get_ident()
+    if torch.__version__ >= "2.14":
+        return _answering_for_functions(apply, rebind)
+    base, thread = torch.autograd.function._SingleLevelFunction, threading.get_ident()
 
     def patched(cls: Any, *args: Any, **kwargs: Any) -> Any:
         found = apply(cls, *args, **kwargs) if threading.get_ident() == thread else NotImplemented
-        return (
-            super(_BaseFunction, cls).apply(*args, **kwargs) if found is NotImplemented else found
-        )
+        return super(base, cls).apply(*args, **kwargs) if found is NotImplemented else found
 
-    with patch.object(_BaseFunction, "apply", classmethod(patched)):
-        yield
+    return patch.object(base, "apply", classmethod(patched))  # Every `Function.apply` ends there.
+
+
+def _answering_for_functions(apply: Callable[..., Any], rebind: Any) -> AbstractContextManager[Any]:
+    """Step into a `Function.apply` that is all C++, through the attributes that it reads.
+
+    It makes a context with ``_backward_cls``, turns gradients off, calls ``forward`` and any
+    ``setup_context``, and overwrites the results' history: so it gets aliases that have none.
+    """
+    thread = threading.get_ident()
+    upcoming: dict[str, Callable[..., Any]] = {}
+
+    def begin(cls: Any, make_context: Callable[[], Any]) -> Any:
+        context = make_context()
+        upcoming["forward"] = partial(forward, cls, context, torch.is_grad_enabled())
+        return context
+
+    def forward(cls: Any, context: Any, with_grad: bool, /, *args: Any, **kwargs: Any) -> Any:
+        takes_context = bool(args) and args[0] is context
+        _set_grad_unrecorded(with_grad)
+        found = apply(cls, *args[takes_context:], **kwargs)
+        _set_grad_unrecorded(False)
+        if found is NotImplemented:
+            return cls.forward(*args, **kwargs)
+        found = tuple(map(alias, found)) if isinstance(found, tuple) else alias(found)
+        if not takes_context:
+            upcoming["setup_context"] = lambda *_: None
+        return found
+
+    def alias(result: Any) -> Any:
+        if not isinstance(result, torch.Tensor):
+            return result
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            twin = torch.ops.aten.alias(result)
+        rebind(twin, result)
+        return twin
+
+    def attribute(cls: Any, name: str) -> Any:
+        value = type.__getattribute__(cls, name)
+        if threading.get_ident() != thread:
+            return value
+        return partial(begin, cls, value) if name == "_backward_cls" else upcoming.pop(name, value)
+
+    return patch.object(torch.autograd.function.FunctionMeta, "__getattribute__", attribute)
+
+
+def _set_grad_unrecorded(enabled: bool) -> None:
+    """Switch gradients as C++ does, where export does not see it."""
+    with torch._C.DisableTorchFunction():
+        torch._C._set_grad_enabled(enabled)
 
 
 @contextmanager
@@ -200,8 +249,8 @@ def checkpointing(block: Callable[[], AbstractContextManager[None]]) -> Iterator
 
     `checkpoint` may be bound to any name, but looks this generator up each time.
     """
-    name, thread = "_checkpoint_without_reentrant_generator", threading.get_ident()
-    original = getattr(torch.utils.checkpoint, name)
+    name = "_checkpoint_without_reentrant_generator" + "_impl" * (torch.__version__ >= "2.14")
+    original, thread = getattr(torch.utils.checkpoint, name), threading.get_ident()
 
     def steps(*args: Any, **kwargs: Any) -> Iterator[None]:
         if threading.get_ident() == thread:

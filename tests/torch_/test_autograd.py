@@ -98,6 +98,52 @@ def test_a_custom_function_keeps_its_backward_pass():
     np.testing.assert_allclose(jax.jit(jax.vmap(slope))(rows)[1], jax.jit(slope)(rows[1]), 1e-5)
 
 
+cube, in_place = Cube.apply, InPlace.apply
+
+
+def written_afterwards(layer, x):
+    z = layer(x) + 1
+    y = in_place(z)
+    y.relu_()
+    w = cube(y)
+    w.mul_(0.1)
+    return z, cube(w)
+
+
+def in_a_jacobian(layer, x):
+    row = x[0].requires_grad_()
+    return layer(x) @ torch.autograd.functional.jacobian(cube, row, create_graph=True)
+
+
+def passed_through(layer, x):
+    y, row = checkpoint(lambda x, row: (layer(x), row), x, x[0], use_reentrant=True)
+    y += row
+    return y
+
+
+def with_defaults(layer, x):
+    class Scale(Function):
+        @staticmethod
+        def forward(x, factor=2.0):
+            return x.mul_(factor)
+
+        @staticmethod
+        def setup_context(context, inputs, output):
+            context.mark_dirty(inputs[0])
+            context.factor = inputs[1]
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient / context.factor, None
+
+    return Scale.apply(Scale.apply(layer(x)), 0.75)
+
+
+@pytest.mark.parametrize("fn", [written_afterwards, in_a_jacobian, passed_through, with_defaults])
+def test_the_result_of_a_function_is_a_tensor_like_any_other(fn):
+    agree_with_gradients(Fn(fn, nn.Linear(3, 3)), randn(2, 3) / 2)
+
+
 @slow
 def test_a_custom_function_of_complex_numbers():
     class Twist(Function):

@@ -6,9 +6,12 @@ import jax
 import pytest
 import torch
 from torch import nn, randn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import jaxlinker as jl
 from jaxlinker.torch import compile
+from jaxlinker.torch.run.passes import Pass
+from jaxlinker.torch.run.stateful import Settings
 from tests.torch_.agree import Fn, agree, agree_with_gradients, assert_same
 
 slow = pytest.mark.slow
@@ -45,6 +48,12 @@ def accumulate(x: torch.Tensor, y: list[torch.Tensor]) -> None:
 @custom(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
 def positives(x: torch.Tensor) -> torch.Tensor:
     return x[x > 0]
+
+
+def test_a_write_in_place_is_not_made_on_a_copy():
+    module = make_fx(lambda x, y: (x.igammac_(y), y), tracing_mode="fake")(randn(2), randn(2))
+    with pytest.raises(jl.UnsupportedOpError, match="igammac_"):
+        Pass(module, Settings())
 
 
 def test_values_gradients_errors_and_a_warning():

@@ -128,6 +128,7 @@ def test_gradients_at_ties():
     rows = {
         **named(torch, "maximum minimum fmax fmin clamp_min clamp_max atan2 copysign logaddexp"),
         **named(torch, "dist cdist"),
+        "clamp": lambda x, y: x.clamp(y, y.flip(0)),
         "max": lambda x, y: x.max(),
         "amax": lambda x, y: x.amax(1),
         "max along": lambda x, y: x.max(1),

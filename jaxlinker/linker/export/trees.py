@@ -127,7 +127,7 @@ def gather(tree: dict[str, Any], value: Any, label: str, arrays: dict[int, Any])
 
 
 def _to_scipy(matrix: SparseMatrix) -> Any:
-    import scipy.sparse  # JAX requires SciPy, but this part is slow to import.
+    import scipy.sparse  # Slow to import, and needed for sparse results only.
 
     held = to_host(matrix)
     held = held.keep(held.kept)

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import marks
+from jaxlinker.torch.capture.data import Rebinding
 from jaxlinker.torch.capture.decompose import trace
 from jaxlinker.torch.capture.modes import Mode, tensors_of, with_tensors
 from jaxlinker.torch.upstream import pytree
@@ -119,8 +120,9 @@ class Autograd(Mode):
         self._in_block = False
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        with self, upstream.applying(self._apply), upstream.checkpointing(self._checkpointed):
+    def active(self, rebinding: Rebinding) -> Iterator[None]:
+        functions = upstream.applying(self._apply, rebinding.rebind)
+        with self, functions, upstream.checkpointing(self._checkpointed):
             yield
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

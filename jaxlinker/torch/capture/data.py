@@ -42,6 +42,10 @@ class Rebinding(Mode):
         self._shared: list[_Shared] = []
         self._told_no_grad: dict[int, torch.Tensor] = {}
 
+    def rebind(self, old: torch.Tensor, new: torch.Tensor) -> None:
+        """Give `new` to whatever is called with `old`."""
+        self._current[id(old)] = old, new
+
     def _now(self, x: torch.Tensor) -> torch.Tensor:
         while id(x) in self._current:
             x = self._current[id(x)][1]
@@ -55,7 +59,7 @@ class Rebinding(Mode):
             return args[0].detach()
         if function == _DATA.__set__:
             self._assigned.add(id(first))
-            self._current[id(args[0])] = args[0], _in_place_of(*args)
+            self.rebind(args[0], _in_place_of(*args))
             self._shared.append(_Shared(self._now(args[0]), args[1]))
             return None
         if function is torch.Tensor.detach and id(args[0]) in self._told_no_grad:
@@ -64,7 +68,7 @@ class Rebinding(Mode):
         is_switch = function in (torch.Tensor.requires_grad_, _REQUIRES_GRAD.__set__)
         if is_switch and not (args[0].requires_grad or upstream.is_transformed()):
             # Autograd knows nothing of what was computed from the tensor until now.
-            self._current[id(args[0])] = args[0], torch.ops.aten.alias(args[0])
+            self.rebind(args[0], torch.ops.aten.alias(args[0]))
             args = self._now(args[0]), *args[1:]
         result = function(*args, **kwargs)
         if result is False and function == _REQUIRES_GRAD.__get__ and args[0].is_floating_point():

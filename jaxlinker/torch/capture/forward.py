@@ -67,7 +67,8 @@ def _run(
     given: Any,
 ) -> Any:
     args, kwargs = caches.release(given)
-    with KeepSymbols(), Validation(), lengths, seeds, autograd.active(), Rebinding() as rebinding:
+    rebinding = Rebinding()
+    with KeepSymbols(), Validation(), lengths, seeds, autograd.active(rebinding), rebinding:
         results = caches.hold(forward(*args, **kwargs))
     before, after, returned = (
         set(map(id, tensors_of(x))) for x in (given, caches.hold((args, kwargs)), results)

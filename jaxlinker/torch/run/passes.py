@@ -36,8 +36,12 @@ def _assign(target: torch.Tensor, value: torch.Tensor) -> None:
     target.data = value
 
 
-# How a pass changes its arguments, after all else.
-_WRITES = {aten.copy_.default: _copy, aten.set_.source_Tensor: _assign}
+# How a pass changes its arguments, after all else. By name, since the last is new in PyTorch 2.14.
+_WRITES = {
+    "aten.copy_.default": _copy,
+    "aten.set_.source_Tensor": _assign,
+    "aten.shallow_copy_data_.default": _assign,
+}
 
 
 def _memory_order(node: Node) -> list[int] | None:
@@ -62,8 +66,8 @@ def _functional(module: GraphModule) -> tuple[GraphModule, list[tuple[Any, int]]
     end = graph.output(())
     end.args = (results,)
     for node in list(graph.nodes):
-        if node.target in _WRITES and node.args[0] in placeholders:
-            writes.append((_WRITES[node.target], placeholders.index(node.args[0])))
+        if (write := _WRITES.get(str(node.target))) and node.args[0] in placeholders:
+            writes.append((write, placeholders.index(node.args[0])))
             node.replace_all_uses_with(node.args[1])
             end.args = ([*end.args[0], node.args[1]],)
             graph.erase_node(node)

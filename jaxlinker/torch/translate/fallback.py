@@ -81,8 +81,9 @@ def in_pytorch(node: torch.fx.Node, values: dict[torch.fx.Node, Any]) -> Any:
     has_values = all(isinstance(values[x], (Tensor, *types.NUMBERS)) for x in read)
     if upstream.schema(operator) is None or not (results and all(results)):
         return NotImplemented
-    # PyTorch gets copies, which lie otherwise in memory.
-    if not (is_dense and has_values) or upstream.reads_memory(operator):
+    # PyTorch gets copies, which lie otherwise in memory, and a write to which would be lost.
+    writes = function is operator and upstream.schema(operator).is_mutable
+    if not (is_dense and has_values) or writes or upstream.reads_memory(operator):
         return NotImplemented
 
     draws = torch.Tag.nondeterministic_seeded in operator.tags

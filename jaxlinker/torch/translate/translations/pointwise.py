@@ -50,7 +50,7 @@ _LIKE_NUMPY = {
 
 # The same for the functions in which PyTorch goes its own way, or that NumPy lacks.
 _OWN = {
-    **_same("sign copysign atan2 angle fmax fmin fmod remainder rsqrt exp2 log2 log10 xlogy"),
+    **_same("sign copysign atan2 angle fmod remainder rsqrt exp2 log2 log10 xlogy"),
     **_same("erfc erfinv digamma i0 complex lerp lcm logaddexp sigmoid"),
     **_same("erfcx ndtr log_ndtr ndtri zeta xlog1py i0e i1 i1e airy_ai", "special_"),
     **_same(" ".join(POLYNOMIALS), "special_"),
@@ -186,12 +186,37 @@ def mvlgamma(x: Tensor, p: int, *, out: Any) -> Tensor:
     return kernel("gammaln", shifted).sum(-1) + p * (p - 1) * math.log(math.pi) / 4
 
 
+def _choice(name: str, x: Any, y: Any, share: Any = 0.5, *, out: Any) -> Tensor:
+    """Return `x` or `y`, by the kernel `name`.
+
+    At a tie, `x` gets `share` of the gradient from PyTorch 2.14 on, and all of it before.
+    """
+    chosen = kernel(name, x, y)
+    if torch.__version__ < "2.14" or types.kind(out.dtype) != "f":
+        return chosen
+    return kernel("share_tie", chosen, x, y, share)
+
+
+@translates(aten.fmax)
+def fmax(x: Tensor, y: Tensor, *, out: Any) -> Tensor:
+    return _choice("fmax", *promoted([x, y], out), out=out)
+
+
+@translates(aten.fmin)
+def fmin(x: Tensor, y: Tensor, *, out: Any) -> Tensor:
+    return _choice("fmin", *promoted([x, y], out), out=out)
+
+
 @translates(aten.clamp)
 def clamp(x: Tensor, low: Any, high: Any, *, out: Any) -> Tensor:
     x = types.cast(x, out.dtype)
-    for name, bound in (("at_least", low), ("at_most", high)):
-        if bound is not None:
-            x = kernel(name, x, fitted(bound, out.dtype))
+    given = {"at_least": low, "at_most": high}
+    bounds = {name: fitted(y, out.dtype) for name, y in given.items() if y is not None}
+    share: Any = 0.5 if any(isinstance(y, Tensor) for y in bounds.values()) else 0
+    if share and len(bounds) == 2:
+        share = types.cast(ops.where(numpy("equal", *bounds.values()), 1.0, share), out.dtype)
+    for name, bound in bounds.items():
+        x = _choice(name, x, bound, share, out=out)
     return x
 
 

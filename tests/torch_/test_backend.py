@@ -14,7 +14,7 @@ from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
 
 from jaxlinker.torch.run.tensors import to_torch
-from tests.torch_.agree import Fn, assert_same, score
+from tests.torch_.agree import Fn, assert_same, recent, score
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +98,7 @@ def test_draws_follow_pytorchs_seed():
     assert draws[0] == draws[1] != draws[2]
 
 
+@recent
 def test_checked_linear_algebra():
     def fn(a):
         normal = torch.distributions.MultivariateNormal(a[0], a @ a.T, validate_args=False)
@@ -140,7 +141,7 @@ def test_an_unknown_option_is_named():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells how memory is mapped")
-@pytest.mark.parametrize("mode", ["c", "r+"])
+@pytest.mark.parametrize("mode", [pytest.param("c", marks=recent), "r+"])
 def test_a_weight_from_a_file_is_aligned_unless_the_file_is_shared(tmp_path, mode):
     np.arange(17, dtype="float32").tofile(tmp_path / "weights")
     layer, x = torch.nn.Linear(4, 4), torch.ones(4)

@@ -9,7 +9,7 @@ from torch import nn, randn
 
 import jaxlinker.torch
 from jaxlinker.ops.control import Scan
-from tests.torch_.agree import Fn, agree, agree_with_gradients, assert_same
+from tests.torch_.agree import Fn, agree, agree_with_gradients, assert_same, recent
 
 
 @pytest.fixture(autouse=True)
@@ -244,6 +244,7 @@ def test_the_backward_operator_of_weight_norm():
     agree(fn, randn(3, 4, 5), randn(3, 4, 5))
 
 
+@recent
 def test_a_check_of_all_elements():
     def fn(x):
         torch._check_tensor_all(x > 0)

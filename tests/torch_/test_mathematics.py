@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import linalg, special, tensor
 
+from tests.torch_.agree import recent
 from tests.torch_.tables import Table, assert_same, check_gradients, check_values, compile_rows
 
 EDGES = tensor([-inf, -3.0, -1.0, -0.5, -0.0, 0.0, 0.25, 0.5, 1.0, 2.5, 3.0, 8.0, 1e3, inf, nan])
+TIES = tensor([[2, 0, 2, 1, 0, 4], [1, nan, -inf, -nan, 1, inf], [0, -0.0, 3, 3, 0, -1]])
 
 
 def named(module, names):
@@ -128,7 +130,7 @@ def test_gradients_at_ties():
     rows = {
         **named(torch, "maximum minimum fmax fmin clamp_min clamp_max atan2 copysign logaddexp"),
         **named(torch, "dist cdist"),
-        "clamp": lambda x, y: x.clamp(y, y.flip(0)),
+        "clamp": lambda x, y: x.clamp(y, y.flip(0, 1)) + x.clamp(0 * y, y - y.detach()),
         "max": lambda x, y: x.max(),
         "amax": lambda x, y: x.amax(1),
         "max along": lambda x, y: x.max(1),
@@ -153,12 +155,18 @@ def test_order_with_ties_and_nan():
         "running": lambda x: (x.cummax(1), x.cummin(1), x[0].logcumsumexp(0)),
         "middle": lambda x: (x.median(1), x.nanmedian(1), x.median(), x.nanmedian(), x[0].mode()),
         "search": lambda x: [torch.searchsorted(x[0].sort()[0], x, right=r) for r in (False, True)],
+    }
+    check_values(rows, TIES)
+
+
+@recent
+def test_counts():
+    rows = {
         "distinct": lambda x: x[0].unique(return_inverse=True, return_counts=True),
         "runs": lambda x: x[2].unique_consecutive(return_inverse=True, return_counts=True),
         "counts": lambda x: (x[0].histc(4), x[0].long().bincount(x[0], 7)),
     }
-    x = tensor([[2, 0, 2, 1, 0, 4], [1, nan, -inf, -nan, 1, inf], [0, -0.0, 3, 3, 0, -1]])
-    check_values(rows, x)
+    check_values(rows, TIES)
 
 
 def test_creation():

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import jaxlinker.torch
-from tests.torch_.agree import Fn, assert_same
+from tests.torch_.agree import Fn, assert_same, recent
 
 LENGTHS = [9, 14, 11, 20, 12, 2, 1, 17, 16, 3]
 
@@ -40,6 +40,7 @@ def attend(x):
     return F.scaled_dot_product_attention(x, x, x, is_causal=True)
 
 
+@recent
 @pytest.mark.parametrize(
     "make",
     [

@@ -5,7 +5,8 @@
 
 An entry agrees if every sample that exports gives eager's structure, shapes, dtypes and values.
 The command fails on a wrong answer, on an error that opinfo_gaps.py does not list, and on a listed
-gap that has closed. With --backend the way is ``torch.compile``, where a gap may be closed.
+gap that has closed. With --backend the way is ``torch.compile``. There, and with --grad, a gap may
+be closed.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
 import jaxlinker.torch
+from jaxlinker.torch.run.tensors import to_numpy
 from tests.torch_.opinfo_gaps import GAPS, UNDEFINED, UNIQUE_FORMS
 
 # From best to worst. An entry gets the worst verdict of its samples.
@@ -101,14 +103,15 @@ class Case:
             ys = pytree.tree_leaves(
                 compiled.jax_fn([[given.get(i, x) for i, x in enumerate(arrays)]])
             )
-            return sum((ys[i] * weight.numpy()).sum() for i, weight in weights.items())
+            return sum((ys[i] * to_numpy(weight)).sum() for i, weight in weights.items())
 
         with jax.enable_x64(True):
             found = jax.jit(jax.grad(jax_score))([arrays[i] for i in moving])
         for x, like in zip(found, expected):
             if like is not None:
                 # Where autograd has no finite answer, any will do.
-                assert_close(to_torch(x, like).where(like.isfinite(), like), like.to_dense(), 10)
+                like = like.to_dense()
+                assert_close(to_torch(x, like).where(like.isfinite(), like), like, 10)
 
 
 def to_torch(x, like):
@@ -260,7 +263,7 @@ def main():
         verdict, reason = worst
         totals[verdict] += 1
         samples += sum(row[0] == AGREES for row in rows)
-        has_closed = verdict == AGREES and name in GAPS and not options.backend
+        has_closed = verdict == AGREES and name in GAPS and not (options.backend or options.grad)
         if verdict == WRONG or has_closed or (verdict == RAISES and name not in GAPS):
             faults.append(name)
         print(f"{verdict:9} {name}", *([GAPS.get(name, reason)] if reason else []), flush=True)

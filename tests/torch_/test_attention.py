@@ -102,3 +102,12 @@ def test_long_sequences_lower_for_cuda(monkeypatch, dtype):
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert ("__cudnn$fmha" in text) == (dtype == "bfloat16")
     assert "32768x32768" not in text
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_cpu_kernel_returns_its_normalisers(causal):
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    mask = torch.randn(3, 5).index_fill(0, torch.tensor(1), -torch.inf)
+    options = {"is_causal": True} if causal else {"attn_mask": mask, "scale": 0.3}
+    arrays = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 8)
+    agree_with_gradients(lambda *arrays: kernel(*arrays, **options), *arrays)

@@ -12,7 +12,7 @@ import jaxlinker as jl
 from jaxlinker.torch import compile
 from jaxlinker.torch.run.passes import Pass
 from jaxlinker.torch.run.stateful import Settings
-from tests.torch_.agree import Fn, agree, agree_with_gradients, assert_same
+from tests.torch_.agree import Fn, agree, agree_with_gradients, assert_same, recent
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinker.FallbackWarning")
@@ -106,3 +106,12 @@ def test_under_the_backend():
     torch.compiler.reset()
     with pytest.raises(Exception, match="no translation"):
         torch.compile(fn, backend="jaxlinker", options={"fallback": False})(x)
+
+
+@recent
+def test_a_chunked_loss_has_the_gradients_that_the_export_did_not_ask_for():
+    def loss(layer, x, labels):
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=2, allow_retain_graph=True)
+        return nn.functional.linear_cross_entropy(x, layer.weight, labels, options=options)
+
+    agree_with_gradients(Fn(loss, nn.Linear(3, 4, False)), randn(5, 3), torch.arange(5) % 4)

@@ -253,3 +253,18 @@ def test_a_check_of_all_elements():
     f = agree(fn, torch.tensor([1.0, 2.0]))
     with pytest.raises(RuntimeError):
         f(torch.tensor([1.0, -2.0]))
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_unpooling_gives_each_overlapping_window_its_gradient(rank):
+    pool, unpool = (getattr(F, f"max_{name}{rank}d") for name in ("pool", "unpool"))
+    agree_with_gradients(
+        lambda x: unpool(*pool(x, 3, 1, return_indices=True), 3, 1), randn(2, 2, *[5] * rank)
+    )
+
+
+def test_unpooling_writes_into_no_other_channel():
+    x, places = randn(2, 1, 1), torch.tensor([[[3]], [[0]]])
+    f = agree(lambda x, places: F.max_unpool2d(x, places, 2), x, places)
+    with pytest.raises(RuntimeError):
+        f(x, places + 1)

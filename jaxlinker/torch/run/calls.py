@@ -22,10 +22,10 @@ _DRAWING = threading.Lock()
 
 @dataclass(frozen=True)
 class _Hole(Portable):
-    """Stands for the next input, which is a tensor or else a Python number."""
+    """Stands for the next input: a tensor of `dtype`, which JAX may have narrowed, or a number."""
 
     pickled_as = "argument of a call"
-    is_tensor: bool
+    dtype: torch.dtype | None
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class TorchCall(Portable):
         def portable(x: Any) -> Any:
             if isinstance(x, holes):
                 example = x.meta["val"] if isinstance(x, torch.fx.Node) else x
-                return _Hole(isinstance(example, torch.Tensor))
+                return _Hole(example.dtype if isinstance(example, torch.Tensor) else None)
             path = upstream.path_of(x)
             return x if path is None else _Operator(path)
 
@@ -65,10 +65,11 @@ class TorchCall(Portable):
 
         def real(x: Any) -> Any:
             if isinstance(x, _Hole):
-                return next(rest).clone() if x.is_tensor else next(rest).item()
+                return next(rest).to(x.dtype, copy=True) if x.dtype else next(rest).item()
             return operator.attrgetter(x.path)(torch.ops) if isinstance(x, _Operator) else x
 
         function, args, kwargs = pytree.tree_map(real, self.template)
+        args = _with_gradients_asked_for(function, args)
         if not self.seeded:
             return _as_tensors(function(*args, **kwargs))
         with _DRAWING, torch.random.fork_rng(devices=[]):
@@ -102,6 +103,18 @@ class TorchCall(Portable):
             return [to_numpy(g.conj()) for g in found]
 
         return run
+
+
+def _with_gradients_asked_for(function: Any, args: Sequence[Any]) -> list[Any]:
+    """Set each flag ``compute_x_grad`` whose `x` requires a gradient now, if not in the export.
+
+    The chunked ``linear_cross_entropy`` has such flags, and without them its gradients are zero.
+    """
+    if (schema := upstream.schema(function)) is None:
+        return list(args)
+    named = {parameter.name: x for parameter, x in zip(schema.arguments, args)}
+    flags = {f"compute_{name}_grad" for name, x in named.items() if getattr(x, "requires_grad", 0)}
+    return [name in flags or x for name, x in named.items()]
 
 
 def _as_tensors(results: Any) -> list[torch.Tensor]:

@@ -119,6 +119,31 @@ def attention(
     return op(query, key, value, *rest)
 
 
+@translates(aten._scaled_dot_product_flash_attention_for_cpu)
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    causal: bool,
+    *,
+    attn_mask: Tensor | None,
+    scale: Any,
+    node: Any,
+) -> list[Tensor]:
+    """PyTorch's decomposition returns the weights where the kernel gives their normalisers."""
+    options = {"scale": scale, "enable_gqa": True, "node": node}
+    result = attention(query, key, value, attn_mask, dropout, causal, **options)
+    heads = ops.arange(size(query, 1)) * size(key, 1) // size(query, 1)
+    scores = wide(query) @ ops.transpose(wide(key)[:, heads], [0, 1, 3, 2])
+    scores *= cast(size(query, 3) ** -0.5 if scale is None else scale, widened(dtype(query)))
+    if causal:
+        is_past = ops.arange(size(key, 2)) <= ops.arange(size(query, 2))[:, None]
+        scores = ops.where(is_past, scores, -math.inf)
+    totals = ops.logsumexp(scores if attn_mask is None else scores + wide(attn_mask), -1)
+    return [result, stop_gradient(ops.where(totals == -math.inf, 0, totals))]
+
+
 def _affine(x: Tensor, weight: Any, bias: Any, trailing: int = 0) -> Tensor:
     """Scale and shift `x`, whose last `trailing` axes the weight and the bias lack."""
     key = (..., *[None] * trailing)

@@ -8,7 +8,7 @@ import torch
 from jaxlinker import ops
 from jaxlinker.graph import TensorType
 from jaxlinker.ops import Tensor
-from jaxlinker.ops.gradients import stop_gradient
+from jaxlinker.ops.gradients import KeepGradient, stop_gradient
 from jaxlinker.ops.nn import Pad
 from jaxlinker.ops.scatter import Gather, InRange, Scatter
 from jaxlinker.torch.translate.effects import assert_that
@@ -176,6 +176,17 @@ def index_reduce(
     column = in_range(index, x, dim).reshape(-1, *[1] * (ndim(x) - axis(x, dim) - 1))
     values = _lines(source)
     return _scatter(x, dim, ops.broadcast_to(column, values.shape), values, reduce, include_self)
+
+
+@translates(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(x: Tensor, indices: Tensor, lengths: list[Any], *_: Any) -> Tensor:
+    """Windows that overlap can name one place, and each of them then gets its gradient."""
+    outer, inner = sizes(x)[: -len(lengths)], sizes(x)[-len(lengths) :]
+    values, places = (y.reshape([*outer, math.prod(inner)]) for y in (x, indices))
+    zeros, last = ops.zeros([*outer, math.prod(lengths)], dtype(x)), len(outer)
+    places = InRange(last, RuntimeError)(places, zeros)
+    written, added = (Scatter(last, how)(zeros, places, values) for how in ("set", "add"))
+    return KeepGradient()(written, added).reshape([*outer, *lengths])
 
 
 @translates(aten.masked_select)

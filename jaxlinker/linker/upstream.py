@@ -34,6 +34,16 @@ def cpu_options(inline: bool) -> dict[str, str]:
     return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if inline else {}
 
 
+def harmful_options(lowered: Any, options: dict[str, Any]) -> list[str]:
+    """Name those of XLA's options with which a lowered function would give wrong answers.
+
+    In JAX 0.10 an arctangent in 512-bit registers returns whatever they held.
+    """
+    width = "xla_cpu_prefer_vector_width"
+    is_exposed = width in options and jax.__version_info__ < (0, 12)
+    return [width] if is_exposed and "hlo.atan" in lowered.as_text() else []
+
+
 def has_started() -> bool:
     """Whether JAX has started its threads. Every public way to ask would start them."""
     return bool(xla_bridge._backends)  # Without its lock, which a forked child cannot trust.

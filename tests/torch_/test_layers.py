@@ -268,3 +268,9 @@ def test_unpooling_writes_into_no_other_channel():
     f = agree(lambda x, places: F.max_unpool2d(x, places, 2), x, places)
     with pytest.raises(RuntimeError):
         f(x, places + 1)
+
+
+def test_the_gradient_of_sampling_a_large_volume():
+    module = Fn(lambda held, grid: F.grid_sample(held[0], grid, align_corners=False))
+    module.layers.append(nn.ParameterList([randn(4, 11, 4, 4, 4)]))
+    agree_with_gradients(module, randn(4, 23, 22, 21, 3).tanh())

@@ -123,3 +123,14 @@ def test_a_transposed_convolution_with_an_empty_result():
         return F.conv_transpose2d(x, weight, None, (7, 3), (0, 1), (2, 1))
 
     agree_with_gradients(fn, randn(2, 1, 5, 1), randn(1, 1, 9, 1))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a tuning for the CPU")
+@pytest.mark.parametrize("fn", [torch.tanh, torch.atan, lambda x: x.atan2(torch.ones(()))])
+def test_wide_registers_are_used_where_they_give_the_right_answer(fn, monkeypatch):
+    options, jit = [], jax.jit
+    monkeypatch.setattr(jax, "jit", lambda f, **given: options.append(given) or jit(f, **given))
+    agree(fn, randn(1000))
+    last = [given["compiler_options"] for given in options if "compiler_options" in given][-1]
+    is_sound = fn is torch.tanh or jax.__version_info__ >= (0, 12)
+    assert ("xla_cpu_prefer_vector_width" in last) == is_sound

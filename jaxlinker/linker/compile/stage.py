@@ -102,7 +102,10 @@ class CompiledStage:
         with jax.core.eval_context(), jax.disable_jit(False), mesh:
             with collector_paused():
                 lowered = jitted.lower(*layouts)
-            return compile_lowered(lowered), found[-1]
+            if not (harmful := upstream.harmful_options(lowered, xla_options or {})):
+                return compile_lowered(lowered), found[-1]
+        sound = {name: x for name, x in (xla_options or {}).items() if name not in harmful}
+        return self._compile(trace, layouts, sound)
 
     def launch_again(self, arguments: list[Value], error: ValueError) -> list[jax.Array]:
         """Launch despite ``jax.disable_jit``, if that is the cause. Asking first costs time."""

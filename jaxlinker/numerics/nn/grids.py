@@ -1,5 +1,6 @@
 """Reading images between their pixels."""
 
+import math
 import operator
 from functools import reduce
 
@@ -13,10 +14,12 @@ from jaxlinker.numerics.nn.resize import cubic
 
 def sample(x: Array, grid: Array, *, method: str, padding: str, align_corners: bool) -> Array:
     """``torch.nn.functional.grid_sample``. A point's coordinates start with the last axis."""
-    points, lengths = grid.astype(working_dtype(grid)), x.shape[2:]
+    lengths, places = x.shape[2:], grid.shape[1:-1]
+    # The points get one axis, since sums over arrays of seven or eight can crash JAX 0.10.
+    points = grid.astype(working_dtype(grid)).reshape(grid.shape[0], math.prod(places), len(places))
     index, weights, inside = [], [], []
     for axis, length in enumerate(lengths):
-        # Each axis of the image gets an axis of taps, after those of the points.
+        # Each axis of the image gets an axis of taps, after that of the points.
         coordinate = points[..., -1 - axis, None]
         taps = _taps(coordinate, length, method, padding, align_corners)
         others = [-1 - other for other in range(len(lengths)) if other != axis]
@@ -27,7 +30,7 @@ def sample(x: Array, grid: Array, *, method: str, padding: str, align_corners: b
     values = jax.vmap(lambda image, *index: image[:, *index])(x, *index)
     terms = jnp.where(reduce(operator.and_, inside)[:, None], values, 0)
     total = (terms * reduce(operator.mul, weights)[:, None]).sum(tuple(range(-len(lengths), 0)))
-    return total.astype(x.dtype)
+    return total.astype(x.dtype).reshape(*x.shape[:2], *places)
 
 
 def _taps(

@@ -111,6 +111,10 @@ def test_complex():
     check_values(rows, randn(4, 4, dtype=torch.complex128))
 
 
+def test_the_gradient_of_the_spectrum_of_an_empty_matrix():
+    check_gradients({"eig": lambda a: [y.abs() for y in linalg.eig(a)]}, randn(0, 0))
+
+
 def test_gradients_at_kinks():
     rows = {
         **named(torch, "abs sign relu sinc"),

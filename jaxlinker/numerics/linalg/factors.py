@@ -133,6 +133,7 @@ def svd(a: Array, full: bool) -> tuple[Array, Array, Array]:
 
 
 def eig(a: Array) -> list[Array]:
+    a = a if a.size else lax.stop_gradient(a)  # JAX's derivative fails on an empty matrix.
     return lax.linalg.eig(a, compute_left_eigenvectors=False, enable_eigvec_derivs=True)
 
 

@@ -1,5 +1,6 @@
 import os
 import signal
+from collections import Counter
 
 import pytest
 
@@ -15,6 +16,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A mesh needs more than one device.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a halved table, the first of one pair is quick, and the second of the next."""
+    seen = Counter()
+    for item in items:
+        if item.get_closest_marker("halved") and not item.get_closest_marker("slow"):
+            if seen[item.function] % 4 in (1, 2):
+                item.add_marker("slow")
+            seen[item.function] += 1
 
 
 def pytest_collection_finish():

@@ -26,6 +26,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("op", "choices"), CASES, ids=lambda x: str(x)[:30])
+@pytest.mark.halved
 def test_a_form_declines_or_gives_what_the_lowering_gives(op, choices):
     form, lowering, answered = host.host_form(op), jl.jax_funcify(op), 0
     with jax.enable_x64(True):

@@ -241,5 +241,6 @@ def compare(seed):
         for n in range(400)
     ],
 )
+@pytest.mark.halved
 def test_a_random_graph_agrees_with_numpy(seed):
     compare(seed)

@@ -60,6 +60,7 @@ SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2,
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", CHANNELS)
+@pytest.mark.halved
 def test_values_and_gradients(kind, seed):
     layer, x, weight = drawn(kind, seed + 2 * list(CHANNELS).index(kind))
     assert_as_plain(lambda *args: (layer(*args), squares(layer)(*args)), x, weight)

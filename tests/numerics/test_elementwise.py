@@ -102,6 +102,7 @@ FRONT_ENDS = [native, *(f for f in (pytensor, torch) if importlib.util.find_spec
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.halved
 def test_a_row_at_its_exact_and_extreme_points(name, dtype):
     inputs = points(name, dtype)
     expected = oracle(name)(*inputs)

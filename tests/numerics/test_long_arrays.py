@@ -11,6 +11,7 @@ from jaxlinker.numerics import arithmetic, special
 
 
 @pytest.mark.parametrize("name", ["gammaln", "digamma", "trigamma", "erfc"])
+@pytest.mark.halved
 def test_a_special_function_gives_what_it_gives_for_short_parts(name):
     @jax.jit
     def with_slope(x):

@@ -130,6 +130,7 @@ QUICK = [name for name, (_, rows) in LAWS.items() if len(rows) > 1 and "_binomia
     [(name, DRAWS) for name in QUICK]
     + [pytest.param(name, 300_000, marks=pytest.mark.slow) for name in LAWS],
 )
+@pytest.mark.halved
 def test_draws_follow_scipy(name, count):
     law, rows = LAWS[name]
     for row, draws in zip(rows, draw(name, rows, count)):

@@ -53,6 +53,7 @@ def test_every_function_has_a_case():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.halved
 def test_values(name):
     args = CASES[name].sample(Draw(SIZE))
     actual, expected = evaluate(name, *args), CASES[name].scipy(*args)

@@ -67,6 +67,7 @@ def wide():
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in CASES]
 )
+@pytest.mark.halved
 def test_gradient(name):
     args = np.array(POINTS[name], float).T
     indices = [1] if name == "polygamma" else range(len(args))

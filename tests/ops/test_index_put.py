@@ -60,6 +60,7 @@ def check(x, indices, values, accumulate):
         ((np.array(True),), (2,)),
     ],
 )
+@pytest.mark.halved
 def test_forms(indices, shape, accumulate):
     check(X, indices, RNG.normal(size=shape), accumulate)
 

@@ -54,6 +54,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
+@pytest.mark.halved
 def test_agrees_with_numpy(name):
     case, *args = CASES[name]
     check_lowering(lambda *xs: case(jl, *xs), lambda *xs: case(np, *xs), *args)

@@ -55,6 +55,7 @@ def attend(x):
         lambda: lambda x: torch.cat([x, x], 2).flatten(1) + torch.arange(x.shape[2] * 8),
     ],
 )
+@pytest.mark.halved
 def test_new_sizes_need_no_export_and_few_programs(make, exports):
     f = follow(make(), [9, 14, 11, 20, 12, 17, 16, 5, 31, 27])
     assert len(exports) == 2
@@ -81,6 +82,7 @@ def test_new_sizes_need_no_export_and_few_programs(make, exports):
         lambda x: x.as_strided((2, 2), (x.shape[2], 1)),
     ],
 )
+@pytest.mark.halved
 def test_what_the_code_asks_of_a_size_holds_for_each(fn):
     follow(fn)
 

@@ -98,6 +98,7 @@ def assert_alike(ours, theirs):
 
 
 @pytest.mark.parametrize("op", CASES, ids=lambda op: type(op).__name__)
+@pytest.mark.halved
 def test_draws_are_like_the_python_modes(op):
     draws = op(*map(np.asarray, CASES[op]), size=DRAWS, rng=rng())
     assert_alike(compile_natively([], draws)(), draws.eval(mode=REFERENCE))

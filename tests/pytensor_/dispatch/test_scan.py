@@ -81,6 +81,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.halved
 def test_values_and_both_gradients(name):
     x = pt.dvector("x")
     outputs = LOOPS[name](x)

@@ -186,6 +186,7 @@ def formats_of(families, slow=None):
 
 
 @pytest.mark.parametrize(("family", "format"), formats_of(FAMILIES, slow=chains))
+@pytest.mark.halved
 def test_arguments(family, format):
     inputs = variables(format)
     compare(inputs, family(*inputs), arguments(format, "messy"), arguments(format, "canonical"))
@@ -208,6 +209,7 @@ def test_no_entries(family, format):
 
 @pytest.mark.parametrize("kind", ["messy", pytest.param("canonical", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("family", "format"), formats_of(FAMILIES[::-1]))
+@pytest.mark.halved
 def test_constant_structure(family, format, kind):
     *matrices, x, v, i = arguments(format, kind, seed=3)
     data = [pt.dvector() for _ in matrices]

@@ -107,6 +107,7 @@ TRACEABLE = {
 
 
 @pytest.mark.parametrize("name", TRACEABLE)
+@pytest.mark.halved
 def test_directly_and_under_transformations(name):
     compare_transformed(*TRACEABLE[name])
 

@@ -69,6 +69,7 @@ def matern(p, positive_part):
 
 
 @pytest.mark.parametrize("name", POSITIVE_PARTS)
+@pytest.mark.halved
 def test_a_distance_that_rounds_to_either_side_of_zero(name):
     def cost(p):
         return matern(p, POSITIVE_PARTS[name])

@@ -42,6 +42,7 @@ def test_a_bad_index_in_a_refit():
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("role", ["deterministic", "log density of"])
+@pytest.mark.halved
 def test_an_index_that_leaves_its_range(capfd, sampler, role):
     with pm.Model():
         picked = pt.as_tensor(np.zeros(3) + [0, 0.1, 0])[abs(2 * pm.Normal("k")).astype("int64")]

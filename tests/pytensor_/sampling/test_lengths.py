@@ -80,6 +80,7 @@ def unpaddable(x, y):
 
 
 @pytest.mark.parametrize("build", [log_of_data, centred, lagged, mixture, unpaddable])
+@pytest.mark.halved
 def test_the_log_density_and_its_gradient_are_those_of_the_true_rows(build):
     rng = np.random.default_rng(0)
     with pm.Model() as model:

@@ -48,6 +48,7 @@ def tuned():
     [{"nuts": {"backend": "jaxlinker"}}, {"compile_kwargs": {"backend": "jaxlinker"}}, {}],
     ids=["nuts", "compile_kwargs", "config"],
 )
+@pytest.mark.halved
 def test_spellings(tuned, sampler, options):
     with pytensor.config.change_flags(mode="FAST_COMPILE" if options else "JAXLINKER"):
         trace = sample(regression(DATA), backend=None, nuts_sampler=sampler, chains=1, **options)

@@ -53,6 +53,9 @@ __all__ = [
     "unset_fake_temporarily",
 ]  # fmt: skip
 
+# That release rewrote `Function.apply` and `checkpoint`, and shares the gradient of a tie.
+SINCE_2_14 = torch.__version__ >= "2.14"
+
 # What export raises for Python code that reads the values of a tensor.
 DATA_DEPENDENT = GuardOnDataDependentSymNode, DataDependentOutputException
 
@@ -155,7 +158,7 @@ def applying(
     ``rebind(alias, result)`` is told. Nothing public tells of a Function, and `Function.apply` may
     have been bound to another name beforehand.
     """
-    if torch.__version__ >= "2.14":
+    if SINCE_2_14:
         return _answering_for_functions(apply, rebind)
     base, thread = torch.autograd.function._SingleLevelFunction, threading.get_ident()
 
@@ -249,7 +252,7 @@ def checkpointing(block: Callable[[], AbstractContextManager[None]]) -> Iterator
 
     `checkpoint` may be bound to any name, but looks this generator up each time.
     """
-    name = "_checkpoint_without_reentrant_generator" + "_impl" * (torch.__version__ >= "2.14")
+    name = "_checkpoint_without_reentrant_generator" + ("_impl" if SINCE_2_14 else "")
     original, thread = getattr(torch.utils.checkpoint, name), threading.get_ident()
 
     def steps(*args: Any, **kwargs: Any) -> Iterator[None]:

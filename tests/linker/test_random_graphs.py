@@ -166,22 +166,26 @@ def follow(xp, values, step):
     return result if xp is jl else np.asarray(result)
 
 
-def make_recipe(r, given):
+def draw_step(r, n_values):
+    function = with_body if r.random() < 0.2 else r.choice(STEPS)
+    operands = r.choices(range(n_values), range(3, n_values + 3), k=2)
+    return function, r.random(), *operands
+
+
+def make_recipe(r, given, draw=draw_step, follow=follow, length=7, sizes=range(61)):
     """Return steps that NumPy can follow for these arguments."""
     values, recipe = [*given, *constants(NUMPY)], []
-    while len(recipe) < 7:
-        function = with_body if r.random() < 0.2 else r.choice(STEPS)
-        operands = r.choices(range(len(values)), range(3, len(values) + 3), k=2)
+    while len(recipe) < length:
         try:
-            result = follow(NUMPY, values, step := (function, r.random(), *operands))
+            result = follow(NUMPY, values, step := draw(r, len(values)))
         except (*ERRORS, TypeError, NotImplementedError):
             continue
-        if result.ndim <= 3 and result.size <= 60 and np.all(abs(real(result)) < 1e4):
+        if result.ndim <= 3 and result.size in sizes and np.all(abs(real(result)) < 1e4):
             values.append(result), recipe.append(step)
     return recipe
 
 
-def expect(recipe, given):
+def expect(recipe, given, follow=follow):
     """Return NumPy's values, and the classes of the errors of steps whose operands exist."""
     values, errors = [*given, *constants(NUMPY)], []
     for step in recipe:
@@ -193,36 +197,46 @@ def expect(recipe, given):
     return values, tuple(errors)
 
 
-def compare(seed):
-    r, rng = random.Random(seed), np.random.default_rng(seed)
-    calls = [arguments(rng, rows) for rows in (3, 3, 3, r.choice([0, 1, 2]))]
-    recipe = make_recipe(r, calls[0])
-    inputs = [jl.tensor(f"x{i}", a.dtype, [None] * a.ndim) for i, a in enumerate(calls[0])]
+def build(recipe, given, follow=follow):
+    """Return the function of a recipe's last values, and their positions."""
+    inputs = [jl.tensor(f"x{i}", a.dtype, [None] * a.ndim) for i, a in enumerate(given)]
     values = [*inputs, *constants(jl)]
     for step in recipe:
         values.append(follow(jl, values, step))
     read = {variable for node in toposort(values) for variable in node.inputs}
     kept = [i for i in range(len(values))[-len(recipe) :] if values[i] not in read]
-    f = jl.function(inputs, [values[i] for i in kept])
+    return jl.function(inputs, [values[i] for i in kept]), kept
 
-    def agree(found, expected):
-        for i, result in zip(kept, found, strict=True):
-            np.testing.assert_allclose(result, expected[i], strict=True, err_msg=f"value {i}")
 
+def agree(found, expected, kept):
+    for i, result in zip(kept, found, strict=True):
+        np.testing.assert_allclose(result, expected[i], strict=True, err_msg=f"value {i}")
+
+
+def check_calls(f, kept, recipe, calls, follow=follow):
     for given in calls:
         try:
-            expected, errors = expect(recipe, given)
+            expected, errors = expect(recipe, given, follow)
         except (TypeError, NotImplementedError):
             continue
         try:
             found = f(*given)
         except ERRORS as error:
+            assert "size_" not in str(error), "a message holds a symbolic size"
             # NumPy lets an empty mask index an axis of any length, and PyTorch does not.
             if isinstance(error, errors) or re.match(r"a mask of shape \([^)]*\b0", str(error)):
                 continue
             raise
         assert not errors, f"NumPy raises {errors}"
-        agree(found, expected)
+        agree(found, expected, kept)
+
+
+def compare(seed):
+    r, rng = random.Random(seed), np.random.default_rng(seed)
+    calls = [arguments(rng, rows) for rows in (3, 3, 3, r.choice([0, 1, 2]))]
+    recipe = make_recipe(r, calls[0])
+    f, kept = build(recipe, calls[0])
+    check_calls(f, kept, recipe, calls)
     try:
         with jax.enable_x64(True):
             found = jax.jit(lambda *arrays: f.jax_fn(*arrays, calls[0][-1]))(*calls[0][:-1])
@@ -230,7 +244,7 @@ def compare(seed):
         # Without checks, a loop whose body cannot be traced is an error even if it never runs.
         assert isinstance(error, jl.TracedValueError) or "in node WhileLoop" in str(error)
         return
-    agree(found, expect(recipe, calls[0])[0])
+    agree(found, expect(recipe, calls[0])[0], kept)
 
 
 @pytest.mark.filterwarnings("ignore::jaxlinker.RecompileWarning")

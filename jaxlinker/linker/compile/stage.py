@@ -107,12 +107,20 @@ class CompiledStage:
         sound = {name: x for name, x in (xla_options or {}).items() if name not in harmful}
         return self._compile(trace, layouts, sound)
 
-    def launch_again(self, arguments: list[Value], error: ValueError) -> list[jax.Array]:
-        """Launch despite ``jax.disable_jit``, if that is the cause. Asking first costs time."""
-        if not jax.config.jax_disable_jit:
-            raise error
-        with jax.disable_jit(False):
-            return self.launch(*arguments)
+    def _finished(self, arguments: list[Value]) -> list[Value]:
+        """Run the executable to its end."""
+        try:
+            outputs = self.launch(*arguments)
+        except ValueError:
+            if not jax.config.jax_disable_jit:  # Asking first would cost every call time.
+                raise
+            with jax.disable_jit(False):
+                outputs = self.launch(*arguments)
+        if self.packing is not None:
+            return self.packing.unpack(outputs)
+        if outputs:  # Until they are ready, JAX reads the arguments' memory and may yet fail.
+            outputs[-1].block_until_ready()
+        return outputs
 
     def run(self, values: Sequence[Value]) -> list[Value]:
         """Compute the stage's outputs."""
@@ -127,14 +135,7 @@ class CompiledStage:
         for position, host, device in boxes:
             host[...] = arguments[position]
             arguments[position] = device
-        try:
-            outputs = self.launch(*arguments)
-        except ValueError as error:
-            outputs = self.launch_again(arguments, error)
-        if self.packing is not None:
-            outputs = self.packing.unpack(outputs)
-        elif outputs:  # Until they are ready, JAX reads the arguments' memory and may yet fail.
-            outputs[-1].block_until_ready()
+        outputs = self._finished(arguments)
         self.spare_boxes.append(boxes)
         if self.has_status and (status := np.asarray(outputs.pop()).item()) != PASSED:
             raise failure_of(status, self.table)

@@ -180,17 +180,11 @@ class PaddedStage(CompiledStage):
         for position, host, device in boxes:
             host[regions.get(position, ...)] = arguments[position]
             arguments[position] = device
-        try:
-            outputs = self.launch(*arguments)
-        except ValueError as error:
-            outputs = self.launch_again(arguments, error)
-        if self.packing is not None:
-            outputs = self.packing.unpack(outputs)
-            for i, region in results:
+        outputs = self._finished(arguments)
+        for i, region in results:
+            if self.packing is not None:
                 outputs[i] = np.ascontiguousarray(outputs[i][region])
-        elif outputs:
-            outputs[-1].block_until_ready()
-            for i, region in results:
+            else:
                 outputs[i] = upstream.placed_like(outputs[i], np.asarray(outputs[i])[region])
         if self.keeps:
             self._spare.append((boxes, regions))

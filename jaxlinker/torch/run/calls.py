@@ -69,7 +69,8 @@ class TorchCall(Portable):
             return operator.attrgetter(x.path)(torch.ops) if isinstance(x, _Operator) else x
 
         function, args, kwargs = pytree.tree_map(real, self.template)
-        args = _with_gradients_asked_for(function, args)
+        if torch.is_grad_enabled():
+            args = _with_gradients_asked_for(function, args)
         if not self.seeded:
             return _as_tensors(function(*args, **kwargs))
         with _DRAWING, torch.random.fork_rng(devices=[]):

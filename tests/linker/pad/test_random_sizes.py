@@ -1,16 +1,13 @@
 """Random native graphs at several sizes, with poison in all padding, against NumPy."""
 
 import random
-import re
 
 import numpy as np
 import pytest
 
-import jaxlinker as jl
-from jaxlinker.graph import toposort
 from tests.linker import test_random_graphs as graphs
 from tests.linker.pad.padding import padding_early, poisoned
-from tests.linker.test_random_graphs import ERRORS, NUMPY, constants, follow, real, whole
+from tests.linker.test_random_graphs import follow, real, whole
 
 # Beside the others' steps, some whose sizes follow from lengths and from the argument k.
 STEPS = [
@@ -34,20 +31,11 @@ STEPS = [
 ROWS = (9, 12, 10, 11, 14, 8)
 
 
-def make_recipe(r, given):
-    values, recipe = [*given, *constants(NUMPY)], []
-    while len(recipe) < 5:
-        operands = r.choices(range(len(values)), k=2)
-        kind = r.random()
-        function = r.choice(STEPS if kind < 0.45 else graphs.STEPS)
-        step = graphs.with_body if kind > 0.92 else function, r.random(), *operands
-        try:
-            result = take_step(NUMPY, values, step)
-        except (*ERRORS, TypeError, NotImplementedError):
-            continue
-        if result.ndim <= 3 and 0 < result.size <= 500 and np.all(abs(real(result)) < 1e4):
-            values.append(result), recipe.append(step)
-    return recipe
+def draw_step(r, n_values):
+    operands = r.choices(range(n_values), k=2)
+    kind = r.random()
+    function = r.choice(STEPS if kind < 0.45 else graphs.STEPS)
+    return graphs.with_body if kind > 0.92 else function, r.random(), *operands
 
 
 def take_step(xp, values, step):
@@ -61,39 +49,10 @@ def compare(seed):
     """Return the history of a graph's compilations."""
     r, rng = random.Random(seed), np.random.default_rng(seed)
     calls = [[*graphs.arguments(rng, n)[:3], rng.integers(2, 7, ())] for n in ROWS]
-    recipe = make_recipe(r, calls[0])
-    inputs = [jl.tensor(f"x{i}", a.dtype, [None] * a.ndim) for i, a in enumerate(calls[0])]
-    values = [*inputs, *constants(jl)]
-    for step in recipe:
-        values.append(take_step(jl, values, step))
-    read = {variable for node in toposort(values) for variable in node.inputs}
-    kept = [i for i in range(len(values))[-len(recipe) :] if values[i] not in read]
-    f = jl.function(inputs, [values[i] for i in kept])
-    for given in calls:
-        expected, errors = [*given, *constants(NUMPY)], []
-        try:
-            for step in recipe:
-                try:
-                    reached = all(expected[i] is not None for i in step[2:])
-                    expected.append(take_step(NUMPY, expected, step) if reached else None)
-                except ERRORS as error:
-                    expected.append(None), errors.extend(c for c in ERRORS if isinstance(error, c))
-        except (TypeError, NotImplementedError):
-            continue
-        try:
-            with poisoned(), padding_early():
-                found = f(*given)
-        except ERRORS as error:
-            assert "size_" not in str(error)
-            # NumPy lets an empty mask index an axis of any length, and PyTorch does not.
-            if isinstance(error, tuple(errors)) or re.match(
-                r"a mask of shape \([^)]*\b0", str(error)
-            ):
-                continue
-            raise
-        assert not errors, f"NumPy raises {errors}"
-        for i, result in zip(kept, found, strict=True):
-            np.testing.assert_allclose(result, expected[i], strict=True, err_msg=f"value {i}")
+    recipe = graphs.make_recipe(r, calls[0], draw_step, take_step, 5, range(1, 501))
+    f, kept = graphs.build(recipe, calls[0], take_step)
+    with poisoned(), padding_early():
+        graphs.check_calls(f, kept, recipe, calls, take_step)
     return f._stateful.history
 
 

@@ -10,6 +10,7 @@ import torch
 from jaxlinker import ops
 from jaxlinker.numerics.polynomials import POLYNOMIALS
 from jaxlinker.ops import Tensor
+from jaxlinker.torch import upstream
 from jaxlinker.torch.translate import types
 from jaxlinker.torch.translate.registry import translates
 from jaxlinker.torch.translate.translations.operands import (
@@ -192,7 +193,7 @@ def _choice(name: str, x: Any, y: Any, share: Any = 0.5, *, out: Any) -> Tensor:
     At a tie, `x` gets `share` of the gradient from PyTorch 2.14 on, and all of it before.
     """
     chosen = kernel(name, x, y)
-    if torch.__version__ < "2.14" or types.kind(out.dtype) != "f":
+    if not upstream.SINCE_2_14 or types.kind(out.dtype) != "f":
         return chosen
     return kernel("share_tie", chosen, x, y, share)
 

@@ -55,8 +55,22 @@ def as_operand(value: Value) -> Value:
     if type(value) is np.ndarray and value.size > 1 and value.dtype.kind in "biuf":
         bits = value.view(f"u{value.itemsize}")
         if bits.flat[0] == bits.flat[-1] == bits.flat[bits.size // 2] and bits.min() == bits.max():
-            return jnp.full(value.shape, to_device(value.flat[0]))
-    return to_device(value)
+            return jnp.full(value.shape, _unmerged(value.flat[0]))
+    return _unmerged(value)
+
+
+def _unmerged(value: Value) -> Value:
+    """Like `to_device`, but hide a constant from XLA if its square is out of range.
+
+    Before JAX 0.12, XLA multiplies constant factors together first, so ``x * c * c`` overflows.
+    """
+    operand = to_device(value)
+    is_float = isinstance(value, _HOST_TYPES) and jnp.issubdtype(operand.dtype, jnp.floating)
+    if jax.__version_info__ >= (0, 12) or not is_float:
+        return operand
+    limit = jnp.finfo("float32" if operand.weak_type else operand.dtype).maxexp // 2 - 1
+    is_extreme = (abs(np.frexp(value)[1]) >= limit).any()
+    return jax.lax.optimization_barrier(operand) if is_extreme else operand
 
 
 def namespace(*values: object) -> ModuleType:

@@ -11,7 +11,7 @@ from jaxlinker.lowering import control, loops
 from jaxlinker.lowering.control import around, truth
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import current_scope, is_concrete, require
-from jaxlinker.lowering.values import as_new_shape, cast, to_device
+from jaxlinker.lowering.values import as_new_shape, cast, is_known, to_device
 from jaxlinker.ops.control import Check, Cond, Scan, WhileLoop
 
 
@@ -20,6 +20,9 @@ def lower_cond(op: Any, link: Any) -> Lowering:
     if_true, if_false = (link(g.inputs, g.outputs) for g in (op.if_true, op.if_false))
 
     def cond(predicate: Any, *inputs: Any) -> Any:
+        if is_known(predicate) and not is_concrete():  # What it knows may go on to decide a shape.
+            taken = if_true if truth(predicate) else if_false
+            return pack(taken.trace(inputs, keep_known=True))
         branches = (lambda: if_true(*inputs)), (lambda: if_false(*inputs))
         return pack(control.cond(truth(predicate), *branches))
 

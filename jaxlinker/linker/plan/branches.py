@@ -24,7 +24,10 @@ _MAX_CONDITIONS = 5
 
 @dataclass(frozen=True, eq=False)
 class _Joined(Branch):
-    """Branches on one condition with their followers, among which are other `conditions`."""
+    """Branches on one condition with their followers, among which are other `conditions`.
+
+    With none at all, it is a branch inside such a step, whose condition is known there.
+    """
 
     conditions: int = 1
 
@@ -35,7 +38,7 @@ def joined(link: Callable[[Program], Linked], program: Program, request: Revise)
     if branch is None:
         return None
     region = _region(program, branch.inputs[0])
-    depths = {s.inputs[0]: getattr(s.lowering, "conditions", 1) for s in region if _branches(s)}
+    depths = {step.inputs[0]: _conditions(step) for step in region if _branches(step)}
     if len(region) == 1 or sum(depths.values()) > _MAX_CONDITIONS:
         return None
     made = {slot for step in region for slot in step.outputs}
@@ -69,9 +72,13 @@ def joined(link: Callable[[Program], Linked], program: Program, request: Revise)
     return replace(program, steps=(*before, whole, *after))
 
 
+def _conditions(step: Step) -> int:
+    return getattr(step.lowering, "conditions", int(isinstance(step.lowering, Branch)))
+
+
 def _branches(step: Step, condition: int | None = None) -> bool:
-    """Whether a step is a branch, on the slot `condition` if that is given."""
-    return isinstance(step.lowering, Branch) and condition in (None, step.inputs[0])
+    """Whether a step is an open branch, on the slot `condition` if that is given."""
+    return _conditions(step) > 0 and condition in (None, step.inputs[0])
 
 
 def _deciding(program: Program, request: Revise) -> Step | None:
@@ -138,6 +145,7 @@ def _as_program(
         read, written, sizes = map(renumbered, (step.inputs, step.outputs, step.sizes))
         if _branches(step, branch.inputs[0]):
             read = (0, *read[1:])
+            step = replace(step, lowering=replace(_Joined(**vars(step.lowering)), conditions=0))
         return replace(step, inputs=read, outputs=written, sizes=sizes)
 
     ports = {s: v for step in region for s, v in zip(step.inputs, step.node.inputs)}

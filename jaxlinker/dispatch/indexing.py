@@ -114,6 +114,7 @@ def _sorted_runs(rows: jax.Array, equal_nan: bool) -> tuple[jax.Array, jax.Array
 
 def unique(x: Any, axis: int | None, equal_nan: bool = True) -> tuple[jax.Array, ...]:
     """``numpy.unique`` with the first positions, the inverse and the counts."""
+    x = x if isinstance(x, jax.Array) else np.asarray(x)
     lines = x.ravel() if axis is None else np.moveaxis(x, axis, 0)
     rows = lines.reshape(lines.shape[0], math.prod(lines.shape[1:]))
     equal_nan &= axis is None or x.ndim == 1

@@ -20,8 +20,9 @@ ERRORS = (IndexError, ValueError, AssertionError)
 
 def put(x, indices, values, accumulate=False):
     x, key = np.array(x), tuple(slice(None) if i is None else i for i in indices)
-    values = np.broadcast_to(values, np.shape(x[key]))
-    np.add.at(x, key, values) if accumulate else x.__setitem__(key, values)
+    spread = np.empty(np.shape(x[key]), x.dtype)
+    spread[...] = values  # An assignment also takes extra leading axes of length one.
+    np.add.at(x, key, spread) if accumulate else x.__setitem__(key, spread)
     return x
 
 

@@ -79,6 +79,12 @@ def test_shapes_from_data(x):
     check_lowering(lambda x: case(jl, x), lambda x: case(np, x), x, static=[0])
 
 
+@pytest.mark.parametrize("number", [1.5, 1, True])
+def test_unique_of_a_python_number(number):
+    found = jl.function([], jl.unique(jl.constant(number)))()
+    np.testing.assert_array_equal(found, np.unique(number), strict=True)
+
+
 @pytest.mark.parametrize(("n", "m", "k"), [(3, 3, 0), (2, 4, 1), (4, 2, -2), (0, 2, 0), (2, 2, 9)])
 def test_eye(n, m, k):
     check_lowering(jl.eye, np.eye, n, m, k, static=[0, 1])

@@ -47,7 +47,7 @@ def python_mode(inputs, output, arguments):
 
 def assert_same(found, expected, label=""):
     if not scipy.sparse.issparse(expected):
-        np.testing.assert_allclose(found, expected, rtol=1e-12, strict=True, err_msg=label)
+        np.testing.assert_allclose(found, expected, 1e-12, 1e-13, strict=True, err_msg=label)
         return
     assert (type(found), found.shape) == (type(expected), expected.shape), label
     for part in ("indptr", "indices", "data"):

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlinker.numerics import sampling
+from jaxlinker.numerics import random
 
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 CASES: list[Any] = [
@@ -57,9 +57,7 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     measure = partial(best_time, clock=CLOCKS[args.clock], repeats=max(1, 200_000 // args.size))
     rng, key = np.random.default_rng(0), jax.random.key(0)
-    compiled = {
-        name: jax.jit(getattr(sampling, name), static_argnames="shape") for name, *_ in CASES
-    }
+    compiled = {name: jax.jit(getattr(random, name), static_argnames="shape") for name, *_ in CASES}
 
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {args.size} numbers a call")
     print(f"{'case':44}{'NumPy, ns':>10}{'ours, ns':>10}{'ratio':>7}")

@@ -18,6 +18,8 @@ MOVED = {
     "linker.export.load": {"LoadedFunction": "loaded function", "Stored": "Stored"},
     "linker.history": {"History": "History"},
     "linker.routine": {"Routine": "graph with state"},
+    "ops.matrices": {"MatrixFunction": "MatrixFunction"},
+    "ops.pointwise": {"Pointwise": "Pointwise"},
     "pytensor.rewrites.exponentials": {
         "Logistics": "pytensor: Logistics",
         "WeightedLogSumExp": "pytensor: WeightedLogSumExp",

@@ -10,14 +10,14 @@ from jaxlinker.dispatch import (  # noqa: F401  (importing registers them)
     gradients,
     indexing,
     linalg,
-    matrices,
     nn,
     ordering,
-    pointwise,
     reduction,
     scatter,
     seeds,
     shape,
+    torch_elementwise,
+    torch_linalg,
 )
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.scope import read_size, require

@@ -10,32 +10,32 @@ from jax import Array
 from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
 from jaxlinker.lowering.scope import require
 from jaxlinker.lowering.values import as_new_shape, canonical, cast
-from jaxlinker.numerics import sampling
+from jaxlinker.numerics import random
 from jaxlinker.ops.draws import Choice, Draw, Permutation
 
 
 def _uniform(key: Array, low: Any, high: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Draws below `high`, which rounding to a narrow dtype could otherwise reach."""
-    draws = sampling.uniform(key, low, high, shape=shape, dtype=dtype)
+    draws = random.uniform(key, low, high, shape=shape, dtype=dtype)
     return jnp.where(draws == jnp.asarray(high, dtype), jnp.asarray(low, dtype), draws)
 
 
 def _integers(key: Array, low: Any, high: Any, **options: Any) -> Array:
-    return sampling.integers(key, low, high - 1, **options)
+    return random.integers(key, low, high - 1, **options)
 
 
 def _exponential(key: Array, rate: Any, **options: Any) -> Array:
-    return sampling.exponential(key, 1 / rate, **options)
+    return random.exponential(key, 1 / rate, **options)
 
 
 def _gamma(key: Array, alpha: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Positive draws, however small `alpha` is."""
-    return jnp.maximum(sampling.gamma(key, alpha, shape=shape, dtype=dtype), jnp.finfo(dtype).tiny)
+    return jnp.maximum(random.gamma(key, alpha, shape=shape, dtype=dtype), jnp.finfo(dtype).tiny)
 
 
 def _dirichlet(key: Array, alpha: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Draws inside the simplex, where their log density is finite."""
-    draws, limits = sampling.dirichlet(key, alpha, shape=shape[:-1], dtype=dtype), jnp.finfo(dtype)
+    draws, limits = random.dirichlet(key, alpha, shape=shape[:-1], dtype=dtype), jnp.finfo(dtype)
     return jnp.clip(draws, limits.tiny, 1 - limits.epsneg)
 
 
@@ -47,14 +47,14 @@ def _anything(*_: Any) -> bool:
 _DISTRIBUTIONS: dict[str, tuple[Callable[..., Array], Callable[..., Any], str]] = {
     "uniform": (_uniform, lambda low, high: low <= high, "low <= high"),
     "integers": (_integers, lambda low, high: low < high, "low < high"),
-    "normal": (sampling.normal, lambda _, std: std >= 0, "std >= 0"),
-    "log_normal": (sampling.log_normal, lambda _, std: std > 0, "std > 0"),
-    "cauchy": (sampling.cauchy, lambda _, sigma: sigma > 0, "sigma > 0"),
+    "normal": (random.normal, lambda _, std: std >= 0, "std >= 0"),
+    "log_normal": (random.log_normal, lambda _, std: std > 0, "std > 0"),
+    "cauchy": (random.cauchy, lambda _, sigma: sigma > 0, "sigma > 0"),
     "exponential": (_exponential, lambda rate: rate > 0, "rate > 0"),
-    "geometric": (sampling.geometric, lambda p: (p > 0) & (p < 1), "0 < p < 1"),
-    "bernoulli": (sampling.bernoulli, lambda p: (p >= 0) & (p <= 1), "0 <= p <= 1"),
-    "poisson": (sampling.poisson, lambda rate: rate >= 0, "rate >= 0"),
-    "binomial": (sampling.binomial, _anything, ""),
+    "geometric": (random.geometric, lambda p: (p > 0) & (p < 1), "0 < p < 1"),
+    "bernoulli": (random.bernoulli, lambda p: (p >= 0) & (p <= 1), "0 <= p <= 1"),
+    "poisson": (random.poisson, lambda rate: rate >= 0, "rate >= 0"),
+    "binomial": (random.binomial, _anything, ""),
     "gamma": (_gamma, _anything, ""),
     "dirichlet": (_dirichlet, _anything, ""),
 }
@@ -75,7 +75,7 @@ def lower_draw(op: Draw) -> Lowering:
 def lower_permutation(op: Permutation) -> Lowering:
     def permutation(key: Array, length: np.ndarray) -> Array:
         (n,) = as_new_shape([length])
-        return sampling.subset(key, n, n)
+        return random.subset(key, n, n)
 
     return Lowering(permutation, static=[1])
 
@@ -92,8 +92,8 @@ def lower_choice(op: Choice) -> Lowering:
         valid = (weights >= 0) & jnp.isfinite(weights) & (total > 0)
         require(valid, RuntimeError, "weights must be finite, not negative and not all zero")
         if not op.replacement and count > 1:
-            return sampling.weighted_order(key, weights)[..., : int(count)]
+            return random.weighted_order(key, weights)[..., : int(count)]
         shape = (*weights.shape[:-1], int(count))
-        return sampling.categorical(key, (weights / total)[..., None, :], shape=shape)
+        return random.categorical(key, (weights / total)[..., None, :], shape=shape)
 
     return Lowering(choice, static=[2])

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.values import cast
 from jaxlinker.numerics import ordering
-from jaxlinker.numerics.pointwise import logaddexp
+from jaxlinker.numerics.torch_elementwise import logaddexp
 from jaxlinker.ops import ordering as ops
 
 _STATISTICS: dict[str, Callable[[Array], Array]] = {

@@ -12,10 +12,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxlinker.numerics import subnormal
-from jaxlinker.numerics.linalg.deferred import is_long, tunable
+from jaxlinker.numerics.cpu.device import is_long, tunable
+from jaxlinker.numerics.cpu.totals import stretched
 from jaxlinker.numerics.special.calculus import with_partials
 from jaxlinker.numerics.special.loops import rarely
-from jaxlinker.numerics.totals import stretched
 
 _FRACTION_BITS = 52
 _ROOT_OF_HALF = np.float64(0.5**0.5).view("int64")

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlinker.numerics.cpu.device import tunable
+from jaxlinker.numerics.cpu.fusion import once
+from jaxlinker.numerics.cpu.totals import stretched, total
 from jaxlinker.numerics.extremes import keeping_nans
-from jaxlinker.numerics.fusion import once
-from jaxlinker.numerics.linalg.deferred import tunable
 from jaxlinker.numerics.subnormal import quick_exp
-from jaxlinker.numerics.totals import stretched, total
 
 _MAX_UNROLLED = 6
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlinker.numerics.linalg.deferred import tunable
-from jaxlinker.numerics.selection import Selection
+from jaxlinker.numerics.cpu.device import tunable
+from jaxlinker.numerics.cpu.selection import Selection
 
 # Up to this many elements, an array is indexed as a flat one.
 _MAX_FLAT_SIZE = 4096

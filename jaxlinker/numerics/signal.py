@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import signal
 
+from jaxlinker.numerics.cpu.device import on_cpu
+
 
 def convolve(x: Array, kernel: Array, *, full: bool, fft: bool = False) -> Array:
     """The "full" or else the "valid" convolution, in the promoted dtype.
@@ -33,7 +35,7 @@ def convolve(x: Array, kernel: Array, *, full: bool, fft: bool = False) -> Array
         )
         return (result if inexact else result.round()).astype(dtype)
     # The CPU runs a loop of shifted sums faster than XLA's convolution of one channel.
-    if inexact and jax.default_backend() != "cpu":
+    if inexact and not on_cpu():
         padding = [(k - 1, k - 1) if full else (0, 0) for k in kernel.shape]
         operands = x[None, None], jnp.flip(kernel)[None, None]
         return lax.conv_general_dilated(*operands, [1] * x.ndim, padding, precision="highest")[0, 0]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlinker.numerics.fusion import once
+from jaxlinker.numerics.cpu.fusion import once
 
 _SHIFT = 64
 

@@ -20,7 +20,7 @@ from jaxlinker.errors import AuditError, AuditWarning, ExportError, RecompileWar
 from jaxlinker.linker.compile import process
 from jaxlinker.linker.export.axes import Axes, Limits
 from jaxlinker.linker.function import Bound, Function
-from jaxlinker.linker.pad.site import Unpaddable
+from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.linker.run.history import WARN_AFTER, History
 from jaxlinker.linker.run.linked import CACHED_STAGES
 from jaxlinker.linker.trace.settings import are_strict

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxlinker.numerics import arithmetic, linalg
-from jaxlinker.numerics.totals import stretched, total
+from jaxlinker.numerics.cpu.totals import stretched, total
 
 RNG = np.random.default_rng(0)
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tunings for the CPU")

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxlinker.numerics.cpu.device import on_cpu
+
 
 def runs_on_cpu(layouts: Any) -> bool:
     """Whether arguments like these are computed on by one CPU device."""
     devices = {d for x in jax.tree.leaves(layouts) if x.sharding for d in x.sharding.device_set}
     if devices:
         return len(devices) == 1 and devices.pop().platform == "cpu"
-    chosen = jax.config.jax_default_device or jax.default_backend()
-    return getattr(chosen, "platform", chosen) == "cpu" and jax.sharding.get_abstract_mesh().empty
+    return on_cpu() and jax.sharding.get_abstract_mesh().empty
 
 
 def placed(layout: Any, sharding: Any) -> jax.ShapeDtypeStruct:

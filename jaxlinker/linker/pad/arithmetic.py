@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlinker.linker.pad.site import Dims, Site, along, neutral, rule, varies
-from jaxlinker.numerics.totals import total
+from jaxlinker.linker.pad.context import Dims, Site, along, neutral, rule, varies
+from jaxlinker.numerics.cpu.totals import total
 
 # The number of last axes that a primitive works across. The others hold a batch.
 _CORE_AXES = {"eigh": 2, "svd": 2, "qr": 2, "jaxlinker_select": 1}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlinker.linker import upstream
-from jaxlinker.linker.pad.site import Site, rule, varies
+from jaxlinker.linker.pad.context import Site, rule, varies
 
 # The parameter that holds what a call computes. A padded program is never differentiated, so
 # the rules for derivatives that some of these carry are left behind.

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxlinker.linker import upstream
 from jaxlinker.linker.pad import arithmetic, control, moves  # noqa: F401  They register the rules.
-from jaxlinker.linker.pad.site import RULES, Dim, Dims, Frame, Site, fitted, shape_of, varies
+from jaxlinker.linker.pad.context import RULES, Dim, Dims, Frame, Site, fitted, shape_of, varies
 
 # What a multiplication in a matrix product costs, beside an element of elementwise work.
 _PRODUCT_TERM = 1 / 16

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from jaxlinker.linker import upstream
-from jaxlinker.linker.pad.extent import PREFIX, Sizes, formula
-from jaxlinker.linker.pad.site import Dim, Dims, varies
+from jaxlinker.linker.pad.buckets import PREFIX, Sizes, formula
+from jaxlinker.linker.pad.context import Dim, Dims, varies
 
 
 class Guards:

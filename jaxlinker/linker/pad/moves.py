@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import GatherScatterMode as Mode
 
-from jaxlinker.linker.pad.site import (
+from jaxlinker.linker.pad.context import (
     Dim,
     Dims,
     Frame,

@@ -17,9 +17,9 @@ from jaxlinker.linker.compile.placement import Spread
 from jaxlinker.linker.compile.signature import Frozen, Signature, abstract
 from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, trace_stage
 from jaxlinker.linker.compile.transfer import Box, aligned_zeros, make_boxes
-from jaxlinker.linker.pad.extent import Rooms, Sizes
-from jaxlinker.linker.pad.forms import Form, Numbers
-from jaxlinker.linker.pad.site import Dims, Unpaddable, varies
+from jaxlinker.linker.pad.buckets import Rooms, Sizes
+from jaxlinker.linker.pad.constraints import Form, Numbers
+from jaxlinker.linker.pad.context import Dims, Unpaddable, varies
 from jaxlinker.linker.pad.template import Template
 from jaxlinker.linker.plan.stages import Stage, is_small
 from jaxlinker.linker.trace import observe

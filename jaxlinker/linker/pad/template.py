@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 
 from jaxlinker.linker import upstream
+from jaxlinker.linker.pad.buckets import PREFIX, Extent, Rooms, Shape, Sizes
+from jaxlinker.linker.pad.context import Dims, Frame, Unpaddable, varies
 from jaxlinker.linker.pad.evaluate import Outline
-from jaxlinker.linker.pad.extent import PREFIX, Extent, Rooms, Shape, Sizes
 from jaxlinker.linker.pad.guards import Guards
-from jaxlinker.linker.pad.site import Dims, Frame, Unpaddable, varies
 from jaxlinker.linker.plan.program import Step
 from jaxlinker.linker.plan.revise import Revise
 from jaxlinker.linker.trace.formulas import Formulas

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from jaxlinker.linker.compile.process import collector_paused
-from jaxlinker.linker.pad.extent import SLACK, Rooms, Sizes
-from jaxlinker.linker.pad.forms import Form, Numbers
-from jaxlinker.linker.pad.site import Unpaddable
+from jaxlinker.linker.pad.buckets import SLACK, Rooms, Sizes
+from jaxlinker.linker.pad.constraints import Form, Numbers
+from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.linker.pad.stage import Call, PaddedStage, SymbolicStage
 from jaxlinker.linker.plan.stages import Stage
 from jaxlinker.linker.run.history import History

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.scipy import linalg
 
-from jaxlinker.numerics.linalg.deferred import deferred
+from jaxlinker.numerics.cpu.deferred import deferred
 from jaxlinker.numerics.linalg.equations import solve_sylvester
 from jaxlinker.numerics.linalg.general import solve
 from jaxlinker.numerics.linalg.products import matmul

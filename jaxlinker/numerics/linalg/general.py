@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlinker.numerics import subnormal
+from jaxlinker.numerics.cpu.device import tunable
 from jaxlinker.numerics.linalg import kernels
-from jaxlinker.numerics.linalg.deferred import tunable
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import (
     check_square,

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlinker.numerics.cpu.deferred import deferred
+from jaxlinker.numerics.cpu.device import tunable
 from jaxlinker.numerics.linalg import kernels
-from jaxlinker.numerics.linalg.deferred import deferred, tunable
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import (
     adjoint,

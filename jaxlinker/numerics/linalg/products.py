@@ -16,7 +16,8 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jaxlinker.numerics.linalg.deferred import deferred, tunable
+from jaxlinker.numerics.cpu.deferred import deferred
+from jaxlinker.numerics.cpu.device import tunable
 from jaxlinker.numerics.linalg.stacks import broadcast_batches
 
 T = TypeVar("T")

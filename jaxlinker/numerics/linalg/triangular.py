@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
 
+from jaxlinker.numerics.cpu.deferred import deferred
+from jaxlinker.numerics.cpu.device import tunable
 from jaxlinker.numerics.linalg import kernels
-from jaxlinker.numerics.linalg.deferred import deferred, tunable
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import band_offsets, promote, solve_stacks, triangle
 

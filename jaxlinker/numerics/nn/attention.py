@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlinker.numerics.linalg.deferred import tunable
+from jaxlinker.numerics.cpu.device import on_cpu, platform, tunable
 from jaxlinker.numerics.nn.dense import exponentials, product, thin_product, working_dtype
 
 # The scores of a block: on a CPU those of one head, which stay in the cache, and elsewhere of all.
@@ -57,7 +57,7 @@ def attention(
     operands = _Operands(query, key, value, mask, positions, words)
     weigh = partial(_weigh, scale=scale, rate=rate, tf32=tf32)
     if _is_long(operands):
-        return (_by_heads if jax.default_backend() == "cpu" else _in_spans)(weigh, operands)
+        return (_by_heads if on_cpu() else _in_spans)(weigh, operands)
     if _splits_heads(query, key, value, mask):
         query, key, value = (x.reshape(2, -1, *x.shape[2:]) for x in (query, key, value))
         result = _attend(weigh, operands._replace(query=query, key=key, value=value))
@@ -112,8 +112,7 @@ def _heads(operands: _Operands) -> tuple[int, ...]:
 
 def _block_height(operands: _Operands) -> int:
     keys, heads = operands.key.shape[-2], math.prod(_heads(operands))
-    on_cpu = jax.default_backend() == "cpu"
-    return max(_MIN_ROWS, _CPU_BLOCK // keys if on_cpu else _BLOCK // (keys * heads))
+    return max(_MIN_ROWS, _CPU_BLOCK // keys if on_cpu() else _BLOCK // (keys * heads))
 
 
 def _is_long(operands: _Operands) -> bool:
@@ -214,7 +213,7 @@ def _looped(
 
 def _fits_cudnn(query: Array, key: Array, value: Array, causal: bool) -> bool:
     """Whether the GPU has a fused kernel, which takes half precision from Ampere on."""
-    if jax.default_backend() != "gpu" or query.dtype.name not in ("float16", "bfloat16"):
+    if platform() != "gpu" or query.dtype.name not in ("float16", "bfloat16"):
         return False
     if query.ndim != 4 or not all(isinstance(n, int) and n for n in query.shape + key.shape):
         return False

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlinker.numerics.linalg.deferred import tunable
+from jaxlinker.numerics.cpu.device import on_cpu, tunable
 from jaxlinker.numerics.nn import correlation
 from jaxlinker.numerics.nn.bilinear import Shapes, bilinear
 from jaxlinker.numerics.nn.correlation import Geometry
@@ -26,7 +26,7 @@ def convolve(
 ) -> Array:
     """``torch.convolution``, which is transposed if it has `output_padding`."""
     # A GPU accumulates in float32 by itself.
-    dtype = working_dtype(x) if jax.default_backend() == "cpu" else x.dtype
+    dtype = working_dtype(x) if on_cpu() else x.dtype
     # XLA's CPU kernels want the channels last. Between layers the transposes cancel.
     image = jnp.moveaxis(x, 1, -1).astype(dtype)
     kernel = jnp.moveaxis(weight, (1, 0), (-2, -1)).astype(dtype)

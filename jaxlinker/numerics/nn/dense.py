@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlinker.numerics.fusion import kept, pinned
+from jaxlinker.numerics.cpu.device import tunable
+from jaxlinker.numerics.cpu.fusion import kept, pinned
 from jaxlinker.numerics.linalg import matmul
-from jaxlinker.numerics.linalg.deferred import tunable
 from jaxlinker.numerics.nn.bilinear import Shapes, bilinear
 from jaxlinker.numerics.subnormal import quick_exp
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlinker.numerics.cpu.device import is_long
 from jaxlinker.numerics.extremes import keeping_nans
-from jaxlinker.numerics.linalg.deferred import is_long
 from jaxlinker.numerics.nn.dense import working_dtype
 from jaxlinker.numerics.nn.windows import Window, adaptive, shifted
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlinker.numerics.linalg.deferred import tunable
+from jaxlinker.numerics.cpu.device import tunable
 from jaxlinker.numerics.sparse.constant import ConstantMatrix
 
 # Given a count that may be traced and an upper bound of it, return a length that holds the count.

@@ -15,7 +15,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxlinker.numerics.fusion import once
+from jaxlinker.numerics.cpu.fusion import once
 
 Kernel = Callable[..., Array]
 

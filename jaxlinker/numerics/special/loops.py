@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlinker.numerics.linalg.deferred import is_long
+from jaxlinker.numerics.cpu.device import is_long
 
 Arrays = tuple[Array, ...]
 # (count, state, parameters) -> (next state, pairs of a last change and the size to compare it with)

@@ -30,6 +30,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.type import TensorType
 
+from jaxlinker.numerics.cpu.device import platform
 from jaxlinker.pytensor import lookup
 
 # Their files join the digest. Anyone else's code could change unnoticed, so it gets no digest.
@@ -48,7 +49,7 @@ def fingerprint(graph: Any, rewriter: Any) -> str:
     }
     facts = (
         [sys.version, np.__version__, scipy.__version__, jax.__version__, _sources()],
-        [jax.default_backend(), sorted(map(_name, lookup.registered_by_others()))],
+        [platform(), sorted(map(_name, lookup.registered_by_others()))],
         [item for item in flags.items() if type(item[1]) in _PLAIN],
         _outline(rewriter, {}),
     )

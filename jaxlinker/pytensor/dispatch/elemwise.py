@@ -17,10 +17,10 @@ from jaxlinker.lowering import masked
 from jaxlinker.lowering.masked import Masked, NoFixedShape
 from jaxlinker.lowering.registry import Lowering, call_factory, jax_funcify
 from jaxlinker.lowering.values import cast
+from jaxlinker.numerics.cpu.device import is_long
+from jaxlinker.numerics.cpu.fusion import once
+from jaxlinker.numerics.cpu.totals import stretched, total
 from jaxlinker.numerics.extremes import extreme
-from jaxlinker.numerics.fusion import once
-from jaxlinker.numerics.linalg.deferred import is_long
-from jaxlinker.numerics.totals import stretched, total
 from jaxlinker.pytensor import lookup
 
 # Any other function might do work on each copy of an operand that it could have done once.

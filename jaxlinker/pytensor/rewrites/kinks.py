@@ -22,7 +22,7 @@ from pytensor.tensor.subtensor import Subtensor, indices_from_subtensor
 from pytensor.tensor.type import TensorType
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
-from jaxlinker.numerics.fusion import pinned
+from jaxlinker.numerics.cpu.fusion import pinned
 from jaxlinker.pytensor.rewrites.inner import is_loop_body
 from jaxlinker.pytensor.rewrites.patterns import CHEAP, op_of
 from jaxlinker.pytensor.rewrites.switch_gradient import Gate, is_float, is_infinite, only_rejects

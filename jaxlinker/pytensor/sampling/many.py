@@ -22,6 +22,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from threadpoolctl import threadpool_limits
 
 from jaxlinker.errors import with_context
+from jaxlinker.numerics.cpu.device import on_cpu
 from jaxlinker.pytensor.sampling import series
 from jaxlinker.pytensor.sampling.lengths import History
 
@@ -83,7 +84,7 @@ def _history(model: Any, jobs: Sequence[Job]) -> History:
 
 
 def _off_cpu() -> bool:
-    return jax.default_backend() != "cpu"
+    return not on_cpu()
 
 
 def _jobs(

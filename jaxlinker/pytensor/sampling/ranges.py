@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxlinker.linker.pad.extent import Rooms
+from jaxlinker.linker.pad.buckets import Rooms
 from jaxlinker.linker.pad.template import Template, Unpaddable, padded, template_for
 from jaxlinker.pytensor.sampling import kept, series, turns
 from jaxlinker.pytensor.sampling.turns import Loop, NoJaxGradient, Turn

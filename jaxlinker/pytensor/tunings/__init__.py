@@ -7,11 +7,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import jax
 from pytensor.compile import optdb
 from pytensor.graph import FunctionGraph
 from pytensor.graph.rewriting.basic import graph_rewriter
 
+from jaxlinker.numerics.cpu.device import on_cpu
 from jaxlinker.pytensor.tunings import (
     bounds,
     distances,
@@ -78,7 +78,7 @@ def _register(tuning: Tuning, position: float) -> None:
 
     @graph_rewriter
     def rewrite(fgraph: FunctionGraph) -> None:
-        if not cpu_only or jax.default_backend() == "cpu":
+        if not cpu_only or on_cpu():
             function(fgraph)
 
     tags = "jaxlinker", "jaxlinker_tuning"

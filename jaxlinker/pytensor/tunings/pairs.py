@@ -13,7 +13,7 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
-from jaxlinker.numerics.linalg.deferred import tunable
+from jaxlinker.numerics.cpu.device import tunable
 from jaxlinker.numerics.sparse.pairs import MAX_WIDTH, Pairs
 from jaxlinker.pickles import Portable
 from jaxlinker.pytensor.rewrites.patterns import MIN_ROWS, constant, op_of, replace

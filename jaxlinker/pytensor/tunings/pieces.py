@@ -12,7 +12,7 @@ from pytensor.graph import Apply, Constant, FunctionGraph, Op
 from pytensor.tensor.subtensor import Subtensor, indices_from_subtensor
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
-from jaxlinker.numerics.fusion import split
+from jaxlinker.numerics.cpu.fusion import split
 from jaxlinker.pickles import Portable
 from jaxlinker.pytensor.rewrites.patterns import replace
 

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-from jaxlinker.linker.pad.site import Unpaddable
+from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.pickles import Portable
 from jaxlinker.torch.capture.marks import NOTES
 from jaxlinker.torch.capture.outline import makes_same_calls

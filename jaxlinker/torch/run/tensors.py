@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
+from jaxlinker.numerics.cpu.device import platform
 from jaxlinker.torch.translate.types import name_of
 
 _BITS = {1: torch.uint8, 2: torch.int16}
@@ -48,7 +49,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def _shares_device(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and jax.default_backend() == "gpu"
+    return tensor.is_cuda and platform() == "gpu"
 
 
 def borrow(tensor: torch.Tensor) -> Any:

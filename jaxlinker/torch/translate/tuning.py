@@ -12,6 +12,7 @@ import torch
 from jaxlinker import ops
 from jaxlinker.graph import TensorType
 from jaxlinker.linker.plan.dialect import Dialect
+from jaxlinker.numerics.cpu.device import on_cpu
 from jaxlinker.ops import Tensor
 from jaxlinker.torch.translate import types
 
@@ -26,10 +27,6 @@ def _name(node: torch.fx.Node) -> str:
     return getattr(node.target, "__name__", "").partition(".")[0]
 
 
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def _liked_order(user: torch.fx.Node, tied: list[torch.fx.Node]) -> tuple[int, ...] | None:
     name, rank = _name(user), tied[0].meta["val"].ndim
     if name in _CONVOLUTIONS and user.args[1] in tied:
@@ -42,7 +39,7 @@ def _liked_order(user: torch.fx.Node, tied: list[torch.fx.Node]) -> tuple[int, .
 def stored_order(tied: list[torch.fx.Node]) -> tuple[int, ...] | None:
     """Return the order of axes in which every layer that reads a weight would like to find it."""
     orders = {_liked_order(user, tied) for weight in tied for user in weight.users}
-    return orders.pop() if len(orders) == 1 and _on_cpu() else None
+    return orders.pop() if len(orders) == 1 and on_cpu() else None
 
 
 class Layers(Dialect):
@@ -64,7 +61,7 @@ def _follows(node: torch.fx.Node) -> bool:
 def _images(graph: torch.fx.Graph) -> set[torch.fx.Node]:
     """Return the nodes whose first result has its channels last."""
     last: set[torch.fx.Node] = set()
-    for node in graph.nodes if _on_cpu() else ():
+    for node in graph.nodes if on_cpu() else ():
         given = node.op == "placeholder" and CHANNELS_LAST in node.meta
         if given or _name(node) in ("convolution", "convolution_backward"):
             last.add(node)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlinker.linker import upstream
 from jaxlinker.linker.pad import evaluate
-from jaxlinker.linker.pad.site import varies
+from jaxlinker.linker.pad.context import varies
 from jaxlinker.linker.run import sizes
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,6 +9,7 @@ from pytensor.tensor.linalg.dtype_utils import linalg_output_dtype
 
 from jaxlinker.dispatch import require
 from jaxlinker.lowering.values import cast
+from jaxlinker.numerics.cpu.device import on_cpu
 
 
 def floats(*arrays: Array) -> list[Array]:
@@ -35,4 +35,4 @@ def require_finite(a: Array, error: Callable[[str], Exception] = ValueError) -> 
 
 def has_schur() -> bool:
     """Whether JAX has the Schur form on this platform."""
-    return jax.default_backend() == "cpu"
+    return on_cpu()

@@ -12,8 +12,8 @@ from pytensor.tensor.random.op import RandomVariable
 from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
 from jaxlinker.lowering.scope import require
 from jaxlinker.lowering.values import as_new_shape, canonical, namespace
-from jaxlinker.numerics.sampling.bits import Shape, advance
-from jaxlinker.numerics.sampling.interface import Sampler, batch_shape
+from jaxlinker.numerics.random.bits import Shape, advance
+from jaxlinker.numerics.random.interface import Sampler, batch_shape
 
 # A node's inputs are the generator, the size and then the parameters.
 _SIZE, _FIRST_PARAMETER = 1, 2

@@ -12,8 +12,8 @@ from pytensor.tensor.random.basic import ChoiceWithoutReplacement, PermutationRV
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.scope import require
 from jaxlinker.lowering.values import as_new_shape, cast
-from jaxlinker.numerics import sampling
-from jaxlinker.numerics.sampling.bits import Shape
+from jaxlinker.numerics import random
+from jaxlinker.numerics.random.bits import Shape
 from jaxlinker.pytensor.dispatch.random.base import ANY, AT_LEAST_ZERO, Law, lower_law
 
 
@@ -44,7 +44,7 @@ def lower_permutation(op: PermutationRV, node: Apply) -> Lowering:
         n = _population(items, core_ndim)
         if np.ndim(n):
             raise ValueError("a batch of permutations must share one length")
-        return _take(items, core_ndim, sampling.subset(key, max(n, 0), max(n, 0), shape))
+        return _take(items, core_ndim, random.subset(key, max(n, 0), max(n, 0), shape))
 
     return lower_law(op, node, Law(permute, x=ANY), static=[] if core_ndim else [0])
 
@@ -71,9 +71,9 @@ def lower_choice(op: ChoiceWithoutReplacement, node: Apply) -> Lowering:
             raise ValueError(f"cannot take {count} of {np.min(n)} items without replacement")
         if weights:
             _check_weights(weights[0], n, count)
-            index = sampling.weighted_order(key, *weights, shape=shape)[..., :count]
+            index = random.weighted_order(key, *weights, shape=shape)[..., :count]
         else:
-            index = sampling.subset(key, n, count, shape)
+            index = random.subset(key, n, count, shape)
         chosen = _take(items, core_ndim, index)
         return chosen.reshape(*shape, *core_shape, *chosen.shape[index.ndim :])
 

@@ -13,8 +13,8 @@ from pytensor.tensor.random import basic as ptr
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.scope import require
 from jaxlinker.lowering.values import cast, namespace
-from jaxlinker.numerics import sampling
-from jaxlinker.numerics.sampling.bits import Shape
+from jaxlinker.numerics import random
+from jaxlinker.numerics.random.bits import Shape
 from jaxlinker.pytensor.dispatch.random.base import (
     ABOVE_ZERO,
     ANY,
@@ -48,18 +48,18 @@ def floats(*params: Any) -> list[Any]:
 
 
 def _gamma(key: Array, alpha: Any, scale: Any, shape: Shape, dtype: Any) -> Array:
-    return sampling.gamma(key, alpha, shape=shape) * scale
+    return random.gamma(key, alpha, shape=shape) * scale
 
 
 def _inverse_gamma(key: Array, alpha: Any, scale: Any, shape: Shape, dtype: Any) -> Array:
-    return scale / sampling.gamma(key, alpha, shape=shape)
+    return scale / random.gamma(key, alpha, shape=shape)
 
 
 def _generalized_gamma(key: Array, alpha: Any, p: Any, scale: Any, **layout: Any) -> Array:
     same_sign = ((alpha > 0) & (p > 0)) | ((alpha < 0) & (p < 0))
     valid = same_sign & namespace(p).isfinite(p)
     require(valid, ValueError, "alpha / p of a gengamma draw must be above 0")
-    return sampling.generalized_gamma(key, alpha, p, scale, **layout)
+    return random.generalized_gamma(key, alpha, p, scale, **layout)
 
 
 def _uniform(key: Array, low: Any, high: Any, **layout: Any) -> Array:
@@ -68,13 +68,13 @@ def _uniform(key: Array, low: Any, high: Any, **layout: Any) -> Array:
         width = high - low
     require(abs(width) < math.inf, OverflowError, "high - low of a uniform draw must be finite")
     require(~(width < 0), ValueError, "low of a uniform draw must not exceed high")
-    return sampling.uniform(key, low, high, **layout)
+    return random.uniform(key, low, high, **layout)
 
 
 def _triangular(key: Array, left: Any, mode: Any, right: Any, **layout: Any) -> Array:
     invalid = (left > mode) | (mode > right) | (left == right)
     require(~invalid, ValueError, "a triangular draw needs left <= mode <= right and left < right")
-    return sampling.triangular(key, left, mode, right, **layout)
+    return random.triangular(key, left, mode, right, **layout)
 
 
 def _integers(key: Array, low: Any, high: Any, shape: Shape, dtype: Any) -> Array:
@@ -82,21 +82,21 @@ def _integers(key: Array, low: Any, high: Any, shape: Shape, dtype: Any) -> Arra
     low, high = (cast(x, "uint64" if x.dtype == "uint64" else "int64") for x in (low, high))
     if math.prod(shape):
         require(low < high, ValueError, "low of an integers draw must be less than high")
-    return sampling.integers(key, low, high - 1, shape=shape, dtype=dtype)
+    return random.integers(key, low, high - 1, shape=shape, dtype=dtype)
 
 
 def _negative_binomial(key: Array, n: Any, p: Any, **layout: Any) -> Array:
     n, p = floats(n, p)
     valid = (1 - p) * (n + 10 * abs(n) ** 0.5) <= _MAX_RATE * p
     require(valid, ValueError, "n of a negative_binomial draw is too large, or p too small")
-    return sampling.negative_binomial(key, n, p, **layout)
+    return random.negative_binomial(key, n, p, **layout)
 
 
 def _hypergeometric(key: Array, good: Any, bad: Any, n: Any, **layout: Any) -> Array:
     good, bad, n = floats(good, bad, n)
     message = "nsample of a hypergeometric draw must not exceed ngood + nbad"
     require(n <= good + bad, ValueError, message)
-    return sampling.hypergeometric(key, good, bad, n, **layout)
+    return random.hypergeometric(key, good, bad, n, **layout)
 
 
 def _multinomial(key: Array, n: Any, p: Any, **layout: Any) -> Array:
@@ -106,7 +106,7 @@ def _multinomial(key: Array, n: Any, p: Any, **layout: Any) -> Array:
     slack = 1e-5 if p.dtype == "float32" else 1e-12
     message = "p of a multinomial draw, without its last entry, must sum to at most 1"
     require(cast(p[..., :-1], "float64").sum(axis=-1) <= 1 + slack, ValueError, message)
-    return sampling.multinomial(key, n, p, **layout)
+    return random.multinomial(key, n, p, **layout)
 
 
 def _multivariate_normal(method: str, key: Array, mean: Any, cov: Any, **layout: Any) -> Array:
@@ -114,14 +114,14 @@ def _multivariate_normal(method: str, key: Array, mean: Any, cov: Any, **layout:
         raise np.linalg.LinAlgError(f"the covariance must be square, got shape {cov.shape}")
     if mean.shape[-1] != cov.shape[-1]:
         raise ValueError(f"a mean of shape {mean.shape} does not fit a covariance of {cov.shape}")
-    factor = sampling.covariance_factor(cast(jnp.asarray(cov), "float64"), method)
+    factor = random.covariance_factor(cast(jnp.asarray(cov), "float64"), method)
     failed, given_nan = (jnp.isnan(x).any(axis=(-2, -1)) for x in (factor, cov))
     if method == "cholesky":
         message = "the covariance is not positive definite; method='svd' allows a singular one"
         require(~failed | given_nan, np.linalg.LinAlgError, message)
     elif method == "svd":
         require(~failed, np.linalg.LinAlgError, "the SVD of the covariance did not converge")
-    return sampling.multivariate_normal(key, mean, factor, **layout)
+    return random.multivariate_normal(key, mean, factor, **layout)
 
 
 @jax_funcify.register(ptr.MvNormalRV)
@@ -130,44 +130,44 @@ def lower_multivariate_normal(op: ptr.MvNormalRV, node: Apply) -> Lowering:
 
 
 LAWS = {
-    ptr.BernoulliRV: Law(sampling.bernoulli, p=PROBABILITY),
+    ptr.BernoulliRV: Law(random.bernoulli, p=PROBABILITY),
     ptr.BetaBinomialRV: Law(
-        sampling.beta_binomial,
+        random.beta_binomial,
         n=[WHOLE, AT_LEAST_ZERO],
         a=[ABOVE_ZERO, Rule(lambda x: x < math.inf, "be finite")],
         b=ABOVE_ZERO,
     ),
-    ptr.BetaRV: Law(sampling.beta, alpha=POSITIVE, beta=POSITIVE),
-    ptr.BinomialRV: Law(sampling.binomial, n=COUNT, p=PROBABILITY),
-    ptr.CategoricalRV: Law(sampling.categorical, p=ANY),
-    ptr.CauchyRV: Law(sampling.cauchy, loc=ANY, scale=AT_LEAST_ZERO),
-    ptr.DirichletRV: Law(sampling.dirichlet, alphas=NOT_NEGATIVE),
-    ptr.ExponentialRV: Law(sampling.exponential, scale=NOT_NEGATIVE),
+    ptr.BetaRV: Law(random.beta, alpha=POSITIVE, beta=POSITIVE),
+    ptr.BinomialRV: Law(random.binomial, n=COUNT, p=PROBABILITY),
+    ptr.CategoricalRV: Law(random.categorical, p=ANY),
+    ptr.CauchyRV: Law(random.cauchy, loc=ANY, scale=AT_LEAST_ZERO),
+    ptr.DirichletRV: Law(random.dirichlet, alphas=NOT_NEGATIVE),
+    ptr.ExponentialRV: Law(random.exponential, scale=NOT_NEGATIVE),
     ptr.GammaRV: Law(_gamma, shape=NOT_NEGATIVE, scale=NOT_NEGATIVE),
     ptr.GenGammaRV: Law(_generalized_gamma, alpha=ANY, p=ANY, lambd=AT_LEAST_ZERO),
-    ptr.GeometricRV: Law(sampling.geometric, p=[ABOVE_ZERO, PROBABILITY]),
-    ptr.GumbelRV: Law(sampling.gumbel, loc=ANY, scale=AT_LEAST_ZERO),
-    ptr.HalfCauchyRV: Law(sampling.half_cauchy, loc=ANY, scale=AT_LEAST_ZERO),
-    ptr.HalfNormalRV: Law(sampling.half_normal, loc=ANY, scale=AT_LEAST_ZERO),
+    ptr.GeometricRV: Law(random.geometric, p=[ABOVE_ZERO, PROBABILITY]),
+    ptr.GumbelRV: Law(random.gumbel, loc=ANY, scale=AT_LEAST_ZERO),
+    ptr.HalfCauchyRV: Law(random.half_cauchy, loc=ANY, scale=AT_LEAST_ZERO),
+    ptr.HalfNormalRV: Law(random.half_normal, loc=ANY, scale=AT_LEAST_ZERO),
     ptr.HyperGeometricRV: Law(_hypergeometric, ngood=_URN, nbad=_URN, nsample=_BALLS),
     ptr.IntegersRV: Law(_integers, low=_BOUND, high=_BOUND),
     ptr.InvGammaRV: Law(_inverse_gamma, shape=NOT_NEGATIVE, scale=NOT_NEGATIVE),
-    ptr.LaplaceRV: Law(sampling.laplace, loc=ANY, scale=NOT_NEGATIVE),
-    ptr.LogisticRV: Law(sampling.logistic, loc=ANY, scale=NOT_NEGATIVE),
-    ptr.LogNormalRV: Law(sampling.log_normal, mean=ANY, sigma=NOT_NEGATIVE),
+    ptr.LaplaceRV: Law(random.laplace, loc=ANY, scale=NOT_NEGATIVE),
+    ptr.LogisticRV: Law(random.logistic, loc=ANY, scale=NOT_NEGATIVE),
+    ptr.LogNormalRV: Law(random.log_normal, mean=ANY, sigma=NOT_NEGATIVE),
     ptr.MultinomialRV: Law(_multinomial, n=COUNT, p=PROBABILITY),
     ptr.NegBinomialRV: Law(_negative_binomial, n=ABOVE_ZERO, p=[ABOVE_ZERO, PROBABILITY]),
-    ptr.NormalRV: Law(sampling.normal, loc=ANY, scale=NOT_NEGATIVE),
-    ptr.ParetoRV: Law(sampling.pareto, b=ABOVE_ZERO, scale=AT_LEAST_ZERO),
-    ptr.PoissonRV: Law(sampling.poisson, lam=_RATE),
-    ptr.StudentTRV: Law(sampling.student_t, df=ABOVE_ZERO, loc=ANY, scale=AT_LEAST_ZERO),
+    ptr.NormalRV: Law(random.normal, loc=ANY, scale=NOT_NEGATIVE),
+    ptr.ParetoRV: Law(random.pareto, b=ABOVE_ZERO, scale=AT_LEAST_ZERO),
+    ptr.PoissonRV: Law(random.poisson, lam=_RATE),
+    ptr.StudentTRV: Law(random.student_t, df=ABOVE_ZERO, loc=ANY, scale=AT_LEAST_ZERO),
     ptr.TriangularRV: Law(_triangular, left=ANY, mode=ANY, right=ANY),
     ptr.TruncExponentialRV: Law(
-        sampling.truncated_exponential, b=ABOVE_ZERO, loc=ANY, scale=AT_LEAST_ZERO
+        random.truncated_exponential, b=ABOVE_ZERO, loc=ANY, scale=AT_LEAST_ZERO
     ),
     ptr.UniformRV: Law(_uniform, low=ANY, high=ANY),
-    ptr.VonMisesRV: Law(sampling.von_mises, mu=ANY, kappa=NOT_NEGATIVE),
-    ptr.WaldRV: Law(sampling.wald, mean=POSITIVE, scale=POSITIVE),
-    ptr.WeibullRV: Law(sampling.weibull, shape=NOT_NEGATIVE),
+    ptr.VonMisesRV: Law(random.von_mises, mu=ANY, kappa=NOT_NEGATIVE),
+    ptr.WaldRV: Law(random.wald, mean=POSITIVE, scale=POSITIVE),
+    ptr.WeibullRV: Law(random.weibull, shape=NOT_NEGATIVE),
 }
 register(LAWS)

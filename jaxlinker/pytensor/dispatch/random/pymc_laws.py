@@ -13,9 +13,9 @@ from pytensor.graph import Apply
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.scope import require
-from jaxlinker.numerics import sampling
+from jaxlinker.numerics import random
 from jaxlinker.numerics.linalg import matmul
-from jaxlinker.numerics.sampling.bits import Shape
+from jaxlinker.numerics.random.bits import Shape
 from jaxlinker.numerics.sparse import SparseMatrix, dense_product
 from jaxlinker.pytensor.dispatch.random.base import (
     ABOVE_ZERO,
@@ -41,7 +41,7 @@ def _improper(name: str, key: Array, *params: Any, shape: Shape, dtype: Any) -> 
 def _clipped_beta(key: Array, a: Any, b: Any, shape: Shape, dtype: Any) -> Array:
     # PyMC's lower limit is subnormal, which a caller's ``jax.jit`` would flush to zero.
     limits = jnp.finfo(dtype)
-    draws = sampling.beta(key, a, b, shape=shape, dtype=dtype)
+    draws = random.beta(key, a, b, shape=shape, dtype=dtype)
     return jnp.clip(draws, limits.tiny, 1 - limits.epsneg)
 
 
@@ -52,16 +52,16 @@ def _truncated_normal(key: Array, *params: Any, **layout: Any) -> Array:
     require(
         valid, ValueError, "a truncated_normal draw needs finite mu and sigma, and lower < upper"
     )
-    return sampling.truncated_normal(key, mu, sigma, lower, upper, **layout)
+    return random.truncated_normal(key, mu, sigma, lower, upper, **layout)
 
 
 def _shifted_wald(key: Array, mu: Any, lam: Any, alpha: Any, shape: Shape, dtype: Any) -> Array:
-    return sampling.wald(key, mu, lam, shape=shape) + alpha
+    return random.wald(key, mu, lam, shape=shape) + alpha
 
 
 def _discrete_uniform(key: Array, lower: Any, upper: Any, **layout: Any) -> Array:
     require(lower <= upper, ValueError, "lower of a discrete_uniform draw must not exceed upper")
-    return sampling.integers(key, lower, upper, **layout)
+    return random.integers(key, lower, upper, **layout)
 
 
 def _car(key: Array, mu: Any, weights: Any, *rest: Any, shape: Shape, dtype: Any) -> Array:
@@ -80,7 +80,7 @@ def _car(key: Array, mu: Any, weights: Any, *rest: Any, shape: Shape, dtype: Any
     # density's covariance, and these follow them. Conjugate gradients keep W sparse.
     deviations, _ = jax.scipy.sparse.linalg.cg(
         lambda x: degrees * x - alpha * neighbours(x),
-        sampling.normal(key, 0, 1, shape=(n, math.prod(shape))),
+        random.normal(key, 0, 1, shape=(n, math.prod(shape))),
         M=lambda x: x / degrees,
         tol=100 * float(jnp.finfo(degrees.dtype).eps),
     )
@@ -89,7 +89,7 @@ def _car(key: Array, mu: Any, weights: Any, *rest: Any, shape: Shape, dtype: Any
 
 def _stick_breaking(key: Array, alpha: Any, breaks: np.ndarray, **layout: Any) -> Array:
     alphas = jnp.broadcast_to(alpha[..., None], (*alpha.shape, breaks.item()))
-    return sampling.stick_breaking(key, alphas, **layout)
+    return random.stick_breaking(key, alphas, **layout)
 
 
 @jax_funcify.register(multivariate.StickBreakingWeightsRV)
@@ -101,13 +101,13 @@ LAWS = {
     continuous.BetaClippedRV: Law(_clipped_beta, alpha=ABOVE_ZERO, beta=ABOVE_ZERO),
     continuous.FlatRV: Law(partial(_improper, "flat")),
     continuous.HalfFlatRV: Law(partial(_improper, "half_flat")),
-    continuous.InterpolatedRV: Law(sampling.piecewise_linear, x=ANY, pdf=ANY, cdf=ANY),
-    continuous.MoyalRV: Law(sampling.moyal, mu=ANY, sigma=AT_LEAST_ZERO),
-    continuous.PolyaGammaRV: Law(sampling.polya_gamma, h=POSITIVE, z=ANY),
-    continuous.RiceRV: Law(sampling.rice, b=AT_LEAST_ZERO, sigma=AT_LEAST_ZERO),
-    continuous.SkewNormalRV: Law(sampling.skew_normal, mu=ANY, sigma=AT_LEAST_ZERO, alpha=_FINITE),
+    continuous.InterpolatedRV: Law(random.piecewise_linear, x=ANY, pdf=ANY, cdf=ANY),
+    continuous.MoyalRV: Law(random.moyal, mu=ANY, sigma=AT_LEAST_ZERO),
+    continuous.PolyaGammaRV: Law(random.polya_gamma, h=POSITIVE, z=ANY),
+    continuous.RiceRV: Law(random.rice, b=AT_LEAST_ZERO, sigma=AT_LEAST_ZERO),
+    continuous.SkewNormalRV: Law(random.skew_normal, mu=ANY, sigma=AT_LEAST_ZERO, alpha=_FINITE),
     continuous.SkewStudentTRV: Law(
-        sampling.skew_student_t, a=ABOVE_ZERO, b=ABOVE_ZERO, mu=ANY, sigma=AT_LEAST_ZERO
+        random.skew_student_t, a=ABOVE_ZERO, b=ABOVE_ZERO, mu=ANY, sigma=AT_LEAST_ZERO
     ),
     continuous.TruncatedNormalRV: Law(
         _truncated_normal, mu=ANY, sigma=AT_LEAST_ZERO, lower=ANY, upper=ANY
@@ -123,6 +123,6 @@ LAWS = {
         W_is_valid=Rule(lambda x: x, "hold: W must be a symmetric adjacency matrix"),
     ),
     multivariate.ICARRV: Law(partial(_improper, "ICAR"), W=ANY, sigma=ANY, zero_sum_stdev=ANY),
-    multivariate.MatrixNormalRV: Law(sampling.matrix_normal, mu=ANY, rowchol=ANY, colchol=ANY),
+    multivariate.MatrixNormalRV: Law(random.matrix_normal, mu=ANY, rowchol=ANY, colchol=ANY),
 }
 register(LAWS)

@@ -10,7 +10,7 @@ from pytensor.tensor.type_other import NoneTypeT
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.scope import require
-from jaxlinker.numerics.sampling.bits import seeded
+from jaxlinker.numerics.random.bits import seeded
 
 
 @jax_funcify.register(DefaultGeneratorMakerOp)

@@ -7,7 +7,7 @@ import torch
 
 from jaxlinker import ops
 from jaxlinker.ops import Tensor
-from jaxlinker.ops.matrices import MatrixFunction
+from jaxlinker.ops.torch_linalg import MatrixFunction
 from jaxlinker.torch.translate import types
 from jaxlinker.torch.translate.effects import assert_that
 from jaxlinker.torch.translate.registry import translates

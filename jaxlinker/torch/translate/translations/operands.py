@@ -10,7 +10,7 @@ import numpy as np
 from jaxlinker import ops
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.elementwise import Elementwise
-from jaxlinker.ops.pointwise import Pointwise
+from jaxlinker.ops.torch_elementwise import Pointwise
 from jaxlinker.torch.translate import types
 
 

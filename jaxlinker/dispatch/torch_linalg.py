@@ -12,7 +12,7 @@ from jaxlinker.numerics.linalg import factors, indefinite
 from jaxlinker.numerics.linalg.functions import expm
 from jaxlinker.numerics.linalg.products import in_full_precision
 from jaxlinker.numerics.linalg.stacks import adjoint
-from jaxlinker.ops.matrices import MatrixFunction
+from jaxlinker.ops.torch_linalg import MatrixFunction
 
 
 def _solve(a: Array, b: Array) -> Array:

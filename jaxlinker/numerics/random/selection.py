@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlinker.numerics.sampling.bits import (
+from jaxlinker.numerics.random.bits import (
     Shape,
     computed_once,
     exponentials,
@@ -16,7 +16,7 @@ from jaxlinker.numerics.sampling.bits import (
     widest,
     word_at,
 )
-from jaxlinker.numerics.sampling.interface import sampler
+from jaxlinker.numerics.random.interface import sampler
 
 _LONGEST_LINEAR_SEARCH = 32
 # Sorting costs about as much for each item as this many comparisons in a row.

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlinker.numerics import subnormal
-from jaxlinker.numerics.sampling.bits import Shape, exponentials, to_normal
-from jaxlinker.numerics.sampling.interface import sampler
-from jaxlinker.numerics.sampling.rejection import SPARE_STREAM, Uniform, sample_by_rejection
+from jaxlinker.numerics.random.bits import Shape, exponentials, to_normal
+from jaxlinker.numerics.random.interface import sampler
+from jaxlinker.numerics.random.rejection import SPARE_STREAM, Uniform, sample_by_rejection
 
 
 def _propose(uniform: Uniform, alpha: Array) -> tuple[Array, Array]:

@@ -10,10 +10,10 @@ from jax import lax
 from jaxlinker.dispatch.elementwise import broadcasting
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify
 from jaxlinker.lowering.scope import require
-from jaxlinker.numerics import activations, elementwise, pointwise
+from jaxlinker.numerics import activations, elementwise, torch_elementwise
 from jaxlinker.numerics.nn import float8
 from jaxlinker.numerics.polynomials import POLYNOMIALS
-from jaxlinker.ops.pointwise import Pointwise
+from jaxlinker.ops.torch_elementwise import Pointwise
 
 
 def _rows(module: Any, names: str) -> dict[str, Callable[..., jax.Array]]:
@@ -27,11 +27,15 @@ OWN_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     **POLYNOMIALS,
     **_rows(activations, "relu threshold leaky_relu hardtanh hardsigmoid hardswish hardshrink"),
     **_rows(activations, "softshrink elu gelu gelu_tanh silu mish softplus log_sigmoid"),
-    **_rows(pointwise, "magnitude sign copysign atan2 angle at_least at_most fmax fmin power"),
-    **_rows(pointwise, "norm_power norm_sqrt xlogy xlog1py ldexp ndtr spherical_j0 digamma lerp"),
-    **_rows(pointwise, "trunc_divide lcm gammaln round_to nextafter logaddexp share_tie"),
+    **_rows(
+        torch_elementwise, "magnitude sign copysign atan2 angle at_least at_most fmax fmin power"
+    ),
+    **_rows(
+        torch_elementwise, "norm_power norm_sqrt xlogy xlog1py ldexp ndtr spherical_j0 digamma lerp"
+    ),
+    **_rows(torch_elementwise, "trunc_divide lcm gammaln round_to nextafter logaddexp share_tie"),
     **_rows(float8, "saturate to_exponent"),
-    "binary_cross_entropy": pointwise.binary_cross_entropy,
+    "binary_cross_entropy": torch_elementwise.binary_cross_entropy,
     "rsqrt": lax.rsqrt,
     "sigmoid": lax.logistic,  # Its slope is y (1 - y), which vanishes early.
     "complex": lambda x, y: lax.complex(*jnp.broadcast_arrays(x, y)),

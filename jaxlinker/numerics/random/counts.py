@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlinker.numerics.sampling.bits import Shape, exponentials, split, uniforms
-from jaxlinker.numerics.sampling.gammas import beta, gamma
-from jaxlinker.numerics.sampling.interface import sampler
-from jaxlinker.numerics.sampling.rejection import SPARE_STREAM, Uniform, sample_by_rejection
+from jaxlinker.numerics.random.bits import Shape, exponentials, split, uniforms
+from jaxlinker.numerics.random.gammas import beta, gamma
+from jaxlinker.numerics.random.interface import sampler
+from jaxlinker.numerics.random.rejection import SPARE_STREAM, Uniform, sample_by_rejection
 
 # Hörmann's hats hold from this mean on. Below it the distribution function is inverted.
 _LARGE_MEAN = 10

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.numerics.linalg.deferred import LONG, is_long
+from jaxlinker.numerics.cpu.device import LONG, is_long
 
 
 def once(x: Array) -> Array:

@@ -15,7 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlinker.numerics.sampling.bits import Shape, computed_once, positions, uniform_at, widest
+from jaxlinker.numerics.cpu.device import on_cpu
+from jaxlinker.numerics.random.bits import Shape, computed_once, positions, uniform_at, widest
 
 Uniform = Callable[[], Array]
 Proposal = Callable[..., tuple[Array, Array]]
@@ -86,6 +87,6 @@ def _elements(param: Array, shape: Shape, position: Array | None) -> Array:
 
 def _count_lanes(size: int) -> int:
     # An accelerator pays for each round, and hardly for its width.
-    if jax.default_backend() != "cpu" or jax.export.is_symbolic_dim(size):
+    if not on_cpu() or jax.export.is_symbolic_dim(size):
         return size
     return min(size, _LANE_BLOCK * math.ceil(size / (_LANE_BLOCK * _MAX_ELEMENTS_PER_LANE)))

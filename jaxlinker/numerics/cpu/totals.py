@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxlinker.numerics.linalg.deferred import tunable
+from jaxlinker.numerics.cpu.device import tunable
 from jaxlinker.numerics.linalg.products import matmul
 
 _MIN_SIZE = 4096

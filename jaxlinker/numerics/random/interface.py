@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlinker.numerics.sampling.bits import Shape, computed_once, widest
+from jaxlinker.numerics.random.bits import Shape, computed_once, widest
 
 Sampler = Callable[..., Array]
 

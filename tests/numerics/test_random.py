@@ -11,8 +11,8 @@ import pytest
 from jax.extend.random import threefry_2x32
 from scipy import integrate, special, stats
 
-from jaxlinker.numerics import sampling
-from jaxlinker.numerics.sampling import bits
+from jaxlinker.numerics import random
+from jaxlinker.numerics.random import bits
 
 KEY = np.array([2024, 7], np.uint32)
 DRAWS = 30_000
@@ -30,7 +30,7 @@ def x64():
 def draw(name, rows, count=DRAWS):
     """One row of draws for each row of parameters."""
     columns = np.array(rows, float).T
-    sample = jax.jit(getattr(sampling, name), static_argnames="shape")
+    sample = jax.jit(getattr(random, name), static_argnames="shape")
     return np.asarray(sample(KEY, *columns, shape=(count, len(rows)))).T
 
 
@@ -169,7 +169,7 @@ def test_degenerate_parameters():
     assert np.all(draw("binomial", [(0, 0.5), (70, 0), (70, 1)], 9).T == [0, 0, 70])
     rows = [(0, 0, 0), (0, 5, 3), (5, 0, 3), (4, 5, 9), (5, 4, 9), (4, 5, 0)]
     assert np.all(draw("hypergeometric", rows, 9).T == [0, 0, 3, 4, 5, 0])
-    assert sampling.poisson(KEY, 3.0, shape=(0, 2)).shape == (0, 2)
+    assert random.poisson(KEY, 3.0, shape=(0, 2)).shape == (0, 2)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_degenerate_parameters():
 def test_invalid_parameters_end_and_spare_their_neighbours(name):
     good = {"gamma": (3,), "poisson": (30,)}.get(name, (90, 0.3))
     bad = list(itertools.product([np.nan, -1, INF], repeat=len(good)))
-    sample = getattr(sampling, name)
+    sample = getattr(random, name)
     mixed, clean = (
         np.asarray(sample(KEY, *np.array(rows, float).T, dtype=float))
         for rows in ([good, *bad], [good] * (len(bad) + 1))
@@ -189,7 +189,7 @@ def test_invalid_parameters_end_and_spare_their_neighbours(name):
 
 def test_tiny_alphas_put_all_weight_on_one_category():
     shares = np.array([0.1, 0, 0.2, 0.7])
-    draws = np.asarray(sampling.dirichlet(KEY, 1e-30 * shares, shape=(DRAWS,)))
+    draws = np.asarray(random.dirichlet(KEY, 1e-30 * shares, shape=(DRAWS,)))
     np.testing.assert_allclose([draws.max(axis=1), draws.sum(axis=1)], 1, rtol=1e-15)
     assert_frequencies(draws.argmax(axis=1)[:, None], {(0,): 0.1, (2,): 0.2, (3,): 0.7})
     [ends] = draw("beta", [(1e-30, 3e-30)])
@@ -197,7 +197,7 @@ def test_tiny_alphas_put_all_weight_on_one_category():
 
 
 def test_dirichlet_is_neutral_with_beta_margins():
-    a, b, c = np.asarray(sampling.dirichlet(KEY, [0.3, 1, 6], shape=(DRAWS,))).T
+    a, b, c = np.asarray(random.dirichlet(KEY, [0.3, 1, 6], shape=(DRAWS,))).T
     assert_follows(a, stats.beta(0.3, 7))
     assert_follows(b / (b + c), stats.beta(1, 6))
     assert stats.spearmanr(a, b / (b + c)).pvalue > LEVEL
@@ -205,9 +205,7 @@ def test_dirichlet_is_neutral_with_beta_margins():
 
 def test_multinomial():
     p = [0.2, 0, 0.5, 0.3, 0]
-    small, large = np.asarray(
-        sampling.multinomial(KEY, np.array([[3], [900]]), p, shape=(2, DRAWS))
-    )
+    small, large = np.asarray(random.multinomial(KEY, np.array([[3], [900]]), p, shape=(2, DRAWS)))
     cells = [(a, 0, b, 3 - a - b, 0) for a in range(4) for b in range(4 - a)]
     assert_frequencies(small, {cell: stats.multinomial.pmf(cell, 3, p) for cell in cells})
     assert_follows(large[:, 3], stats.binom(900, 0.3))
@@ -235,7 +233,7 @@ def test_von_mises_wraps_around():
 def test_piecewise_linear():
     x, pdf = np.array([0, 1, 2, 3, 4, 6]), np.array([0, 2, 2, 0, 0, 1]) / 5
     cdf = integrate.cumulative_trapezoid(pdf, x, initial=0)
-    draws = np.asarray(sampling.piecewise_linear(KEY, x, pdf, cdf, shape=(DRAWS,)))
+    draws = np.asarray(random.piecewise_linear(KEY, x, pdf, cdf, shape=(DRAWS,)))
     grid = np.linspace(0, 6, 60_001)
     levels = integrate.cumulative_trapezoid(np.interp(grid, x, pdf), grid, initial=0)
     assert_uniform(np.interp(draws, grid, levels))
@@ -245,7 +243,7 @@ def test_integers_over_any_range():
     first = np.array([-3, 5, -(2**63), -(2**63), 2**62])
     last = np.array([3, 5, 2**63 - 1, 2**62, 2**62 + 2])
     small, single, full, wide, high = np.asarray(
-        sampling.integers(KEY, first, last, shape=(DRAWS, 5))
+        random.integers(KEY, first, last, shape=(DRAWS, 5))
     ).T
     assert_follows(small, stats.randint(-3, 4))
     assert np.all(single == 5)
@@ -259,19 +257,19 @@ def test_integers_over_any_range():
 def test_categorical(categories):
     p = np.random.default_rng(0).random((2, categories)) * (np.arange(categories) % 2)
     p /= p.sum(axis=1, keepdims=True)
-    table = np.asarray(sampling.categorical(KEY, p.astype("float32"), shape=(DRAWS, 2)))
+    table = np.asarray(random.categorical(KEY, p.astype("float32"), shape=(DRAWS, 2)))
     for row, draws in zip(p, table.T):
         assert_follows(draws, stats.rv_discrete(values=(np.arange(categories), row)))
 
 
 def test_short_subsets_are_equally_likely():
-    rows = sampling.subset(KEY, 5, 3, (DRAWS,))
+    rows = random.subset(KEY, 5, 3, (DRAWS,))
     assert_frequencies(rows, dict.fromkeys(itertools.permutations(range(5), 3), 1 / 60))
-    assert_uniform(np.asarray(sampling.subset(KEY, 10**15, 5000)) / 1e15)
+    assert_uniform(np.asarray(random.subset(KEY, 10**15, 5000)) / 1e15)
 
 
 def test_long_permutations():
-    rows = np.asarray(sampling.subset(KEY, 250, 250, (2000,)))
+    rows = np.asarray(random.subset(KEY, 250, 250, (2000,)))
     assert np.all(np.sort(rows) == np.arange(250))
     for column in (0, 249):
         assert_follows(rows[:, column], stats.randint(0, 250))
@@ -279,7 +277,7 @@ def test_long_permutations():
 
 def test_weighted_order():
     w = [0.5, 0, 0.2, 0.3]
-    rows = sampling.weighted_order(KEY, w, shape=(DRAWS,))
+    rows = random.weighted_order(KEY, w, shape=(DRAWS,))
     orders = itertools.permutations([0, 2, 3])
     assert_frequencies(rows, {(a, b, c, 1): w[a] * w[b] / (1 - w[a]) for a, b, c in orders})
 
@@ -295,21 +293,19 @@ def assert_normal(deviations, covariance):
 
 @pytest.mark.parametrize("method", ["cholesky", "svd", "eigh"])
 def test_multivariate_normal(method):
-    mean, factor = np.arange(3), sampling.covariance_factor(COVARIANCE, method)
-    assert_normal(
-        sampling.multivariate_normal(KEY, mean, factor, shape=(DRAWS,)) - mean, COVARIANCE
-    )
+    mean, factor = np.arange(3), random.covariance_factor(COVARIANCE, method)
+    assert_normal(random.multivariate_normal(KEY, mean, factor, shape=(DRAWS,)) - mean, COVARIANCE)
 
 
 def test_matrix_normal():
     mean, among_rows = np.arange(6).reshape(2, 3), np.array([[1, -0.8], [-0.8, 3]])
     factors = map(np.linalg.cholesky, (among_rows, COVARIANCE))
-    draws = sampling.matrix_normal(KEY, mean, *factors, shape=(DRAWS,))
+    draws = random.matrix_normal(KEY, mean, *factors, shape=(DRAWS,))
     assert_normal((draws - mean).reshape(-1, 6), np.kron(among_rows, COVARIANCE))
 
 
 def test_stick_breaking():
-    a, b, c = np.asarray(sampling.stick_breaking(KEY, [2.5, 2.5], shape=(DRAWS,))).T
+    a, b, c = np.asarray(random.stick_breaking(KEY, [2.5, 2.5], shape=(DRAWS,))).T
     np.testing.assert_allclose(a + b + c, 1)
     assert_follows(a, stats.beta(1, 2.5))
     assert_follows(b / (1 - a), stats.beta(1, 2.5))
@@ -322,10 +318,10 @@ def test_cipher_is_threefry():
 
 
 def test_vmap_scan_and_typed_keys_give_the_same_draws():
-    keys, rates = sampling.split(KEY, 3), jnp.array([2.0, 50.0, 1e6])
+    keys, rates = random.split(KEY, 3), jnp.array([2.0, 50.0, 1e6])
 
     def sample(key, rate):
-        return sampling.poisson(key, rate, shape=(700,))
+        return random.poisson(key, rate, shape=(700,))
 
     expected = np.stack([sample(jax.random.wrap_key_data(k), rate) for k, rate in zip(keys, rates)])
     np.testing.assert_array_equal(jax.vmap(sample)(keys, rates), expected)
@@ -334,21 +330,21 @@ def test_vmap_scan_and_typed_keys_give_the_same_draws():
 
 def test_draws_are_independent_and_do_not_depend_on_the_lanes():
     [draws] = draw("gamma", [(1.5,)])
-    np.testing.assert_allclose(sampling.gamma(KEY, 1.5, shape=(200,)), draws[:200], rtol=1e-12)
+    np.testing.assert_allclose(random.gamma(KEY, 1.5, shape=(200,)), draws[:200], rtol=1e-12)
     for lag in (1, 2, 256, 512):
         assert stats.spearmanr(draws[lag:], draws[:-lag]).pvalue > LEVEL
 
 
 def test_gamma_gradient_is_unbiased():
     alpha = np.array([0.3, 1.0, 4.0])
-    mean = jax.grad(lambda a: sampling.log_gamma(KEY, a, shape=(DRAWS, 3)).mean(axis=0).sum())
+    mean = jax.grad(lambda a: random.log_gamma(KEY, a, shape=(DRAWS, 3)).mean(axis=0).sum())
     np.testing.assert_allclose(jax.jit(mean)(alpha), special.polygamma(1, alpha), rtol=0.03)
 
 
 def test_shapes_and_dtypes():
-    draws = sampling.normal(KEY, np.zeros((2, 1)), np.ones(3), dtype="float32")
+    draws = random.normal(KEY, np.zeros((2, 1)), np.ones(3), dtype="float32")
     assert (draws.shape, draws.dtype, np.unique(draws).size) == ((2, 3), "float32", 6)
     with pytest.raises(ValueError, match=r"\(3,\) does not broadcast to \(2, 1\)"):
-        sampling.normal(KEY, np.zeros(3), 1, shape=(2, 1))
+        random.normal(KEY, np.zeros(3), 1, shape=(2, 1))
     with pytest.raises(ValueError, match="negative"):
-        sampling.normal(KEY, 0, 1, shape=(-1,))
+        random.normal(KEY, 0, 1, shape=(-1,))

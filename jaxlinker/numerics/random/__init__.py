@@ -5,8 +5,8 @@ parameters. A sampler computes in the widest float that JAX has enabled and roun
 `dtype`. Invalid parameters give NaN or meaningless draws, never an error or an endless loop.
 """
 
-from jaxlinker.numerics.sampling.bits import split
-from jaxlinker.numerics.sampling.continuous import (
+from jaxlinker.numerics.random.bits import split
+from jaxlinker.numerics.random.continuous import (
     cauchy,
     exponential,
     generalized_gamma,
@@ -32,7 +32,7 @@ from jaxlinker.numerics.sampling.continuous import (
     wald,
     weibull,
 )
-from jaxlinker.numerics.sampling.counts import (
+from jaxlinker.numerics.random.counts import (
     bernoulli,
     beta_binomial,
     binomial,
@@ -42,15 +42,15 @@ from jaxlinker.numerics.sampling.counts import (
     negative_binomial,
     poisson,
 )
-from jaxlinker.numerics.sampling.gammas import beta, dirichlet, gamma, log_gamma
-from jaxlinker.numerics.sampling.multivariate import (
+from jaxlinker.numerics.random.gammas import beta, dirichlet, gamma, log_gamma
+from jaxlinker.numerics.random.multivariate import (
     covariance_factor,
     matrix_normal,
     multivariate_normal,
     stick_breaking,
 )
-from jaxlinker.numerics.sampling.polya import polya_gamma
-from jaxlinker.numerics.sampling.selection import categorical, integers, subset, weighted_order
+from jaxlinker.numerics.random.polya import polya_gamma
+from jaxlinker.numerics.random.selection import categorical, integers, subset, weighted_order
 
 __all__ = [
     "bernoulli",

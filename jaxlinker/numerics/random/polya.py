@@ -14,10 +14,10 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.numerics.sampling.bits import Shape, exponentials, normals, split, uniforms
-from jaxlinker.numerics.sampling.continuous import wald
-from jaxlinker.numerics.sampling.gammas import gamma
-from jaxlinker.numerics.sampling.interface import sampler
+from jaxlinker.numerics.random.bits import Shape, exponentials, normals, split, uniforms
+from jaxlinker.numerics.random.continuous import wald
+from jaxlinker.numerics.random.gammas import gamma
+from jaxlinker.numerics.random.interface import sampler
 
 # theta(x) * exp(pi**2 x / 8) - 1 never exceeds 1.59 x.
 _BOUND = 1.6

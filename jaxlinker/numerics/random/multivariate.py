@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlinker.numerics.linalg import cholesky, matmul
-from jaxlinker.numerics.sampling.bits import Shape, exponentials, normals
-from jaxlinker.numerics.sampling.interface import sampler
+from jaxlinker.numerics.random.bits import Shape, exponentials, normals
+from jaxlinker.numerics.random.interface import sampler
 
 
 def covariance_factor(covariance: Array, method: str) -> Array:

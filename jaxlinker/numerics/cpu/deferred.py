@@ -15,24 +15,6 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-_TUNED_DTYPES = frozenset({"float32", "float64", "complex64", "complex128"})
-LONG = 256
-
-
-def tunable(*arrays: Array) -> bool:
-    """Whether these are unsharded arrays of known, non-zero size and full precision on a CPU."""
-    return jax.default_backend() == "cpu" and all(
-        array.dtype.name in _TUNED_DTYPES
-        and all(isinstance(size, int) and size > 0 for size in array.shape)
-        and jax.typeof(array).sharding.mesh.empty
-        for array in arrays
-    )
-
-
-def is_long(array: Array) -> bool:
-    """Whether this is a tunable array for which a kernel's arithmetic costs more than its start."""
-    return tunable(array) and array.size >= LONG
-
 
 def deferred(name: str, kernel: Callable[..., Array], choose: Callable[..., Array]) -> Primitive:
     """Make a primitive that runs ``kernel`` on stacks of matrices of equal batch shape.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.numerics.sampling.bits import (
+from jaxlinker.numerics.random.bits import (
     Shape,
     exponentials,
     normals,
@@ -14,10 +14,10 @@ from jaxlinker.numerics.sampling.bits import (
     to_normal,
     uniforms,
 )
-from jaxlinker.numerics.sampling.gammas import log_gamma
-from jaxlinker.numerics.sampling.interface import Sampler, sampler
-from jaxlinker.numerics.sampling.rejection import SPARE_STREAM, Uniform, sample_by_rejection
-from jaxlinker.numerics.sampling.selection import count_below
+from jaxlinker.numerics.random.gammas import log_gamma
+from jaxlinker.numerics.random.interface import Sampler, sampler
+from jaxlinker.numerics.random.rejection import SPARE_STREAM, Uniform, sample_by_rejection
+from jaxlinker.numerics.random.selection import count_below
 
 
 def _location_scale(standard: Callable[[Array], Array]) -> Sampler:

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim as varies
 from jax.extend.core import JaxprEqn
 
-from jaxlinker.linker.pad.extent import formula
+from jaxlinker.linker.pad.buckets import formula
 
 # An int, or one of JAX's symbolic sizes, whose class is private.
 Dim: TypeAlias = Any

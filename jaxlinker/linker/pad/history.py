@@ -1,0 +1,30 @@
+"""Which sizes have varied between calls, and when to stop compiling for exact sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Generic, TypeVar
+
+Axis = TypeVar("Axis", bound=Hashable)
+
+# The first shapes get exact programs: a data set's batches have two.
+EXACT_SHAPES = 2
+
+
+class SizeHistory(Generic[Axis]):
+    """The sizes of a series of calls. An `Axis` is whatever names one size of a call."""
+
+    def __init__(self) -> None:
+        self._exact: list[Mapping[Axis, int]] = []
+        self.varied: set[Axis] = set()
+
+    def record(self, sizes: Mapping[Axis, int]) -> None:
+        """Add the sizes of one call."""
+        if len(self._exact) < EXACT_SHAPES and sizes not in self._exact:
+            self._exact.append(sizes)
+        first = self._exact[0]
+        self.varied.update(axis for axis, size in sizes.items() if size != first.get(axis))
+
+    def is_exact(self, sizes: Mapping[Axis, int]) -> bool:
+        """Whether these recorded sizes came early enough to get a program of their own."""
+        return sizes in self._exact

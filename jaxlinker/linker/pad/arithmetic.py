@@ -51,7 +51,7 @@ def _size(at: Site) -> Array:
 
 @rule("iota broadcast_in_dim")
 def _made(at: Site, *operands: Array) -> Array:
-    return at.bind(*operands, shape=at.frame.rooms(at["shape"]))
+    return at.bind(*operands, shape=at.frame.padded_shape(at["shape"]))
 
 
 @rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor argmax argmin")
@@ -147,8 +147,8 @@ def _borders(
     at.require_fixed(*window, *lows, *strides, what="the window or its border")
     borders = []
     for n, m, k, low, stride, spread, reach in zip(*axes, window, lows, strides, *dilations):
-        needed = (at.frame.room(m) - 1) * stride + (k - 1) * reach
-        borders.append((low, max(needed - low - (at.frame.room(n) - 1) * spread, 0)))
+        needed = (at.frame.capacity(m) - 1) * stride + (k - 1) * reach
+        borders.append((low, max(needed - low - (at.frame.capacity(n) - 1) * spread, 0)))
     return tuple(new if varies(n) else old for n, new, old in zip(axes[0], borders, at["padding"]))
 
 
@@ -177,4 +177,4 @@ def _pooling(at: Site, x: Array) -> Array:
 
 @rule("empty empty2")
 def _empty(at: Site) -> Array:
-    return lax.full(at.frame.rooms(at.result()), 0, at["dtype"])
+    return lax.full(at.frame.padded_shape(at.result()), 0, at["dtype"])

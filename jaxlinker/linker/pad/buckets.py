@@ -16,8 +16,8 @@ from jaxlinker.pickles import Portable
 
 PREFIX = "size_"
 Sizes = Sequence[int]
-# A capacity for each of `Extent.lengths`.
-Rooms = tuple[int, ...]
+# A capacity for each of `ShapeSpec.lengths`.
+Bucket = tuple[int, ...]
 # An axis is a fixed length, or the text of a formula.
 Shape = tuple[int | str, ...]
 
@@ -29,7 +29,7 @@ _OPERATORS: dict[object, Callable[[Any, Any], Any]] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
 }
-# From coarse to fine: the least room, and the number of rooms between two powers of two.
+# From coarse to fine: the least room, and the number of bucket between two powers of two.
 _GRAINS = ((64, 1), (8, 1), (8, 2), (4, 4))
 _TOLERATED = 1.25
 _LONGEST = 1 << 29  # Positions have 32 bits.
@@ -71,7 +71,7 @@ def _span(size: int, least: int, steps: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Extent(Portable):
+class ShapeSpec(Portable):
     """What a trace assumes of its sizes, and how its shapes follow from them. It can be pickled.
 
     `lengths` holds the formula of every axis that varies. The formulas in `not_negative` and
@@ -79,6 +79,8 @@ class Extent(Portable):
     computed: each is a factor, and the positions of the lengths that it multiplies. `sources`
     holds for each size an input and its axis of that length, where the sizes are lengths.
     """
+
+    pickled_as = "Extent"
 
     lengths: tuple[str, ...]
     not_negative: tuple[str, ...]
@@ -110,7 +112,7 @@ class Extent(Portable):
         fits = self.admits(sizes) and self.shapes(self.inputs, sizes) == [*map(tuple, shapes)]
         return sizes if fits else None
 
-    def measure(self, sizes: Sizes) -> Rooms:
+    def measure(self, sizes: Sizes) -> Bucket:
         """Return the true value of each length."""
         return tuple([formula(text)(sizes) for text in self.lengths])
 
@@ -119,38 +121,38 @@ class Extent(Portable):
         """Return the true shapes of `inputs` or `outputs`."""
         return [tuple([formula(n)(sizes) if isinstance(n, str) else n for n in s]) for s in shapes]
 
-    def padded(self, shapes: Iterable[Shape], rooms: Rooms) -> list[tuple[int, ...]]:
-        """Return the shapes that `inputs` or `outputs` have in a program with these rooms."""
-        room = dict(zip(self.lengths, rooms))
+    def padded(self, shapes: Iterable[Shape], bucket: Bucket) -> list[tuple[int, ...]]:
+        """Return the shapes that `inputs` or `outputs` have in a program with these bucket."""
+        room = dict(zip(self.lengths, bucket))
         return [tuple(room[n] if isinstance(n, str) else n for n in shape) for shape in shapes]
 
-    def work(self, rooms: Rooms) -> int:
+    def work(self, bucket: Bucket) -> int:
         """Return about how many elements are computed along the axes that vary."""
-        return int(sum(k * math.prod([rooms[i] for i in axes]) for k, axes in self.terms))
+        return int(sum(k * math.prod([bucket[i] for i in axes]) for k, axes in self.terms))
 
-    def rooms(self, sizes: Sizes, compiled: Iterable[Rooms] = (), slack: int = SLACK) -> Rooms:
-        """Return rooms for these sizes: some of `compiled` if they serve, or else new ones.
+    def bucket(self, sizes: Sizes, compiled: Iterable[Bucket] = (), slack: int = SLACK) -> Bucket:
+        """Return bucket for these sizes: some of `compiled` if they serve, or else new ones.
 
-        Rooms serve if the lengths fit, and the padding adds at most a quarter and `slack` elements
-        to the work. With several sizes each may double it, since close rooms would be too many.
-        New rooms are the widest that serve, so that they serve many other sizes too.
+        Bucket serve if the lengths fit, and the padding adds at most a quarter and `slack` elements
+        to the work. With several sizes each may double it, since close bucket would be too many.
+        New bucket are the widest that serve, so that they serve many other sizes too.
         """
         lengths = self.measure(sizes)
         most = self.work(lengths) * (_TOLERATED if len(sizes) == 1 else 2 ** len(sizes)) + slack
-        fitting = [rooms for rooms in compiled if all(map(operator.le, lengths, rooms))]
+        fitting = [bucket for bucket in compiled if all(map(operator.le, lengths, bucket))]
         if fitting and self.work(best := min(fitting, key=self.work)) <= most:
             return best
         for grain in _GRAINS:
             near, far = zip(*(_span(size, *grain) for size in sizes))
-            rooms = lengths
+            bucket = lengths
             # A length may fall as a size grows, as that of x[k:] does.
             for i in range(len(sizes) + 1):
                 with suppress(ZeroDivisionError):
                     corner = [*far[:i], *near[i : i + 1], *far[i + 1 :]]
-                    rooms = tuple(map(max, rooms, self.measure(corner)))
-            if self.work(rooms) <= most:
+                    bucket = tuple(map(max, bucket, self.measure(corner)))
+            if self.work(bucket) <= most:
                 break
-        return min([*fitting, rooms], key=self.work)
+        return min([*fitting, bucket], key=self.work)
 
     def in_numbers(self, text: str, sizes: Sizes) -> str:
         """Return a message of the trace with the true sizes in place of their formulas."""

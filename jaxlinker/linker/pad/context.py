@@ -43,20 +43,20 @@ def rule(names: str) -> Callable[[R], R]:
 
 
 class Frame:
-    """The lengths of one padded program: `rooms` are known, and `sizes` are traced."""
+    """The lengths of one padded program: `capacities` are known, and `sizes` are traced."""
 
-    def __init__(self, rooms: Mapping[Dim, int], sizes: Sequence[Array]) -> None:
-        self._rooms, self._sizes = rooms, sizes
-        self._lengths = {dim: formula(str(dim))(sizes) for dim in rooms}
+    def __init__(self, capacities: Mapping[Dim, int], sizes: Sequence[Array]) -> None:
+        self._capacities, self._sizes = capacities, sizes
+        self._lengths = {dim: formula(str(dim))(sizes) for dim in capacities}
         # By id, the arrays whose padding is known to be zero: filling a large one costs a copy.
         self.zeroed: dict[int, Array] = {}
 
-    def room(self, dim: Dim) -> int:
+    def capacity(self, dim: Dim) -> int:
         """Return the padded length of an axis."""
-        return self._rooms[dim] if varies(dim) else int(dim)
+        return self._capacities[dim] if varies(dim) else int(dim)
 
-    def rooms(self, shape: Dims) -> tuple[int, ...]:
-        return tuple(map(self.room, shape))
+    def padded_shape(self, shape: Dims) -> tuple[int, ...]:
+        return tuple(map(self.capacity, shape))
 
     def true(self, dim: Dim) -> Any:
         """Return the value of a size: an int, or a traced scalar if it varies."""
@@ -67,7 +67,8 @@ class Frame:
     def inside(self, shape: Dims, axes: Iterable[int]) -> Array | None:
         """Return where an array is not padding along `axes`, or None if none of them varies."""
         masks = [
-            along(axis, self.room(shape[axis]), len(shape)) < self.true(shape[axis]).astype("int32")
+            along(axis, self.capacity(shape[axis]), len(shape))
+            < self.true(shape[axis]).astype("int32")
             for axis in axes
             if varies(shape[axis])
         ]

@@ -89,6 +89,6 @@ def _scan(at: Site, *operands: Array) -> list[Array]:
         return carry, list(map(write, state[1], rows))
 
     stacked: list[Any] = [y.aval for y in at.equation.outvars[carried:]]
-    blank = [jnp.zeros(at.frame.rooms(y.shape), y.dtype) for y in stacked]
+    blank = [jnp.zeros(at.frame.padded_shape(y.shape), y.dtype) for y in stacked]
     carry, ys = lax.fori_loop(jnp.zeros_like(length), length, advance, (start, blank))
     return [*carry, *ys]

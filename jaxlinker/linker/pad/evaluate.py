@@ -121,4 +121,4 @@ class Outline:
 
 def settled(frame: Frame, x: Array, shape: Any) -> Array:
     """Return a value in the padded shape that its readers expect."""
-    return fitted(x, frame.rooms(shape)) if shape else x
+    return fitted(x, frame.padded_shape(shape)) if shape else x

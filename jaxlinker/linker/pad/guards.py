@@ -15,7 +15,7 @@ class Guards:
     """The judge of one trace, in which size i is spelt ``spellings[i]``.
 
     Two formulas that are equal only for some sizes must count as unequal, since they get different
-    rooms. If they are equal for the example, as ``n % 2`` and 0 may be, `closer` offers spellings
+    bucket. If they are equal for the example, as ``n % 2`` and 0 may be, `closer` offers spellings
     with which they are one formula.
     """
 

@@ -24,13 +24,13 @@ from jaxlinker.linker.pad.context import (
 )
 
 
-def _window(x: Array, axis: int, start: Any, room: int, may_overrun: bool = True) -> Array:
-    """Return `room` elements along an axis. XLA would shift a window that passes the end."""
+def _window(x: Array, axis: int, start: Any, capacity: int, may_overrun: bool = True) -> Array:
+    """Return `capacity` elements along an axis. XLA would shift a window that passes the end."""
     if isinstance(start, int):
-        return lax.slice_in_dim(fitted_along(x, axis, start + room), start, None, axis=axis)
-    if may_overrun or room > x.shape[axis]:
-        x = fitted_along(x, axis, x.shape[axis] + room)
-    return lax.dynamic_slice_in_dim(x, start, room, axis, allow_negative_indices=False)
+        return lax.slice_in_dim(fitted_along(x, axis, start + capacity), start, None, axis=axis)
+    if may_overrun or capacity > x.shape[axis]:
+        x = fitted_along(x, axis, x.shape[axis] + capacity)
+    return lax.dynamic_slice_in_dim(x, start, capacity, axis, allow_negative_indices=False)
 
 
 def _taken(x: Array, axis: int, positions: Array) -> Array:
@@ -43,9 +43,11 @@ def _slice(at: Site, x: Array) -> Array:
     frame, strides = at.frame, at["strides"] or [1] * x.ndim
     for axis, (start, n, step) in enumerate(zip(at["start_indices"], at.result(), strides)):
         if varies(step):
-            x = _taken(x, axis, frame.true(start) + frame.true(step) * jnp.arange(frame.room(n)))
+            x = _taken(
+                x, axis, frame.true(start) + frame.true(step) * jnp.arange(frame.capacity(n))
+            )
         elif n != at.shape()[axis]:
-            span = max((frame.room(n) - 1) * step + 1, 0)
+            span = max((frame.capacity(n) - 1) * step + 1, 0)
             x = _window(x, axis, frame.true(start), int(span), varies(n))
             x = x if step == 1 else lax.slice_in_dim(x, 0, None, step, axis)
     return x
@@ -55,7 +57,7 @@ def _slice(at: Site, x: Array) -> Array:
 def _split(at: Site, x: Array) -> list[Array]:
     starts = map(at.frame.true, accumulate(at["sizes"], initial=0))
     return [
-        _window(x, at["axis"], start, at.frame.room(n), varies(n))
+        _window(x, at["axis"], start, at.frame.capacity(n), varies(n))
         for start, n in zip(starts, at["sizes"])
     ]
 
@@ -68,7 +70,9 @@ def _clamped(frame: Frame, start: Array, length: Dim, part: Dim) -> Any:
 @rule("dynamic_slice")
 def _dynamic_slice(at: Site, x: Array, *starts: Array) -> Array:
     for axis, (start, n, part) in enumerate(zip(starts, at.shape(), at.result())):
-        x = _window(x, axis, _clamped(at.frame, start, n, part), at.frame.room(part), varies(part))
+        x = _window(
+            x, axis, _clamped(at.frame, start, n, part), at.frame.capacity(part), varies(part)
+        )
     return x
 
 
@@ -83,11 +87,11 @@ def _dynamic_update(at: Site, x: Array, update: Array, *starts: Array) -> Array:
 
 
 def _with_margin(
-    x: Array, rooms: Sequence[int], shape: Dims, parts: Dims
+    x: Array, capacities: Sequence[int], shape: Dims, parts: Dims
 ) -> tuple[Array, list[int]]:
     """Return `x` with space for padded windows, and the axes along which those hold padding."""
     partial = [i for i, (n, part) in enumerate(zip(shape, parts)) if varies(part) and part != n]
-    margins = [rooms[i] if i in partial else 0 for i in range(x.ndim)]
+    margins = [capacities[i] if i in partial else 0 for i in range(x.ndim)]
     return fitted(x, [n + margin for n, margin in zip(x.shape, margins)]), partial
 
 
@@ -112,7 +116,7 @@ def _concatenate(at: Site, *parts: Array) -> Array:
 def _tile(at: Site, x: Array) -> Array:
     for axis, (n, m) in enumerate(zip(at.shape(), at.result())):
         if n != m:
-            x = _taken(x, axis, jnp.arange(at.frame.room(m)) % at.frame.true(n))
+            x = _taken(x, axis, jnp.arange(at.frame.capacity(m)) % at.frame.true(n))
     return x
 
 
@@ -132,13 +136,17 @@ def _pad(at: Site, x: Array, value: Array) -> Array:
     changed = [axis for axis, widths in enumerate(config) if tuple(widths) != (0, 0, 0)]
     x = frame.filled(x, at.shape(), changed, value)
     for axis in changed:
-        (low, _, gap), room = config[axis], frame.room(at.result()[axis])
+        (low, _, gap), capacity = config[axis], frame.capacity(at.result()[axis])
         spread = max((x.shape[axis] - 1) * (gap + 1) + 1, 0)
         widths = [(0, 0, 0)] * x.ndim
-        widths[axis] = (room, room, gap) if varies(low) else (low, max(room - low - spread, 0), gap)
+        widths[axis] = (
+            (capacity, capacity, gap)
+            if varies(low)
+            else (low, max(capacity - low - spread, 0), gap)
+        )
         x = lax.pad(x, value, widths)
         if varies(low):
-            x = _window(x, axis, jnp.maximum(room - frame.true(low), 0), room, False)
+            x = _window(x, axis, jnp.maximum(capacity - frame.true(low), 0), capacity, False)
     return x
 
 
@@ -162,17 +170,19 @@ def _reshape(at: Site, x: Array) -> Array:
     if (order := at["dimensions"]) is not None:
         x, shape = lax.transpose(x, order), [shape[i] for i in order]
     if x.size == 0:
-        return jnp.zeros(frame.rooms(at.result()), x.dtype)
+        return jnp.zeros(frame.padded_shape(at.result()), x.dtype)
     groups = list(_groups(shape, at.result()))
-    x = lax.reshape(x, [math.prod(frame.rooms(old)) for old, _ in groups])
+    x = lax.reshape(x, [math.prod(frame.padded_shape(old)) for old, _ in groups])
     for axis, (old, new) in enumerate(groups):
-        room = math.prod(frame.rooms(new))
+        capacity = math.prod(frame.padded_shape(new))
         if any(map(varies, [*old[1:], *new[1:]])):  # The padding lies between true elements.
-            flat = _renumbered(jnp.arange(room), frame.rooms(new), [*map(frame.true, new)])
-            x = _taken(x, axis, _renumbered(flat, [*map(frame.true, old)], frame.rooms(old)))
+            flat = _renumbered(
+                jnp.arange(capacity), frame.padded_shape(new), [*map(frame.true, new)]
+            )
+            x = _taken(x, axis, _renumbered(flat, [*map(frame.true, old)], frame.padded_shape(old)))
         else:
-            x = fitted_along(x, axis, room)
-    return lax.reshape(x, frame.rooms(at.result()))
+            x = fitted_along(x, axis, capacity)
+    return lax.reshape(x, frame.padded_shape(at.result()))
 
 
 def _renumbered(flat: Array, old: Sequence[Any], new: Sequence[Any]) -> Array:
@@ -201,9 +211,11 @@ def _gather(at: Site, x: Array, indices: Array) -> Array:
     parts, axes = at["slice_sizes"], at["dimension_numbers"].start_index_map
     if any(varies(at.shape()[axis]) or varies(parts[axis]) for axis in axes):
         indices = _bounded(at, indices, axes, parts, at["mode"] != Mode.FILL_OR_DROP)
-    rooms = at.frame.rooms(parts)
-    x, _ = _with_margin(x, rooms, at.shape(), parts)
-    return at.bind(x, indices, slice_sizes=rooms, unique_indices=False, indices_are_sorted=False)
+    capacities = at.frame.padded_shape(parts)
+    x, _ = _with_margin(x, capacities, at.shape(), parts)
+    return at.bind(
+        x, indices, slice_sizes=capacities, unique_indices=False, indices_are_sorted=False
+    )
 
 
 @rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
@@ -223,7 +235,7 @@ def _scatter(at: Site, x: Array, indices: Array, updates: Array) -> Array:
         options = {"mode": Mode.FILL_OR_DROP, "unique_indices": False, "indices_are_sorted": False}
         return at.bind(x, indices, updates, **options)
 
-    x, partial = _with_margin(x, frame.rooms(parts), at.shape(), parts)
+    x, partial = _with_margin(x, frame.padded_shape(parts), at.shape(), parts)
     inside = frame.inside(at.shape(2), [windows[axis] for axis in partial])
     if inside is None:
         return scatter(x, updates)

@@ -17,7 +17,7 @@ from jaxlinker.linker.compile.placement import Spread
 from jaxlinker.linker.compile.signature import Frozen, Signature, abstract
 from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, trace_stage
 from jaxlinker.linker.compile.transfer import Box, aligned_zeros, make_boxes
-from jaxlinker.linker.pad.buckets import Rooms, Sizes
+from jaxlinker.linker.pad.buckets import Bucket, Sizes
 from jaxlinker.linker.pad.constraints import Form, Numbers
 from jaxlinker.linker.pad.context import Dims, Unpaddable, varies
 from jaxlinker.linker.pad.template import Template
@@ -94,7 +94,7 @@ class SymbolicStage:
             return results
 
         self.template = Template(traced, layouts, sizes)
-        self.extent = self.template.extent
+        self.spec = self.template.spec
         if self.info.structure != jax.tree.structure([0] * len(stage.outputs)):
             raise Unpaddable("a result is a list or a sparse matrix")
 
@@ -119,19 +119,19 @@ class Fit(NamedTuple):
 
 
 class PaddedStage(CompiledStage):
-    """The executable of a symbolic stage for some rooms. Its last argument holds the sizes.
+    """The executable of a symbolic stage for some bucket. Its last argument holds the sizes.
 
     Arguments are padded and results are cut in NumPy, since JAX would compile that for each size.
     """
 
-    def __init__(self, symbolic: SymbolicStage, rooms: Rooms, to_numpy: bool) -> None:
-        self.extent = extent = symbolic.extent
+    def __init__(self, symbolic: SymbolicStage, bucket: Bucket, to_numpy: bool) -> None:
+        self.spec = spec = symbolic.spec
         key, leaf = list(symbolic.call.key), 0
         self.leaves: dict[int, int] = {}
         self.padded: dict[int, jax.ShapeDtypeStruct] = {}
         for position, entry in enumerate(symbolic.call.key):
-            if isinstance(entry[0], tuple) and str in map(type, extent.inputs[leaf]):
-                [shape] = extent.padded([extent.inputs[leaf]], rooms)
+            if isinstance(entry[0], tuple) and str in map(type, spec.inputs[leaf]):
+                [shape] = spec.padded([spec.inputs[leaf]], bucket)
                 is_plain = not any(entry[2:])  # Neither weakly typed nor committed to a device.
                 key[position] = (shape, entry[1]) if is_plain else (shape, *entry[1:])
                 self.leaves[position], self.padded[position] = leaf, abstract(key[position])
@@ -139,7 +139,7 @@ class PaddedStage(CompiledStage):
         key.append(((len(symbolic.form.free),), np.dtype("int64")))
 
         def trace(inputs: Sequence[Value]) -> tuple[list[jax.Array], OutputInfo]:
-            return symbolic.template(rooms, inputs[-1], *inputs[:-1]), symbolic.info
+            return symbolic.template(bucket, inputs[-1], *inputs[:-1]), symbolic.info
 
         super().__init__(symbolic.stage, trace, tuple(key), to_numpy)
         self._spare: list[tuple[list[Box], Regions]] = []
@@ -147,10 +147,10 @@ class PaddedStage(CompiledStage):
         self.keeps = sum(x.size * x.dtype.itemsize for x in self.padded.values()) <= _KEPT_BYTES
 
     def fit(self, sizes: Sizes) -> Fit:
-        extent = self.extent
-        shapes = extent.shapes([extent.inputs[leaf] for leaf in self.leaves.values()], sizes)
-        cut = [i for i, shape in enumerate(extent.outputs) if str in map(type, shape)]
-        results = extent.shapes([extent.outputs[i] for i in cut], sizes)
+        spec = self.spec
+        shapes = spec.shapes([spec.inputs[leaf] for leaf in self.leaves.values()], sizes)
+        cut = [i for i, shape in enumerate(spec.outputs) if str in map(type, shape)]
+        results = spec.shapes([spec.outputs[i] for i in cut], sizes)
         return Fit(
             np.array(sizes, "int64"),
             {position: tuple(map(slice, shape)) for position, shape in zip(self.leaves, shapes)},
@@ -193,5 +193,5 @@ class PaddedStage(CompiledStage):
         return outputs
 
     def _in_numbers(self, check: FailedCheck, sizes: np.ndarray) -> FailedCheck:
-        mend = partial(self.extent.in_numbers, sizes=sizes.tolist())
+        mend = partial(self.spec.in_numbers, sizes=sizes.tolist())
         return replace(check, message=mend(check.message), where=mend(check.where))

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxlinker.linker import upstream
-from jaxlinker.linker.pad.buckets import PREFIX, Extent, Rooms, Shape, Sizes
+from jaxlinker.linker.pad.buckets import PREFIX, Bucket, Shape, ShapeSpec, Sizes
 from jaxlinker.linker.pad.context import Dims, Frame, Unpaddable, varies
 from jaxlinker.linker.pad.evaluate import Outline
 from jaxlinker.linker.pad.guards import Guards
@@ -45,7 +45,7 @@ class Template:
     """The trace of ``function(symbols, *arrays)``, for arrays like ``layouts(symbols)``.
 
     There is one symbol for each of `example`. Wherever Python compares sizes, the example decides,
-    and `extent` records that the trace holds only where the answer is the same. Raises `Unpaddable`
+    and `spec` records that the trace holds only where the answer is the same. Raises `Unpaddable`
     if the function cannot be traced so.
     """
 
@@ -80,7 +80,7 @@ class Template:
             raise watch.error
         self.structure = jax.tree.structure(results)
         place = {length: i for i, length in enumerate(outline.lengths)}
-        self.extent = Extent(
+        self.spec = ShapeSpec(
             tuple(map(str, outline.lengths)),
             tuple(guards.not_negative),
             tuple(guards.not_zero),
@@ -89,14 +89,14 @@ class Template:
             tuple((n, tuple(place[a] for a in axes)) for axes, n in outline.elements.items()),
         )
 
-    def __call__(self, rooms: Rooms, sizes: Array, *arrays: Array) -> Any:
+    def __call__(self, bucket: Bucket, sizes: Array, *arrays: Array) -> Any:
         """Trace the function on arrays that are padded with zeros, and return padded results.
 
-        `sizes` is a traced vector that `extent` admits and whose lengths fit `rooms`. The padding
+        `sizes` is a traced vector that `spec` admits and whose lengths fit `bucket`. The padding
         of the results may hold anything. Raises `Unpaddable` if a primitive has no rule.
         """
         outline = self._outline
-        frame = Frame(dict(zip(outline.lengths, rooms)), list(sizes))
+        frame = Frame(dict(zip(outline.lengths, bucket)), list(sizes))
         leaves = _underivable(jax.tree.leaves(arrays))
         frame.zeroed.update((id(x), x) for x in leaves)
         results = outline.evaluate(frame, "", outline.closed, *leaves)
@@ -140,14 +140,14 @@ def template_for(
     return the status of its scope. For gradients, let the function take them: the padded one
     refuses to be differentiated. With ``template = template_for(...)``, for new arrays::
 
-        extent = template.extent
-        sizes = extent.sizes_of([x.shape for x in arrays])  # None if it needs another template.
-        rooms = extent.rooms(sizes, programs)  # One of the keys of `programs`, if that serves.
-        program = programs.setdefault(rooms, jax.jit(partial(template, rooms)))
-        results = program(np.array(sizes), *padded(arrays, extent.padded(extent.inputs, rooms)))
+        spec = template.spec
+        sizes = spec.sizes_of([x.shape for x in arrays])  # None if it needs another template.
+        bucket = spec.bucket(sizes, programs)  # One of the keys of `programs`, if that serves.
+        program = programs.setdefault(bucket, jax.jit(partial(template, bucket)))
+        results = program(np.array(sizes), *padded(arrays, spec.padded(spec.inputs, bucket)))
 
-    The results' true shapes are ``extent.shapes(extent.outputs, sizes)``, and
-    ``extent.in_numbers`` mends the message of a failed check. Both this function and the tracing
+    The results' true shapes are ``spec.shapes(spec.outputs, sizes)``, and
+    ``spec.in_numbers`` mends the message of a failed check. Both this function and the tracing
     of the program raise `Unpaddable` where the arrays need a program of their own.
     """
     sources = {x.shape[i]: (k, i) for k, (x, own) in enumerate(zip(arrays, axes)) for i in own}
@@ -163,7 +163,7 @@ def template_for(
         ]
 
     template = Template(lambda _, *xs: function(*xs), layouts, example)
-    template.extent = replace(template.extent, sources=tuple(sources.values()))
+    template.spec = replace(template.spec, sources=tuple(sources.values()))
     return template
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from jaxlinker.linker.compile.process import collector_paused
-from jaxlinker.linker.pad.buckets import SLACK, Rooms, Sizes
+from jaxlinker.linker.pad.buckets import SLACK, Bucket, Sizes
 from jaxlinker.linker.pad.constraints import Form, Numbers
 from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.linker.pad.stage import Call, PaddedStage, SymbolicStage
@@ -28,7 +28,7 @@ EXACT_SHAPES = 2
 # such program makes the next streak longer, for callers who linger at every size.
 STREAK = 200
 _COMPILATION, _CALL, _FEWEST_CALLS = 1 << 30, 1 << 15, 16
-# After this many sizes, closer rooms repay their compilations.
+# After this many sizes, closer bucket repay their compilations.
 _MANY_SIZES, _LESSER_SLACK = 256, 1 << 13
 _SAMPLES, _TEMPLATES, PROGRAMS = 8, 8, 32
 # Symbolic traces are paid for in new sizes, so that a function for which they fail or hold too
@@ -46,7 +46,7 @@ class Series:
         self._samples: list[Numbers] = []
         self._templates: deque[SymbolicStage] = deque(maxlen=_TEMPLATES)
         self._refused: set[Form] = set()
-        self._programs: dict[tuple[SymbolicStage, Rooms], PaddedStage] = {}
+        self._programs: dict[tuple[SymbolicStage, Bucket], PaddedStage] = {}
         self._first: Call | None = None
         self._count, self._credit = 0, _CREDIT
         self._lock = threading.RLock()
@@ -87,40 +87,40 @@ class Series:
                 return None
         symbolic, sizes = found
         try:
-            program, rooms = self._program(call, symbolic, sizes)
+            program, bucket = self._program(call, symbolic, sizes)
         except Unpaddable:
             self._templates.remove(symbolic)
             self._refused.add(symbolic.form)
             raise
-        calls = max(_COMPILATION // (symbolic.extent.work(rooms) + _CALL), _FEWEST_CALLS)
+        calls = max(_COMPILATION // (symbolic.spec.work(bucket) + _CALL), _FEWEST_CALLS)
         return Lease(self, partial(program.run_fitted, program.fit(sizes)), exact, calls).run
 
     def _admitting(self, numbers: Numbers) -> tuple[SymbolicStage, Sizes] | None:
         for symbolic in self._templates:
             sizes = symbolic.form.sizes(numbers)
-            if sizes is not None and symbolic.extent.admits(sizes):
+            if sizes is not None and symbolic.spec.admits(sizes):
                 return symbolic, sizes
         return None
 
     def _program(
         self, call: Call, symbolic: SymbolicStage, sizes: Sizes
-    ) -> tuple[PaddedStage, Rooms]:
-        compiled = [rooms for owner, rooms in self._programs if owner is symbolic]
+    ) -> tuple[PaddedStage, Bucket]:
+        compiled = [bucket for owner, bucket in self._programs if owner is symbolic]
         slack = SLACK if self._count <= _MANY_SIZES else _LESSER_SLACK
-        rooms = symbolic.extent.rooms(sizes, compiled, slack)
-        program = self._programs.pop((symbolic, rooms), None)
+        bucket = symbolic.spec.bucket(sizes, compiled, slack)
+        program = self._programs.pop((symbolic, bucket), None)
         if program is None:
             try:
-                program = PaddedStage(symbolic, rooms, self.to_numpy)
+                program = PaddedStage(symbolic, bucket, self.to_numpy)
             except Unpaddable:
                 raise
             except Exception as error:  # An exact program may fit the memory, for one.
                 raise Unpaddable(f"the padded program fails to compile ({error})") from error
             self.history.note(self.stage, call.key, [*call.keyed.values()], padded=True)
-        self._programs[symbolic, rooms] = program
+        self._programs[symbolic, bucket] = program
         if len(self._programs) > PROGRAMS:
             del self._programs[next(iter(self._programs))]
-        return program, rooms
+        return program, bucket
 
 
 class Lease:

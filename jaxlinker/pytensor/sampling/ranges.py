@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxlinker.linker.pad.buckets import Rooms
+from jaxlinker.linker.pad.buckets import Bucket
 from jaxlinker.linker.pad.template import Template, Unpaddable, padded, template_for
 from jaxlinker.pytensor.sampling import kept, series, turns
 from jaxlinker.pytensor.sampling.turns import Loop, NoJaxGradient, Turn
@@ -40,14 +40,14 @@ class Range:
             return None
         try:
             template, sizes = self._template(self._function, [start, *data], [(), *axes])
-            extent = template.extent
-            rooms = extent.rooms(sizes, slack=_SLACK)  # They depend on no earlier fit.
-            if extent.work(rooms) > _MOST:
+            spec = template.spec
+            bucket = spec.bucket(sizes, slack=_SLACK)  # They depend on no earlier fit.
+            if spec.work(bucket) > _MOST:
                 return None
-            values = [np.array(sizes), *padded(data, extent.padded(extent.inputs[1:], rooms))]
-            key, function = kept.key_of(self._key, extent, rooms), partial(_turn, template, rooms)
+            values = [np.array(sizes), *padded(data, spec.padded(spec.inputs[1:], bucket))]
+            key, function = kept.key_of(self._key, spec, bucket), partial(_turn, template, bucket)
             loop = series.once(
-                (template, rooms),
+                (template, bucket),
                 lambda: turns.recall_loop(key) or turns.start_loop(key, function, start, values),
             )
         except Unpaddable as error:
@@ -56,8 +56,8 @@ class Range:
             _logger.debug("each length of the data needs its own program", exc_info=True)
             self._function = None
             return None
-        shapes = Turn(*jax.tree.unflatten(template.structure, range(len(extent.outputs)))).parts
-        return Loop(loop.code, extent.shapes([extent.outputs[i] for i in shapes], sizes)), values
+        shapes = Turn(*jax.tree.unflatten(template.structure, range(len(spec.outputs)))).parts
+        return Loop(loop.code, spec.shapes([spec.outputs[i] for i in shapes], sizes)), values
 
     def _template(
         self,
@@ -67,18 +67,18 @@ class Range:
     ) -> tuple[Template, list[int]]:
         shapes = [x.shape for x in arrays]
         for template in self._templates:
-            if (sizes := template.extent.sizes_of(shapes)) is not None:
+            if (sizes := template.spec.sizes_of(shapes)) is not None:
                 return template, sizes
         with turns.tracing():
             template = template_for(function, arrays, axes)
-        if (sizes := template.extent.sizes_of(shapes)) is None:
+        if (sizes := template.spec.sizes_of(shapes)) is None:
             raise Unpaddable("a length in between is 0 or 1")
         self._templates.append(template)
         return template, sizes
 
 
-def _turn(template: Template, rooms: Rooms, point: Array, sizes: Array, *data: Array) -> Turn:
-    return template(rooms, sizes, point, *data)
+def _turn(template: Template, bucket: Bucket, point: Array, sizes: Array, *data: Array) -> Turn:
+    return template(bucket, sizes, point, *data)
 
 
 recent: cachetools.LRUCache[str, Range] = cachetools.LRUCache(16)

@@ -102,15 +102,15 @@ def with_gradient(function, x, y, i):
 def test_padding_changes_nothing(name):
     function = partial(with_gradient, SMOOTH[name]) if name in SMOOTH else OTHERS[name]
     template = template_for(function, arrays(12, 17), [[0]] * 3)
-    extent, options = template.extent, {"xla_backend_optimization_level": 0}
-    rooms = extent.rooms([12, 17])
-    program = jax.jit(partial(template, rooms), compiler_options=options)
+    spec, options = template.spec, {"xla_backend_optimization_level": 0}
+    bucket = spec.bucket([12, 17])
+    program = jax.jit(partial(template, bucket), compiler_options=options)
     for given in (arrays(12, 17), arrays(10, 13), arrays(14, 21)):
-        sizes = extent.sizes_of([x.shape for x in given])
+        sizes = spec.sizes_of([x.shape for x in given])
         with poisoned():
-            found = program(np.array(sizes), *padded(given, extent.padded(extent.inputs, rooms)))
+            found = program(np.array(sizes), *padded(given, spec.padded(spec.inputs, bucket)))
         expected = jax.tree.leaves(jax.jit(function, compiler_options=options)(*given))
-        shapes = extent.shapes(extent.outputs, sizes)
+        shapes = spec.shapes(spec.outputs, sizes)
         for y, shape, z in zip(jax.tree.leaves(found), shapes, expected, strict=True):
             true = np.asarray(y)[tuple(map(slice, shape))]
             np.testing.assert_allclose(true, z, rtol=1e-9, atol=1e-11, strict=True)
@@ -129,9 +129,9 @@ def test_padding_changes_nothing(name):
 def test_what_has_no_rule_is_refused(function, cause):
     with pytest.raises(Unpaddable, match=cause):
         template = template_for(function, [np.ones(9)], [[0]])
-        rooms = template.extent.rooms([9])
-        shapes = template.extent.padded(template.extent.inputs, rooms)
-        jax.make_jaxpr(partial(template, rooms))(np.array([9]), *padded([np.ones(9)], shapes))
+        bucket = template.spec.bucket([9])
+        shapes = template.spec.padded(template.spec.inputs, bucket)
+        jax.make_jaxpr(partial(template, bucket))(np.array([9]), *padded([np.ones(9)], shapes))
 
 
 @pytest.mark.parametrize(
@@ -146,14 +146,14 @@ def test_what_has_no_rule_is_refused(function, cause):
     ],
 )
 def test_a_trace_holds_only_where_python_would_decide_alike(test, holds, fails):
-    extent = template_for(lambda y: y if test(y.shape[0]) else -y, [np.ones(9)], [[0]]).extent
-    assert [n for n in [*holds, *fails, 0, 1] if extent.sizes_of([(n,)])] == holds
+    spec = template_for(lambda y: y if test(y.shape[0]) else -y, [np.ones(9)], [[0]]).spec
+    assert [n for n in [*holds, *fails, 0, 1] if spec.sizes_of([(n,)])] == holds
 
 
 def test_a_length_may_follow_from_others():
     given = [np.ones(3), np.ones(4), np.ones(7)]
-    extent = template_for(lambda a, b, c: jnp.concatenate([a, b]) * c, given, [[0]] * 3).extent
-    assert extent.sizes_of([(9,), (2,), (11,)]) and not extent.sizes_of([(9,), (2,), (12,)])
+    spec = template_for(lambda a, b, c: jnp.concatenate([a, b]) * c, given, [[0]] * 3).spec
+    assert spec.sizes_of([(9,), (2,), (11,)]) and not spec.sizes_of([(9,), (2,), (12,)])
 
 
 def test_the_padded_function_cannot_be_differentiated():

@@ -11,7 +11,13 @@ import torch.nn.functional as F
 from torch import linalg, special, tensor
 
 from tests.torch_.agree import recent
-from tests.torch_.tables import Table, assert_same, check_gradients, check_values, compile_rows
+from tests.torch_.translate.tables import (
+    Table,
+    assert_same,
+    check_gradients,
+    check_values,
+    compile_rows,
+)
 
 EDGES = tensor([-inf, -3.0, -1.0, -0.5, -0.0, 0.0, 0.25, 0.5, 1.0, 2.5, 3.0, 8.0, 1e3, inf, nan])
 TIES = tensor([[2, 0, 2, 1, 0, 4], [1, nan, -inf, -nan, 1, inf], [0, -0.0, 3, 3, 0, -1]])

@@ -1,7 +1,7 @@
 """Run PyTorch's OpInfo database through ``torch.export`` and jaxlinker, against eager PyTorch.
 
-    python -m tests.torch_.opinfo [PATTERN ...] [--samples N] [--dtypes float32,int64] [--grad]
-        [--backend]
+    python -m tests.torch_.translate.opinfo [PATTERN ...] [--samples N]
+        [--dtypes float32,int64] [--grad] [--backend]
 
 An entry agrees if every sample that exports gives eager's structure, shapes, dtypes and values.
 The command fails on a wrong answer, on an error that opinfo_gaps.py does not list, and on a listed
@@ -27,7 +27,7 @@ from torch.utils import _pytree as pytree
 
 import jaxlinker.torch
 from jaxlinker.torch.run.tensors import to_numpy
-from tests.torch_.opinfo_gaps import GAPS, UNDEFINED, UNIQUE_FORMS
+from tests.torch_.translate.opinfo_gaps import GAPS, UNDEFINED, UNIQUE_FORMS
 
 # From best to worst. An entry gets the worst verdict of its samples.
 VERDICTS = NO_SAMPLE, NO_EXPORT, AGREES, RAISES, WRONG = (

@@ -3,7 +3,7 @@
 import torch
 
 from jaxlinker.torch.translate.registry import TRANSLATIONS
-from tests.torch_.tables import check_values
+from tests.torch_.translate.tables import check_values
 
 aten = torch.ops.aten
 

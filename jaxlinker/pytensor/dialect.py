@@ -1,4 +1,4 @@
-"""What the linker needs to know about PyTensor's nodes, which it links as they are."""
+"""The `Dialect` through which the linker reads PyTensor's nodes, without converting them."""
 
 from __future__ import annotations
 
@@ -7,22 +7,21 @@ import sysconfig
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
-from pytensor.graph import Apply, Constant, Op
+from pytensor.graph import Apply, Constant, Op, Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.sparse import SparseTensorType
 from pytensor.tensor.type_other import NoneConst
 from scipy.sparse import issparse
 
 from jaxlinker.errors import PACKAGE
-from jaxlinker.graph import Graph, toposort
-from jaxlinker.linker.plan.dialect import Dialect
+from jaxlinker.graph import Graph, Node, Port, toposort
+from jaxlinker.linker.plan.dialect import Dialect, Reference
 from jaxlinker.linker.run.by_hand import lower_by_hand
 from jaxlinker.lowering.fallback import PythonCode
-from jaxlinker.lowering.registry import by_hand
-from jaxlinker.lowering.values import to_host
+from jaxlinker.lowering.registry import Factory, Link, by_hand
+from jaxlinker.lowering.values import Value, to_host
 from jaxlinker.pickles import pickled_as
 from jaxlinker.pytensor import foreign, lookup
 from jaxlinker.pytensor.dispatch.wider import Wider
@@ -34,36 +33,33 @@ _NAMES_SHOWN, _VARIABLES_SEARCHED = 6, 200
 
 
 class PyTensorDialect(Dialect):
-    def factory(self, node: Apply) -> Callable[..., Any] | None:
+    def factory(self, node: Node) -> Factory | None:
         return lookup.find(type(node.op))
 
-    def python_code(self, node: Apply, link: Callable[..., Any]) -> PythonCode | None:
+    def python_code(self, node: Apply, link: Link) -> PythonCode | None:  # type: ignore[override]
         return foreign.python_code(node, link)
 
-    def reference(self, node: Apply) -> Callable[[list[Any]], list[Any]] | None:
-        plain = all(is_dense(v.type) or isinstance(v, Constant) for v in node.inputs)
-        plain = plain and all(is_dense(v.type) for v in node.outputs)
-        if (
-            plain
-            and foreign.has_python_code(node.op)
-            and not isinstance(node.op, HasInnerGraph | Wider)
-        ):
-            return lambda inputs: foreign.run_node(node, to_host(inputs))
-        return None
+    def reference(self, node: Apply) -> Reference | None:  # type: ignore[override]
+        if isinstance(node.op, HasInnerGraph | Wider) or not foreign.has_python_code(node.op):
+            return None
+        variables = [*(v for v in node.inputs if not isinstance(v, Constant)), *node.outputs]
+        if not all(is_dense(v.type) for v in variables):
+            return None
+        return lambda inputs: foreign.run_node(node, to_host(inputs))
 
-    def is_constant(self, variable: Any) -> bool:
+    def is_constant(self, variable: Port) -> bool:
         return isinstance(variable, Constant)
 
-    def constant(self, variable: Any) -> Any:
+    def constant(self, variable: Constant) -> Value:
         # A constant holds the user's own array, and a program may be traced again much later.
         data = variable.data
         data = data.copy("K") if isinstance(data, np.ndarray) else data
         return unwrapped(to_value(variable.type, data.copy() if issparse(data) else data))
 
-    def value(self, variable: Any, data: object) -> Any:
+    def value(self, variable: Port, data: object) -> Value:
         return to_value(variable.type, data)
 
-    def dtype(self, variable: Any) -> str | None:
+    def dtype(self, variable: Port) -> str | None:
         if variable.owner is not None and isinstance(variable.owner.op, Wider):
             variable = variable.owner.inputs[0]
         has_elements = is_dense(variable.type) or isinstance(variable.type, SparseTensorType)
@@ -72,11 +68,13 @@ class PyTensorDialect(Dialect):
     def source(self, node: Apply) -> str | None:
         # Rewrites and PyMC build most nodes, so the named variables nearby are often the best clue.
         line, names = users_line(node.outputs[0]), _named_ancestors(node)
-        origin = f"\n  computed from {', '.join(names)}" if names else ""
-        return (line or "a line that PyTensor did not record") + origin if line or names else None
+        if not names:
+            return line
+        line = line or "a line that PyTensor did not record"
+        return f"{line}\n  computed from {', '.join(names)}"
 
 
-def users_line(variable: Any) -> str | None:
+def users_line(variable: Variable) -> str | None:
     """Return ``path:number`` of the line outside any library that built a variable."""
     for trace in getattr(variable.tag, "trace", None) or ():
         for path, number, *_ in reversed(trace):
@@ -101,13 +99,13 @@ def _named_ancestors(node: Apply) -> list[str]:
 class PyTensorGraph(Graph):
     """A graph of PyTensor's own nodes."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # With the nodes first and in order, pickle never has to recurse far.
+    def __reduce__(self) -> tuple[Callable[..., Graph], tuple[object, ...]]:
+        # Pickling the nodes first, in topological order, keeps pickle's recursion shallow.
         return _unpickle, (toposort(self.outputs, self.inputs), self.inputs, self.outputs)
 
 
 @pickled_as("sorted nodes")
-def _unpickle(nodes: list[Any], inputs: list[Any], outputs: list[Any]) -> PyTensorGraph:
+def _unpickle(nodes: list[Apply], inputs: list[Variable], outputs: list[Variable]) -> PyTensorGraph:
     return PyTensorGraph(inputs, outputs)
 
 

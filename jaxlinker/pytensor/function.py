@@ -22,7 +22,7 @@ from jaxlinker.pytensor import rewrites
 from jaxlinker.pytensor.dialect import PYTENSOR, PyTensorGraph
 from jaxlinker.pytensor.linker import JaxlinkerLinker
 from jaxlinker.pytensor.resident import Resident
-from jaxlinker.pytensor.values import from_value, is_dense, is_named, successor, to_value
+from jaxlinker.pytensor.values import from_update, from_value, is_dense, is_xtensor, to_value
 
 
 class SharedCell(Portable):
@@ -47,7 +47,7 @@ class SharedCell(Portable):
         # No process can hold the whole of an array that is spread over several.
         if whole := not spread or value.is_fully_addressable or value.is_fully_replicated:
             previous = variable.get_value(borrow=True)
-            variable.set_value(successor(variable.type, value, previous), borrow=True)
+            variable.set_value(from_update(variable.type, value, previous), borrow=True)
         else:  # JAX refuses to read this, where an earlier array would pass for the current one.
             variable.container.storage[0] = value
         if self.resident is not None:
@@ -58,7 +58,7 @@ class SharedCell(Portable):
 
 def _coerce(value: Any, variable: Any, label: str) -> Any:
     declared = variable.type
-    if is_named(declared) and hasattr(value, "dims"):  # An xarray, whose axes go by name.
+    if is_xtensor(declared) and hasattr(value, "dims"):  # An xarray, whose axes go by name.
         value = value.transpose(*declared.dims).values
     if is_dense(declared):
         return coerce(value, TensorType(declared.dtype, getattr(declared, "shape", ())), label)

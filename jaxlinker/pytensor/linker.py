@@ -22,7 +22,7 @@ from jaxlinker.pytensor.dialect import PYTENSOR, PyTensorGraph
 from jaxlinker.pytensor.inplace import Overwrites
 from jaxlinker.pytensor.resident import Resident
 from jaxlinker.pytensor.sampling import watch
-from jaxlinker.pytensor.values import is_dense, successor, to_value
+from jaxlinker.pytensor.values import from_update, is_dense, to_value
 
 
 class JitFunction:
@@ -101,7 +101,7 @@ class Machine:
             del outputs[-len(needed) :]
         for i, kind, before in self.conversions:
             previous = None if before is None else self.cells[before][0]
-            outputs[i] = successor(kind, outputs[i], previous)
+            outputs[i] = from_update(kind, outputs[i], previous)
         return outputs
 
 

@@ -1,13 +1,14 @@
-"""What the tunings ask about a variable, and how they replace one."""
+"""Predicates on PyTensor variables, and graph helpers, shared by the rewrites and tunings."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Constant, FunctionGraph
+from numpy.typing import ArrayLike
+from pytensor.graph import Constant, FunctionGraph, Op, Variable
 from pytensor.graph.rewriting.basic import copy_stack_trace
 from pytensor.scalar import basic as ps
+from pytensor.tensor import TensorVariable
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.type import TensorType
 
@@ -15,7 +16,7 @@ from jaxlinker.pytensor.values import is_dense
 
 # With fewer rows than this, a tuning adds more kernels than it saves work.
 MIN_ROWS = 256
-# What costs about as little as reading its inputs.
+# Scalar Ops that cost about as little as reading their inputs.
 CHEAP = (
     ps.Add,
     ps.Sub,
@@ -38,53 +39,55 @@ CHEAP = (
 )
 
 
-def op_of(variable: Any) -> Any:
+def op_of(variable: Variable) -> Op | None:
     """Return the Op that made `variable`, or for an Elemwise its scalar Op."""
-    op = variable.owner and variable.owner.op
+    op = None if variable.owner is None else variable.owner.op
     return op.scalar_op if isinstance(op, Elemwise) else op
 
 
-def is_elementwise(variable: Any) -> bool:
+def is_elementwise(variable: Variable) -> bool:
     node = variable.owner
     return node is not None and isinstance(node.op, Elemwise) and len(node.outputs) == 1
 
 
-def is_costly(variable: Any) -> bool:
+def is_costly(variable: Variable) -> bool:
     return is_elementwise(variable) and not isinstance(op_of(variable), CHEAP)
 
 
-def is_scalar(variable: Any) -> bool:
+def is_scalar(variable: Variable) -> bool:
     """Whether a tensor has one element, whatever its rank."""
     return isinstance(variable.type, TensorType) and all(variable.type.broadcastable)
 
 
-def is_long(variable: Any, rows: int = MIN_ROWS) -> bool:
+def is_long(variable: Variable, rows: int = MIN_ROWS) -> bool:
     """Whether this is a tensor with an axis that is declared to have many rows."""
     shape = getattr(variable.type, "shape", ()) if is_dense(variable.type) else ()
     return any(n is not None and n >= rows for n in shape)
 
 
-def shuffled(variable: Any, order: Sequence[Any]) -> Any:
-    """``variable.dimshuffle(order)``, folded into a constant or an earlier shuffle."""
-    if isinstance(op_of(variable), DimShuffle):
-        earlier, source = variable.owner.op.new_order, variable.owner.inputs[0]
-        # One that drops an axis of unknown length also checks it.
-        if all(source.type.broadcastable[axis] for axis in variable.owner.op.drop):
-            variable, order = source, ["x" if axis == "x" else earlier[axis] for axis in order]
-    if list(order) == list(range(variable.type.ndim)):
-        return variable
-    if isinstance(variable, Constant):
-        kept = [axis for axis in order if axis != "x"]
-        moved = np.moveaxis(variable.data, kept, range(len(kept)))
-        return constant(moved.reshape([1 if i == "x" else variable.data.shape[i] for i in order]))
-    return variable.dimshuffle(*order)
+def shuffled(variable: Variable, order: Sequence[int | str]) -> TensorVariable:
+    """``variable.dimshuffle(order)``, folded into a constant or an earlier DimShuffle."""
+    x = pt.as_tensor(variable)
+    if isinstance(earlier := op_of(x), DimShuffle):
+        source = x.owner.inputs[0]
+        # A DimShuffle that drops an axis of unknown length must stay, to check that length.
+        if all(source.type.broadcastable[axis] for axis in earlier.drop):
+            x = source
+            order = [axis if isinstance(axis, str) else earlier.new_order[axis] for axis in order]
+    if list(order) == list(range(x.type.ndim)):
+        return x
+    if isinstance(x, Constant):
+        kept = [axis for axis in order if not isinstance(axis, str)]
+        moved = np.moveaxis(x.data, kept, range(len(kept)))
+        return constant(moved.reshape([1 if i == "x" else x.data.shape[i] for i in order]))
+    return x.dimshuffle(*order)
 
 
-def constant(data: Any) -> Any:
-    data = np.array(data, order="C")
-    return pt.TensorConstant(pt.TensorType(data.dtype.name, data.shape), data)
+def constant(data: ArrayLike) -> pt.TensorConstant:
+    array = np.array(data, order="C")
+    return pt.TensorConstant(pt.TensorType(array.dtype.name, array.shape), array)
 
 
-def replace(fgraph: FunctionGraph, old: Any, new: Any) -> None:
+def replace(fgraph: FunctionGraph, old: Variable, new: Variable) -> None:
     if old in fgraph.clients and new is not old:
         fgraph.replace(old, copy_stack_trace(old, new), reason="jaxlinker_tuning")

@@ -25,9 +25,13 @@ def native():
     x, n, calls = jl.tensor("x", "float32", (None, 3)), jl.scalar("n", "int64"), jl.shared(0, "c")
     total = jl.scan(lambda carry, row: (carry + row, carry), x[0], x)[0]
     outputs = {"eye": x @ jl.eye(n, dtype="float32"), "rest": [x[x > 0], jl.stack([total, x[1]])]}
+    padded = jl.function([x], jl.tanh(x).sum(0))
+    for rows in range(2, 7):
+        padded(np.resize(X, (rows, 3)))
     loaded = jl.load(Path(__file__).parents[1] / "linker/export/format1.jlx")
     return {
         "function": (jl.function([x, n], outputs, updates={calls: calls + 1}), (X, 3)),
+        "padded": (padded, (X[:3],)),
         "loaded": (loaded, (X.astype("float64"), 1, 2)),
     }
 
@@ -58,7 +62,31 @@ def pytensor():
     }
     for function in made.values():
         function(V, 0)  # So that the generator is one that a call has made.
-    return {name: (function, (V, 2)) for name, function in made.items()}
+    return {name: (function, (V, 2)) for name, function in made.items()} | _pymc()
+
+
+def _pymc():
+    """A log density whose terms each get an Op from the tunings, and a function that draws."""
+    import pymc as pm
+    import pytensor.tensor as pt
+    from pymc.pytensorf import compile, join_nonshared_inputs
+
+    rows = np.arange(300)
+    with pm.Model() as model:
+        users, items = pm.Normal("users", shape=(20, 2)), pm.Normal("items", shape=(17, 2))
+        scale, means = pm.HalfNormal("scale"), pm.Normal("means", shape=2)
+        scores = (users[rows % 20] * items[rows % 17]).sum(1)
+        pm.Bernoulli("liked", logit_p=scores, observed=rows % 3 == 0)
+        pm.Normal("height", means[rows % 2], scale, observed=np.cos(rows))
+        mixture = pm.NormalMixture("mixture", [0.3, 0.7], means, scale, observed=np.sin(rows))
+        cov = pt.exp(-((V[:, None] - V) ** 2) / scale) + np.eye(20)
+        curve = pm.MvNormal("curve", np.zeros(20), cov, observed=np.sin(V))
+    # PyTensor cannot pickle the gradients of the last two, whose Ops then hold closures.
+    logps = [model.logp(), model.logp(model.basic_RVs[:-2])]
+    (logp, part), flat = join_nonshared_inputs(model.initial_point(), logps, model.value_vars)
+    density = compile([flat], [logp, pt.grad(part, flat)], mode="JAXLINKER")
+    draws = compile([], [scale, mixture[:5], curve], mode="JAXLINKER", random_seed=0)
+    return {"density": (density, (np.linspace(-1, 1, 77),)), "draws": (draws, ())}
 
 
 def torch():
@@ -72,7 +100,13 @@ def torch():
     images, convolutions = np.ones((1, 16, 4, 4), "float32"), nn.Conv2d(16, 16, 3)
     rows = ({0: torch.export.Dim("rows")},)
     program = torch.export.export(nn.Flatten(0), (torch.tensor(X),), dynamic_shapes=rows)
+    layers = nn.Sequential(nn.Linear(3, 2), nn.Softmax(0))
+    resized = jaxlinker.torch.compile(layers, (np.resize(X, (2, 2, 3)),))
+    for length in range(3, 7):
+        resized(np.resize(X, (length, 2, 3)))
     return {
+        "a new size in a range": (resized, (np.resize(X, (9, 2, 3)),)),
+        "a new axis that varies": (resized, (np.resize(X, (5, 4, 3)),)),
         "module": (jaxlinker.torch.compile(dense, (X,)), (X[:3],)),
         "convolutions": (jaxlinker.torch.compile(convolutions, (images,)), (images,)),
         "program": (jaxlinker.torch.compile(program), (X[:2],)),

@@ -1,4 +1,4 @@
-"""The errors and warnings that are jaxlinker's own, and how any error is told where it arose."""
+"""jaxlinker's own errors and warnings, and helpers that add the location to any other."""
 
 import os
 import sys
@@ -48,7 +48,7 @@ class AuditError(RuntimeError):
 
 
 class AuditWarning(UserWarning):
-    """A compiled program gave another answer than its source, so a plainer one took its place."""
+    """A compiled program disagreed with its source framework, so an untuned one replaced it."""
 
 
 def with_context(error: BaseException, context: str) -> BaseException:

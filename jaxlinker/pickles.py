@@ -9,12 +9,15 @@ from __future__ import annotations
 import copyreg
 import importlib
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, SupportsIndex, TypeVar
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
+# What a pickle holds for a class or function: our label, or a user's class or function itself.
+Label = str | Callable[..., object]
+Reduced = str | tuple[object, ...]  # The result of ``__reduce__``.
 
 _FRONT_ENDS = ("pytensor", "torch")
-_by_label: dict[str, Callable[..., Any]] = {}
+_by_label: dict[str, Callable[..., object]] = {}
 _labels: dict[object, str] = {}
 
 
@@ -32,12 +35,12 @@ def pickled_as(name: str) -> Callable[[F], F]:
     return register
 
 
-def label_of(maker: Callable[..., Any]) -> str | Callable[..., Any]:
-    """Return what stands for a class or function in a pickle. A user's stands for itself."""
+def label_of(maker: Callable[..., object]) -> Label:
+    """Return the label of one of our classes or functions, and any other unchanged."""
     return _labels.get(maker, maker)
 
 
-def labelled(label: str | Callable[..., Any]) -> Any:
+def labelled(label: Label) -> Any:
     """The inverse of `label_of`."""
     if not isinstance(label, str):
         return label
@@ -48,11 +51,11 @@ def labelled(label: str | Callable[..., Any]) -> Any:
     return _by_label[label]
 
 
-def restore(label: str, *args: Any) -> Any:
+def restore(label: str, *args: object) -> object:
     return labelled(label)(*args)
 
 
-def restore_blank(label: str, *args: Any) -> Any:
+def restore_blank(label: str, *args: object) -> object:
     cls = labelled(label)
     return cls.__new__(cls, *args)
 
@@ -63,17 +66,17 @@ class Portable:
     __slots__ = ()
     pickled_as: ClassVar[str]
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith("jaxlinker."):
             pickled_as(vars(cls).get("pickled_as", cls.__name__))(cls)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return portably(*super().__reduce_ex__(max(protocol, 2)))
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        return portably(*super().__reduce_ex__(max(int(protocol), 2)))
 
 
-def portably(maker: Any, args: Any, *rest: Any) -> tuple[Any, ...]:
-    """Return the result of a ``__reduce__`` with a label in the place of what has one."""
+def portably(maker: object, args: Any, *rest: object) -> tuple[object, ...]:
+    """Rewrite the result of a ``__reduce__`` to name our classes and functions by their labels."""
     if maker is copyreg.__newobj__ and args[0] in _labels:  # type: ignore[attr-defined]
         return restore_blank, (_labels[args[0]], *args[1:]), *rest
     if maker in _labels:

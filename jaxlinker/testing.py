@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxlinker.linker import Function, function
 from jaxlinker.ops import tensor
@@ -19,8 +20,8 @@ _TOLERANCES = {1: 1e-1, 2: 2e-2, 4: 1e-5, 8: 1e-10}
 
 def check_lowering(
     op: Callable[..., Any],
-    reference: Callable[..., Any],
-    *args: Any,
+    reference: Callable[..., object],
+    *args: ArrayLike,
     static: Sequence[int] = (),
     jit: bool = True,
     vmap: bool = True,
@@ -43,8 +44,8 @@ def check_lowering(
     expected = _outputs_of(reference, arrays)
     _compare("in a direct call", compiled(*arrays), expected, rtol)
 
-    def varying(positions: list[int]) -> Callable[..., Any]:
-        def call(*values: Any) -> Any:
+    def varying(positions: list[int]) -> Callable[..., object]:
+        def call(*values: ArrayLike) -> object:
             given = dict(zip(positions, values))
             return compiled.jax_fn(*(given.get(i, a) for i, a in enumerate(arrays)))
 
@@ -61,20 +62,20 @@ def check_lowering(
             batch = [np.stack([arrays[i], other[i]]) for i in traced]
             rows = [np.stack(pair) for pair in zip(expected, _outputs_of(reference, other))]
             _compare("under jax.vmap", jax.jit(jax.vmap(varying(traced)))(*batch), rows, rtol)
-        moving = [i for i in traced if _is_real(arrays[i])]
-        if grad and moving and any(map(_is_real, expected)):
-            _check_gradient(varying(moving), reference, arrays, moving, expected)
+        differentiated = [i for i in traced if _is_real(arrays[i])]
+        if grad and differentiated and any(map(_is_real, expected)):
+            _check_gradient(varying(differentiated), reference, arrays, differentiated, expected)
 
 
 def _is_real(array: np.ndarray) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def _outputs_of(reference: Callable[..., Any], arrays: list[np.ndarray]) -> list[np.ndarray]:
+def _outputs_of(reference: Callable[..., object], arrays: list[np.ndarray]) -> list[np.ndarray]:
     return [np.asarray(y) for y in jax.tree.leaves(reference(*(a.copy() for a in arrays)))]
 
 
-def _compare(how: str, found: Any, expected: list[np.ndarray], rtol: float | None) -> None:
+def _compare(how: str, found: object, expected: list[np.ndarray], rtol: float | None) -> None:
     outputs = [np.asarray(y) for y in jax.tree.leaves(found)]
     if len(outputs) != len(expected):
         raise AssertionError(f"{how}: {len(outputs)} outputs, expected {len(expected)}")
@@ -94,28 +95,28 @@ def _compare(how: str, found: Any, expected: list[np.ndarray], rtol: float | Non
 
 
 def _check_gradient(
-    call: Callable[..., Any],
-    reference: Callable[..., Any],
+    call: Callable[..., object],
+    reference: Callable[..., object],
     arrays: list[np.ndarray],
-    moving: list[int],
+    differentiated: list[int],
     expected: list[np.ndarray],
 ) -> None:
-    """Compare the slope of a random sum of the outputs, along a random line in each argument."""
+    """Compare ``jax.grad`` of a random sum of the outputs with central differences."""
     rng = np.random.default_rng(0)
     weights = {i: rng.normal(size=y.shape) for i, y in enumerate(expected) if _is_real(y)}
 
-    def score(outputs: Any) -> Any:
+    def score(outputs: object) -> jax.Array | float:
         flat = jax.tree.leaves(outputs)
         return sum((weight * flat[i].astype("float64")).sum() for i, weight in weights.items())
 
-    positions = tuple(range(len(moving)))
+    positions = tuple(range(len(differentiated)))
     gradients = jax.jit(jax.grad(lambda *xs: score(call(*xs)), positions))(
-        *(arrays[i] for i in moving)
+        *(arrays[i] for i in differentiated)
     )
-    floats = [*(arrays[i] for i in moving), *(expected[i] for i in weights)]
+    floats = [*(arrays[i] for i in differentiated), *(expected[i] for i in weights)]
     epsilon = max(float(jnp.finfo(a.dtype).eps) for a in floats)
     step, tolerance = epsilon ** (1 / 3), 10 * epsilon**0.4
-    for position, gradient in zip(moving, gradients):
+    for position, gradient in zip(differentiated, gradients):
         x = arrays[position]
         direction = rng.normal(size=x.shape)
         ends = [np.asarray(x + sign * step * direction).astype(x.dtype) for sign in (1, -1)]

@@ -1,7 +1,6 @@
 """Lowerings of branches, loops and assertions."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +8,19 @@ import numpy as np
 
 from jaxlinker.lowering import control, loops
 from jaxlinker.lowering.control import around, truth
-from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify, pack
+from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import current_scope, is_concrete, require
-from jaxlinker.lowering.values import as_new_shape, cast, is_known, to_device
+from jaxlinker.lowering.values import Array, Value, as_new_shape, cast, is_known, to_device
 from jaxlinker.ops.control import Check, Cond, Scan, WhileLoop
 
 
 @jax_funcify.register(Cond)
-def lower_cond(op: Any, link: Any) -> Lowering:
+def lower_cond(op: Cond, link: Link) -> Lowering:
     if_true, if_false = (link(g.inputs, g.outputs) for g in (op.if_true, op.if_false))
 
-    def cond(predicate: Any, *inputs: Any) -> Any:
-        if is_known(predicate) and not is_concrete():  # What it knows may go on to decide a shape.
+    def cond(predicate: Array, *inputs: Value) -> Value:
+        if is_known(predicate) and not is_concrete():
+            # Keep the branch's known outputs known, since they may decide a shape.
             taken = if_true if truth(predicate) else if_false
             return pack(taken.trace(inputs, keep_known=True))
         branches = (lambda: if_true(*inputs)), (lambda: if_false(*inputs))
@@ -29,8 +29,8 @@ def lower_cond(op: Any, link: Any) -> Lowering:
     return control.Branch(**vars(around(cond, if_true, if_false, offset=1)))
 
 
-def _carry(before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
-    """Return the carries after a step, in the dtypes that they came in with where those are set."""
+def _carry(before: Sequence[Value], after: Sequence[Value]) -> list[Value]:
+    """Return the carries after a step, each cast to its dtype before it unless that was weak."""
     result = []
     for old, new in zip(to_device(list(before)), to_device(list(after))):
         if not old.weak_type and jnp.result_type(old, new) != old.dtype:
@@ -40,23 +40,20 @@ def _carry(before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
 
 
 @jax_funcify.register(Scan)
-def lower_scan(op: Scan, link: Any) -> Lowering:
+def lower_scan(op: Scan, link: Link) -> Lowering:
     body = link(op.body.inputs, op.body.outputs)
     split = op.n_carries + op.n_sequences
 
-    def scan(*inputs: Any) -> Any:
+    def scan(*inputs: Value) -> Value:
         counts, inputs = inputs[: op.counted], inputs[op.counted :]
-        init, sequences, fixed = (
-            inputs[: op.n_carries],
-            inputs[op.n_carries : split],
-            inputs[split:],
-        )
+        init, sequences = inputs[: op.n_carries], inputs[op.n_carries : split]
+        fixed = inputs[split:]
         lengths = {as_new_shape(counts)} if counts else set()
         lengths |= {np.shape(sequence)[:1] for sequence in sequences}
         if len(lengths) != 1 or () in lengths:
             raise ValueError(f"a scan needs one length for all sequences, got {sorted(lengths)}")
 
-        def step(carry: Sequence[Any], xs: Sequence[Any]) -> tuple[Any, Any]:
+        def step(carry: Sequence[Value], xs: Sequence[Array]) -> tuple[list[Value], list[Value]]:
             results = body(*carry, *xs, *fixed)
             return _carry(carry, results[: op.n_carries]), results[op.n_carries :]
 
@@ -67,35 +64,36 @@ def lower_scan(op: Scan, link: Any) -> Lowering:
 
 
 @jax_funcify.register(WhileLoop)
-def lower_while_loop(op: WhileLoop, link: Any) -> Lowering:
+def lower_while_loop(op: WhileLoop, link: Link) -> Lowering:
     condition, body = (link(g.inputs, g.outputs) for g in (op.condition, op.body))
 
-    def while_loop(*inputs: Any) -> Any:
+    def while_loop(*inputs: Value) -> Value:
         carry, fixed = to_device(list(inputs[: op.n_outputs])), inputs[op.n_outputs :]
 
-        def goes_on(carry: Sequence[Any]) -> Any:
+        def continues(carry: Sequence[Value]) -> Array:
             return truth(condition(*carry, *fixed)[0])
 
-        def step(carry: Sequence[Any]) -> list[Any]:
+        def step(carry: Sequence[Value]) -> list[Value]:
             return _carry(carry, body(*carry, *fixed))
 
         if is_concrete():
             steps = 0
-            while steps != op.max_steps and goes_on(carry):
+            while steps != op.max_steps and continues(carry):
                 carry, steps = step(carry), steps + 1
             return pack(carry)
         try:
             if op.max_steps is None:
-                return pack(control.while_loop(goes_on, step, carry))
-            # A Python scalar takes its dtype from the first step, before both branches must agree.
+                return pack(control.while_loop(continues, step, carry))
+            # The bounded loop puts its step in a ``lax.cond``, whose branches need equal dtypes. So
+            # a weakly typed carry takes its dtype from the first step.
             layouts = control.layouts(step, carry)
             carry = [cast(value, layout.dtype) for value, layout in zip(carry, layouts)]
-            return pack(control.while_loop(goes_on, step, carry, op.max_steps))
+            return pack(control.while_loop(continues, step, carry, op.max_steps))
         except (IndexError, ValueError) as error:
             # A body that cannot be traced fails only the calls that enter the loop.
             if current_scope().table is None or not current_scope().checking:
                 raise
-            control.defer(error, ~to_device(goes_on(carry)))
+            control.defer(error, ~to_device(continues(carry)))
             return pack(carry)
 
     return around(while_loop, condition, body)
@@ -103,7 +101,7 @@ def lower_while_loop(op: WhileLoop, link: Any) -> Lowering:
 
 @jax_funcify.register(Check)
 def lower_check(op: Check) -> Lowering:
-    def check(x: jax.Array, condition: Any) -> jax.Array:
+    def check(x: jax.Array, condition: Array) -> jax.Array:
         require(cast(condition, bool), op.error, op.message)
         return x
 

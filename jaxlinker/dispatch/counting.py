@@ -1,6 +1,7 @@
 """Lowerings of Ops that group elements."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -25,6 +26,7 @@ def _run_starts(lines: Array) -> Array:
 
 
 def _runs(x: Any, axis: int | None) -> list[Array]:
+    """``torch.unique_consecutive``: the values, the inverse and the counts."""
     lines = x.ravel() if axis is None else np.moveaxis(x, axis, 0)
     size = read_size(lambda lines: _run_starts(lines).sum(), lines)
     starts = _run_starts(jnp.asarray(lines))
@@ -38,7 +40,7 @@ def _runs(x: Any, axis: int | None) -> list[Array]:
 
 @jax_funcify.register(ops.Distinct)
 def lower_distinct(op: ops.Distinct) -> Lowering:
-    def distinct(x: Any) -> list[Array]:
+    def distinct(x: np.ndarray | Array) -> list[Array]:
         if op.consecutive:
             return _runs(x, op.axis)
         values, _, inverse, counts = unique(x, op.axis, equal_nan=False)
@@ -49,7 +51,7 @@ def lower_distinct(op: ops.Distinct) -> Lowering:
 
 @jax_funcify.register(ops.BinCount)
 def lower_bin_count(op: ops.BinCount) -> Lowering:
-    def bin_count(bins: Any, weights: Array, least: np.ndarray) -> Array:
+    def bin_count(bins: np.ndarray | Array, weights: Array, least: np.ndarray) -> Array:
         if bins.ndim != 1 or bins.dtype.kind not in "iu" or weights.shape not in ((), bins.shape):
             raise RuntimeError("bincount takes a vector of integers, and as many weights")
         require(bins >= 0, RuntimeError, "bincount takes no negative value, got {value}", bins)
@@ -99,7 +101,7 @@ def lower_histogram(op: ops.Histogram) -> Lowering:
     return Lowering(histogram)
 
 
-# The update that combines elements, and the value of an empty run.
+# The update that combines elements, and the value of an empty segment.
 _SEGMENTS = {
     "sum": ("add", 0),
     "mean": ("add", 0),
@@ -127,7 +129,7 @@ def lower_segment_reduce(op: ops.SegmentReduce) -> Lowering:
     def segment_reduce(data: Array, offsets: Array) -> Array:
         valid = (jnp.diff(offsets, prepend=0) >= 0) & (offsets <= data.shape[op.axis])
         require(valid, RuntimeError, "segments must be in order and lie inside the data")
-        function: Any = reduce_line
+        function: Callable[[Array, Array], Array] = reduce_line
         for _ in range(op.axis):
             function = jax.vmap(function)
         return function(data, offsets)

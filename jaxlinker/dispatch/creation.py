@@ -1,6 +1,6 @@
 """Lowerings of Ops that make arrays from sizes."""
 
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,16 @@ from jaxlinker.lowering.values import as_new_shape, canonical, cast
 from jaxlinker.ops.creation import Arange, Eye, Full
 
 
+class _HasDtype(Protocol):
+    """A native Op, or PyTensor's Op of the same name, which shares its lowering."""
+
+    @property
+    def dtype(self) -> str | None: ...
+
+
 @jax_funcify.register(Eye)
-def lower_eye(op: Any) -> Lowering:
-    def eye(n: Any, m: Any, k: Any) -> jax.Array:
+def lower_eye(op: _HasDtype) -> Lowering:
+    def eye(n: np.ndarray, m: np.ndarray, k: jax.Array) -> jax.Array:
         rows, columns = as_new_shape([n, m])
         if jnp.ndim(k) or not jnp.issubdtype(jnp.result_type(k), jnp.integer):
             raise TypeError("the diagonal must be an integer scalar")
@@ -24,8 +31,8 @@ def lower_eye(op: Any) -> Lowering:
 
 
 @jax_funcify.register(Arange)
-def lower_arange(op: Any) -> Lowering:
-    def arange(*bounds: np.ndarray) -> Any:
+def lower_arange(op: _HasDtype) -> Lowering:
+    def arange(*bounds: np.ndarray) -> jax.Array:
         start, stop, step = (bound.item() for bound in bounds)
         if jax.export.is_symbolic_dim(start) or jax.export.is_symbolic_dim(stop):
             return cast(jnp.arange(start, stop, step), op.dtype or "int64")
@@ -40,7 +47,7 @@ def lower_arange(op: Any) -> Lowering:
 
 @jax_funcify.register(Full)
 def lower_full(op: Full) -> Lowering:
-    def full(value: jax.Array, *lengths: Any) -> jax.Array:
+    def full(value: jax.Array, *lengths: np.ndarray) -> jax.Array:
         return jnp.broadcast_to(cast(value, op.dtype or value.dtype), as_new_shape(lengths))
 
     return Lowering(full, static=from_position(1), grows=True)

@@ -1,7 +1,6 @@
 """Lowerings of Ops that draw random values. Parameters that PyTorch refuses raise."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,42 +8,43 @@ from jax import Array
 
 from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
 from jaxlinker.lowering.scope import require
-from jaxlinker.lowering.values import as_new_shape, canonical, cast
+from jaxlinker.lowering.values import Operand, as_new_shape, canonical, cast
 from jaxlinker.numerics import random
+from jaxlinker.numerics.random.bits import Shape
 from jaxlinker.ops.draws import Choice, Draw, Permutation
 
 
-def _uniform(key: Array, low: Any, high: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def _uniform(key: Array, low: Operand, high: Operand, shape: Shape, dtype: np.dtype) -> Array:
     """Draws below `high`, which rounding to a narrow dtype could otherwise reach."""
     draws = random.uniform(key, low, high, shape=shape, dtype=dtype)
     return jnp.where(draws == jnp.asarray(high, dtype), jnp.asarray(low, dtype), draws)
 
 
-def _integers(key: Array, low: Any, high: Any, **options: Any) -> Array:
-    return random.integers(key, low, high - 1, **options)
+def _integers(key: Array, low: Operand, high: Operand, shape: Shape, dtype: np.dtype) -> Array:
+    return random.integers(key, low, high - 1, shape=shape, dtype=dtype)
 
 
-def _exponential(key: Array, rate: Any, **options: Any) -> Array:
-    return random.exponential(key, 1 / rate, **options)
+def _exponential(key: Array, rate: Operand, shape: Shape, dtype: np.dtype) -> Array:
+    return random.exponential(key, 1 / rate, shape=shape, dtype=dtype)
 
 
-def _gamma(key: Array, alpha: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def _gamma(key: Array, alpha: Operand, shape: Shape, dtype: np.dtype) -> Array:
     """Positive draws, however small `alpha` is."""
     return jnp.maximum(random.gamma(key, alpha, shape=shape, dtype=dtype), jnp.finfo(dtype).tiny)
 
 
-def _dirichlet(key: Array, alpha: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def _dirichlet(key: Array, alpha: Operand, shape: Shape, dtype: np.dtype) -> Array:
     """Draws inside the simplex, where their log density is finite."""
     draws, limits = random.dirichlet(key, alpha, shape=shape[:-1], dtype=dtype), jnp.finfo(dtype)
     return jnp.clip(draws, limits.tiny, 1 - limits.epsneg)
 
 
-def _anything(*_: Any) -> bool:
+def _always_valid(*_: Operand) -> bool:
     return True
 
 
 # The sampler, the condition on its parameters, and that condition in words.
-_DISTRIBUTIONS: dict[str, tuple[Callable[..., Array], Callable[..., Any], str]] = {
+_DISTRIBUTIONS: dict[str, tuple[Callable[..., Array], Callable[..., Operand], str]] = {
     "uniform": (_uniform, lambda low, high: low <= high, "low <= high"),
     "integers": (_integers, lambda low, high: low < high, "low < high"),
     "normal": (random.normal, lambda _, std: std >= 0, "std >= 0"),
@@ -54,9 +54,9 @@ _DISTRIBUTIONS: dict[str, tuple[Callable[..., Array], Callable[..., Any], str]] 
     "geometric": (random.geometric, lambda p: (p > 0) & (p < 1), "0 < p < 1"),
     "bernoulli": (random.bernoulli, lambda p: (p >= 0) & (p <= 1), "0 <= p <= 1"),
     "poisson": (random.poisson, lambda rate: rate >= 0, "rate >= 0"),
-    "binomial": (random.binomial, _anything, ""),
-    "gamma": (_gamma, _anything, ""),
-    "dirichlet": (_dirichlet, _anything, ""),
+    "binomial": (random.binomial, _always_valid, ""),
+    "gamma": (_gamma, _always_valid, ""),
+    "dirichlet": (_dirichlet, _always_valid, ""),
 }
 
 
@@ -64,7 +64,7 @@ _DISTRIBUTIONS: dict[str, tuple[Callable[..., Array], Callable[..., Any], str]] 
 def lower_draw(op: Draw) -> Lowering:
     sample, is_valid, rule = _DISTRIBUTIONS[op.name]
 
-    def draw(key: Array, shape: np.ndarray, *parameters: Any) -> Array:
+    def draw(key: Array, shape: np.ndarray, *parameters: Operand) -> Array:
         require(is_valid(*parameters), RuntimeError, f"{op.name} draws need {rule}")
         return sample(key, *parameters, shape=as_new_shape([shape]), dtype=canonical(op.dtype))
 

@@ -1,8 +1,7 @@
 """Lowerings of elementwise Ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from jaxlinker.lowering import masked
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.scope import require
-from jaxlinker.lowering.values import cast, is_known
+from jaxlinker.lowering.values import Array, Value, cast, is_known
 from jaxlinker.numerics import arithmetic, elementwise
 from jaxlinker.ops.elementwise import Cast, Conform, Elementwise
 
@@ -19,7 +18,7 @@ from jaxlinker.ops.elementwise import Cast, Conform, Elementwise
 _SMALL_EXPONENTS = range(-4, 9)
 
 
-def power(x: Any, y: Any) -> jax.Array:
+def power(x: jax.Array, y: Array) -> jax.Array:
     """``numpy.power``, whose exponent may be known."""
     dtype = jnp.result_type(x, y)
     if not jnp.issubdtype(dtype, jnp.inexact):
@@ -36,29 +35,29 @@ def power(x: Any, y: Any) -> jax.Array:
 
 
 def _multiply(x: jax.Array, y: jax.Array) -> jax.Array:
-    """A boolean that meets a float goes through `cast`, which keeps ``False * nan`` a NaN."""
+    """Multiply, converting a boolean factor by `cast` so that ``False * nan`` stays NaN."""
     if any(jnp.issubdtype(v.dtype, jnp.inexact) and not v.weak_type for v in (x, y)):
         x, y = (cast(v, jnp.result_type(x, y)) if v.dtype == bool else v for v in (x, y))
     return jnp.multiply(x, y)
 
 
-def _weakly(function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
-    """A function of Python numbers stays weakly typed, as those of ``jax.numpy`` do."""
+def _keeping_weak_type(function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
+    """Call `function`. A float result of weakly typed inputs stays weak, as in ``jax.numpy``."""
     result = function(*inputs)
     if result.dtype.kind != "f" or result.weak_type or not all(x.weak_type for x in inputs):
         return result
     return jnp.vectorize(partial(jax.lax.full_like, 0.0))(result)
 
 
-def broadcasting(fn: Callable[..., Any], **declared: Any) -> Lowering:
+def broadcasting(fn: Callable[..., Value], peek: Collection[int] = ()) -> Lowering:
     """Return the lowering of a function that works on each element."""
 
-    def apply(*inputs: Any) -> Any:
+    def apply(*inputs: Array) -> Value:
         if len(inputs) > 1:
             jnp.broadcast_shapes(*map(np.shape, inputs))  # A ValueError, as NumPy raises.
         return fn(*inputs)
 
-    return Lowering(apply, masked=masked.elementwise(apply), **declared)
+    return Lowering(apply, masked=masked.elementwise(apply), peek=peek)
 
 
 @jax_funcify.register(Elementwise)
@@ -66,7 +65,7 @@ def lower_elementwise(op: Elementwise) -> Lowering:
     if op.name == "power":
         return broadcasting(power, peek=[1])
     function = _multiply if op.name == "multiply" else elementwise.FUNCTIONS[op.name]
-    return broadcasting(partial(_weakly, function))
+    return broadcasting(partial(_keeping_weak_type, function))
 
 
 @jax_funcify.register(Cast)

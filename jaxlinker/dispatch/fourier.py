@@ -1,10 +1,10 @@
 """Lowerings of discrete Fourier transforms."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.ops.fourier import Fourier
@@ -12,7 +12,7 @@ from jaxlinker.ops.fourier import Fourier
 
 @jax_funcify.register(Fourier)
 def lower_fourier(op: Fourier) -> Lowering:
-    def transform(x: jax.Array, *length: Any) -> jax.Array:
+    def transform(x: jax.Array, *length: np.ndarray) -> jax.Array:
         lengths = [x.shape[axis] for axis in op.axes]
         lengths[len(lengths) - len(length) :] = map(int, length)
         if not math.prod(lengths):

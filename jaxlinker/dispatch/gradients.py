@@ -1,15 +1,15 @@
 """Lowerings of Ops that take derivatives, or stop them."""
 
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 
 from jaxlinker.dispatch.elementwise import broadcasting
 from jaxlinker.lowering.control import around
-from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify, pack
+from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import Scope, current_scope, entering
-from jaxlinker.lowering.values import cast, is_known, to_device
+from jaxlinker.lowering.values import Value, cast, is_known, to_device
 from jaxlinker.ops.gradients import (
     Checkpoint,
     CustomGradient,
@@ -19,6 +19,9 @@ from jaxlinker.ops.gradients import (
     StopGradient,
 )
 
+_Arrays = list[jax.Array]
+_Residuals = tuple[_Arrays, list[Value]]  # The results, and the other traced inputs of `backward`.
+
 
 @jax_funcify.register(StopGradient)
 def lower_stop_gradient(op: StopGradient) -> Lowering:
@@ -27,7 +30,7 @@ def lower_stop_gradient(op: StopGradient) -> Lowering:
 
 @jax_funcify.register(RefuseGradient)
 def lower_refuse_gradient(op: RefuseGradient) -> Lowering:
-    def refuse(primals: Any, tangents: Any) -> Any:
+    def refuse(primals: object, tangents: object) -> NoReturn:
         raise NotImplementedError(op.message)
 
     identity = jax.custom_jvp(lambda x: x)
@@ -53,22 +56,24 @@ def lower_keep_gradient(op: KeepGradient) -> Lowering:
 
 
 @jax_funcify.register(CustomGradient)
-def lower_custom_gradient(op: CustomGradient, link: Any) -> Lowering:
+def lower_custom_gradient(op: CustomGradient, link: Link) -> Lowering:
     graph = link(op.backward.inputs, op.backward.outputs)
     split = op.n_results + len(op.backward.outputs)
 
-    def custom_gradient(*inputs: Any) -> Any:
+    def custom_gradient(*inputs: Value) -> Value:
         if not _may_be_differentiated():
             return pack(inputs[: op.n_results])
         results, primals = to_device([[*inputs[: op.n_results]], [*inputs[op.n_results : split]]])
         known = [x if is_known(x) else None for x in inputs[split:]]
         dtypes = [x.dtype for x in primals]
 
-        def forward(results: Any, primals: Any, traced: Any) -> Any:
+        def forward(
+            results: _Arrays, primals: _Arrays, traced: list[Value]
+        ) -> tuple[_Arrays, _Residuals]:
             outputs = attach(results, primals, traced)  # For second derivatives.
             return outputs, (outputs, traced)
 
-        def backward(saved: Any, cotangents: Any) -> Any:
+        def backward(saved: _Residuals, cotangents: _Arrays) -> tuple[None, _Arrays, None]:
             read = [old if new is None else new for old, new in zip(known, saved[1])]
             with entering(Scope()):
                 found = graph(*map(jnp.conj, cotangents), *saved[0], *read)
@@ -82,10 +87,10 @@ def lower_custom_gradient(op: CustomGradient, link: Any) -> Lowering:
 
 
 @jax_funcify.register(Checkpoint)
-def lower_checkpoint(op: Checkpoint, link: Any) -> Lowering:
+def lower_checkpoint(op: Checkpoint, link: Link) -> Lowering:
     graph = link(op.graph.inputs, op.graph.outputs)
 
-    def checkpoint(*inputs: Any) -> Any:
+    def checkpoint(*inputs: Value) -> Value:
         # The status of a check could not leave ``jax.checkpoint``.
         if current_scope().table is None and _may_be_differentiated():
             return pack(jax.checkpoint(lambda: graph(*inputs))())
@@ -95,14 +100,14 @@ def lower_checkpoint(op: Checkpoint, link: Any) -> Lowering:
 
 
 @jax_funcify.register(Pullback)
-def lower_pullback(op: Pullback, link: Any) -> Lowering:
+def lower_pullback(op: Pullback, link: Link) -> Lowering:
     graph, count = link(op.graph.inputs, op.graph.outputs), len(op.graph.outputs)
 
-    def pullback(*values: Any) -> Any:
+    def pullback(*values: Value) -> Value:
         cotangents, inputs = to_device(values[:count]), values[count:]
         primals, fixed = to_device(inputs[: op.n_primals]), inputs[op.n_primals :]
         with entering(Scope()):  # The forward pass made the checks.
-            results, transposed = jax.vjp(lambda *moving: graph(*moving, *fixed), *primals)
+            results, transposed = jax.vjp(lambda *xs: graph(*xs, *fixed), *primals)
         return pack(transposed([cast(g, y.dtype) for g, y in zip(cotangents, results)]))
 
     return around(pullback, graph, offset=count)

@@ -1,22 +1,23 @@
-"""NumPy's forms of the native Ops that shapes, positions and masks are made of.
+"""NumPy implementations of the native Ops that compute shapes, indices and masks.
 
 JAX compiles a program for each operation that it runs outside a trace, which takes some twenty
-milliseconds and a megabyte for good. These forms take only booleans and 64-bit integers, on which
-the two libraries agree to the bit, and leave all else to the lowering.
+milliseconds and a megabyte that is never freed. These functions take only booleans and 64-bit
+integers, on which NumPy and JAX agree exactly, and leave all else to the lowering.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import SupportsIndex
 
 import jax
 import numpy as np
 
-from jaxlinker.lowering.values import as_new_shape, cast
+from jaxlinker.lowering.values import Operand, Value, as_new_shape, cast
 from jaxlinker.ops import shape
 from jaxlinker.ops.creation import Arange, Full
 from jaxlinker.ops.elementwise import Cast, Elementwise
 
+_Exact = np.ndarray | np.generic | int
 _DTYPES = ("bool", "int64")
 _EXACT = """
     add subtract multiply negative maximum minimum where invert bitwise_and bitwise_or bitwise_xor
@@ -24,23 +25,24 @@ _EXACT = """
 """.split()
 
 
-def _elementwise(op: Elementwise, *inputs: Any) -> Any:
+def _elementwise(op: Elementwise, *inputs: _Exact) -> np.ndarray | None:
     result = getattr(np, op.name)(*inputs)
     # JAX's result is weakly typed unless an array of integers decides its dtype.
-    decides = any(getattr(x, "dtype", None) == "int64" for x in inputs[op.name == "where" :])
-    return result if decides or result.dtype == bool else None
+    operands = inputs[1:] if op.name == "where" else inputs
+    is_strong = any(getattr(x, "dtype", None) == "int64" for x in operands)
+    return result if is_strong or result.dtype == bool else None
 
 
-def _arange(op: Arange, *bounds: Any) -> Any:
+def _arange(op: Arange, *bounds: SupportsIndex) -> np.ndarray | None:
     steps = range(*bounds)
     return None if op.dtype == "bool" else steps.start + steps.step * np.arange(len(steps))
 
 
-def _full(op: Full, value: Any, *lengths: Any) -> Any:
+def _full(op: Full, value: _Exact, *lengths: Operand) -> np.ndarray:
     return np.broadcast_to(np.asarray(value, op.dtype), as_new_shape(lengths)).copy()
 
 
-_FORMS: dict[type, Callable[..., Any]] = {
+_FORMS: dict[type, Callable[..., object]] = {
     Elementwise: _elementwise,
     Arange: _arange,
     Full: _full,
@@ -52,7 +54,7 @@ _FORMS: dict[type, Callable[..., Any]] = {
 }
 
 
-def host_form(op: Any) -> Callable[[list[Any]], list[Any] | None] | None:
+def host_form(op: object) -> Callable[[list[Value]], list[np.ndarray] | None] | None:
     """Return the function that runs `op` on known inputs, which returns None if it declines."""
     form = _FORMS.get(type(op))
     if isinstance(op, Elementwise) and op.name not in _EXACT:
@@ -62,13 +64,13 @@ def host_form(op: Any) -> Callable[[list[Any]], list[Any] | None] | None:
     return partial(_run, partial(form, op))
 
 
-def _is_exact(value: Any) -> bool:
+def _is_exact(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.name in _DTYPES
     return isinstance(value, int) and abs(value) < 2**63
 
 
-def _run(form: Callable[..., Any], inputs: list[Any]) -> list[Any] | None:
+def _run(form: Callable[..., object], inputs: list[Value]) -> list[np.ndarray] | None:
     if not (jax.config.jax_enable_x64 and all(map(_is_exact, inputs))):
         return None
     try:

@@ -1,7 +1,9 @@
 """Lowerings of Ops that read, write and find elements."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from types import EllipsisType
 from typing import Any
 
 import jax
@@ -13,28 +15,27 @@ from jaxlinker.lowering.bounds import Slicing
 from jaxlinker.lowering.masked import Masked, NoFixedShape
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, from_position, jax_funcify
 from jaxlinker.lowering.scope import read_size
-from jaxlinker.lowering.values import cast
+from jaxlinker.lowering.values import Array, Value, cast
 from jaxlinker.ops.indexing import ArgWhere, Index, IndexPut, Unique
 
 
 @jax_funcify.register(Index)
 def lower_index(op: Index) -> Lowering:
-    roles = [
-        role
-        for entry in op.pattern
-        for role in (entry.split(":") if entry not in ("new", "...") else [])
-        if role
-    ]
+    # What each input after `x` is: "array", or the letter of a slice's bound.
+    with_inputs = [entry for entry in op.pattern if entry not in ("new", "...")]
+    roles = [role for entry in with_inputs for role in entry.split(":") if role]
 
-    def index(x: Any, *inputs: Any) -> Any:
-        rest, key = iter(inputs), list[Any]()
+    def index(x: Array, *inputs: Array) -> Value:
+        rest = iter(inputs)
+        key: list[subscripts.Entry | EllipsisType | None] = []
         for entry in op.pattern:
             if ":" in entry:
-                key.append(
-                    subscripts.make_slice(*(next(rest) if b else None for b in entry.split(":")))
-                )
+                parts = [next(rest) if given else None for given in entry.split(":")]
+                key.append(subscripts.make_slice(*parts))
+            elif entry == "array":
+                key.append(next(rest))
             else:
-                key.append(next(rest) if entry == "array" else None if entry == "new" else ...)
+                key.append(None if entry == "new" else ...)
         return subscripts.take(x if isinstance(x, jax.Array) else np.asarray(x), key)
 
     bounds = [position for position, role in enumerate(roles, 1) if role != "array"]
@@ -42,7 +43,7 @@ def lower_index(op: Index) -> Lowering:
 
 
 def _as_dtype_of(x: jax.Array, values: jax.Array) -> jax.Array:
-    kinds: list[Any] = [jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating]
+    kinds: list[type] = [jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating]
     have, want = (
         next(i for i, kind in enumerate(kinds) if jnp.issubdtype(array.dtype, kind))
         for array in (values, x)
@@ -52,20 +53,21 @@ def _as_dtype_of(x: jax.Array, values: jax.Array) -> jax.Array:
     return cast(values, x.dtype)
 
 
-def _as_slice(index: Any, length: Any) -> Any:
-    """Return known positions that rise evenly as a slice, which is written in one piece."""
-    is_vector = isinstance(index, np.ndarray) and index.ndim == 1 and index.dtype.kind == "i"
-    if not (is_vector and index.size > 1 and isinstance(length, int)):
+def _as_slice(index: subscripts.Entry, length: int) -> subscripts.Entry:
+    """Return known, evenly rising indices as a slice, which XLA writes without a scatter."""
+    if not (isinstance(index, np.ndarray) and index.ndim == 1 and index.dtype.kind == "i"):
+        return index
+    if index.size < 2 or not isinstance(length, int):
         return index
     start, step, last = int(index[0]), int(index[1] - index[0]), int(index[-1])
     even = step > 0 and (np.diff(index) == step).all()
     return slice(start, last + 1, step) if even and 0 <= start and last < length else index
 
 
-def masked_put(put: Any) -> Any:
+def masked_put(put: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Return the masked form of ``put(x, values, *indices)``: only the values may be `Masked`."""
 
-    def masked(x: Any, values: Any, *indices: Any) -> Any:
+    def masked(x: Array | Masked, values: Array | Masked, *indices: Array | Masked) -> jax.Array:
         if any(isinstance(other, Masked) for other in (x, *indices)):
             raise NoFixedShape
         return put(x, values, *indices)
@@ -75,8 +77,9 @@ def masked_put(put: Any) -> Any:
 
 @jax_funcify.register(IndexPut)
 def lower_index_put(op: IndexPut) -> Lowering:
-    def index_put(x: jax.Array, values: Any, *indices: Any) -> jax.Array:
+    def index_put(x: jax.Array, values: jax.Array | Masked, *indices: Array) -> jax.Array:
         # PyTorch reads a uint8 index as a mask.
+        key: list[subscripts.Entry]
         key = [i != 0 if getattr(i, "dtype", None) == np.uint8 else i for i in indices]
         for position in op.whole:
             key.insert(position, subscripts.WHOLE)
@@ -91,21 +94,21 @@ def lower_index_put(op: IndexPut) -> Lowering:
     return Lowering(index_put, peek=from_position(2), masked=masked_put(index_put))
 
 
-def nonzero(x: Any) -> tuple[jax.Array, ...]:
+def nonzero(x: Array) -> tuple[jax.Array, ...]:
     """``numpy.nonzero``."""
     return jnp.nonzero(x, size=read_size(jnp.count_nonzero, x))
 
 
 @jax_funcify.register(ArgWhere)
 def lower_argwhere(op: ArgWhere) -> Lowering:
-    def argwhere(x: Any) -> jax.Array:
+    def argwhere(x: Array) -> jax.Array:
         return jnp.stack(nonzero(np.reshape(x, np.shape(x) or 1)), axis=1)[:, : np.ndim(x)]
 
     return Lowering(argwhere, peek=[0])
 
 
 def _sorted_runs(rows: jax.Array, equal_nan: bool) -> tuple[jax.Array, jax.Array]:
-    """Return the stable order of the rows, and whether each in that order starts a run."""
+    """Return the stable sort order of the rows, and which sorted rows differ from the last."""
     order = jnp.lexsort(rows.T[::-1]) if rows.size else jnp.arange(rows.shape[0])
     before, after = rows[order][:-1], rows[order][1:]
     same = (before == after) | (equal_nan & jnp.isnan(before) & jnp.isnan(after))

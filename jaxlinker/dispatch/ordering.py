@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
@@ -24,9 +24,9 @@ _STATISTICS: dict[str, Callable[[Array], Array]] = {
 
 
 def _picking(axis: int, find: Callable[..., Array]) -> Lowering:
-    """Return the lowering of a `Pick`, given the positions that it finds along the last axis."""
+    """Return the lowering of a `Pick`. `find` returns its indices along the last axis."""
 
-    def pick(x: Array, *sizes: Any) -> list[Array]:
+    def pick(x: Array, *sizes: np.ndarray) -> list[Array]:
         lines = jnp.moveaxis(jnp.atleast_1d(x), axis, -1)
         positions = find(lax.stop_gradient(lines), *map(int, sizes))
         values = jnp.take_along_axis(lines, positions, -1, mode="promise_in_bounds")

@@ -1,19 +1,18 @@
 """Lowerings of Ops that read and write along one axis."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import Array
 from jaxlinker.numerics import along
 from jaxlinker.ops.scatter import Gather, InRange, Scatter
 
 
 @jax_funcify.register(InRange)
 def lower_in_range(op: InRange) -> Lowering:
-    def in_range(index: Any, x: Any) -> Any:
+    def in_range(index: Array, x: Array) -> Array:
         n = x.shape[op.axis]
         message = f"index {{value}} is out of bounds for axis {op.axis} with size {n}"
         require((index >= 0) & (index < n), op.error, message, index)
@@ -23,7 +22,7 @@ def lower_in_range(op: InRange) -> Lowering:
 
 
 def _corner(x: jax.Array, index: jax.Array, skipped: int | None, what: str) -> jax.Array:
-    """Return the part of `x` that has the shape of `index` along every axis but one."""
+    """Slice `x` to the shape of `index` along every axis but `skipped`, as PyTorch does."""
     lengths = [x.shape[axis] if axis == skipped else n for axis, n in enumerate(index.shape)]
     if index.ndim != x.ndim or any(n > m for n, m in zip(lengths, x.shape)):
         raise ValueError(f"indices of shape {index.shape} do not fit {what} of shape {x.shape}")

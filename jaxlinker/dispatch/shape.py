@@ -1,25 +1,26 @@
 """Lowerings of Ops that read or rearrange shapes."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlinker.lowering.masked import Masked
 from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
-from jaxlinker.lowering.values import as_new_shape, as_shape
+from jaxlinker.lowering.values import Array, Operand, as_new_shape, as_shape
 from jaxlinker.ops import shape as ops
 
 
-def shape_of(x: Any) -> Any:
+def shape_of(x: Array | Masked) -> Array:
     """Return a shape as a vector, which is known unless a length is traced or symbolic."""
     if all(isinstance(n, int) for n in x.shape):
         return np.array(x.shape, "int64")
     return jnp.stack([jnp.asarray(n, int) for n in x.shape])
 
 
-def reshape(x: jax.Array, *lengths: Any) -> jax.Array:
+def reshape(x: jax.Array, *lengths: Operand) -> jax.Array:
     """``numpy.reshape`` with known lengths, and with its error."""
     shape = tuple(-1 if n < 0 else n for n in as_shape(lengths))
     given = math.prod(n for n in shape if n != -1)
@@ -29,7 +30,7 @@ def reshape(x: jax.Array, *lengths: Any) -> jax.Array:
     return x.reshape(shape)
 
 
-def concatenate(arrays: Any, axis: int) -> jax.Array:
+def concatenate(arrays: Sequence[Array], axis: int) -> jax.Array:
     """``numpy.concatenate``, with its error for shapes that do not fit."""
     try:
         return jnp.concatenate(arrays, axis)
@@ -49,7 +50,7 @@ def lower_reshape(op: ops.Reshape) -> Lowering:
 
 @jax_funcify.register(ops.BroadcastTo)
 def lower_broadcast_to(op: ops.BroadcastTo) -> Lowering:
-    def broadcast_to(x: jax.Array, *lengths: Any) -> jax.Array:
+    def broadcast_to(x: jax.Array, *lengths: Operand) -> jax.Array:
         return jnp.broadcast_to(x, as_new_shape(lengths))
 
     return Lowering(broadcast_to, static=from_position(1), grows=True)

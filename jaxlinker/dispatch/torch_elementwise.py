@@ -1,7 +1,7 @@
 """Lowerings of the elementwise Ops that follow PyTorch."""
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -10,34 +10,40 @@ from jax import lax
 from jaxlinker.dispatch.elementwise import broadcasting
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify
 from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import Array
 from jaxlinker.numerics import activations, elementwise, torch_elementwise
 from jaxlinker.numerics.nn import float8
 from jaxlinker.numerics.polynomials import POLYNOMIALS
 from jaxlinker.ops.torch_elementwise import Pointwise
 
 
-def _rows(module: Any, names: str) -> dict[str, Callable[..., jax.Array]]:
+def _functions_of(module: ModuleType, names: str) -> dict[str, Callable[..., jax.Array]]:
     return {name: getattr(module, name) for name in names.split()}
 
 
 _INTEGER_DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 
-# Where PyTorch differs from the shared table, or goes beyond it.
+# The functions in which PyTorch differs from NumPy's table in numerics/elementwise.py, or that only
+# PyTorch has.
 OWN_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     **POLYNOMIALS,
-    **_rows(activations, "relu threshold leaky_relu hardtanh hardsigmoid hardswish hardshrink"),
-    **_rows(activations, "softshrink elu gelu gelu_tanh silu mish softplus log_sigmoid"),
-    **_rows(
+    **_functions_of(
+        activations, "relu threshold leaky_relu hardtanh hardsigmoid hardswish hardshrink"
+    ),
+    **_functions_of(activations, "softshrink elu gelu gelu_tanh silu mish softplus log_sigmoid"),
+    **_functions_of(
         torch_elementwise, "magnitude sign copysign atan2 angle at_least at_most fmax fmin power"
     ),
-    **_rows(
+    **_functions_of(
         torch_elementwise, "norm_power norm_sqrt xlogy xlog1py ldexp ndtr spherical_j0 digamma lerp"
     ),
-    **_rows(torch_elementwise, "trunc_divide lcm gammaln round_to nextafter logaddexp share_tie"),
-    **_rows(float8, "saturate to_exponent"),
+    **_functions_of(
+        torch_elementwise, "trunc_divide lcm gammaln round_to nextafter logaddexp share_tie"
+    ),
+    **_functions_of(float8, "saturate to_exponent"),
     "binary_cross_entropy": torch_elementwise.binary_cross_entropy,
     "rsqrt": lax.rsqrt,
-    "sigmoid": lax.logistic,  # Its slope is y (1 - y), which vanishes early.
+    "sigmoid": lax.logistic,  # Its derivative is PyTorch's y (1 - y), which underflows early.
     "complex": lambda x, y: lax.complex(*jnp.broadcast_arrays(x, y)),
     "mantissa": lambda x: jnp.frexp(x)[0],
     "exponent": lambda x: jnp.frexp(x)[1],
@@ -49,7 +55,7 @@ OWN_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
 def lower_pointwise(op: Pointwise) -> Lowering:
     function = OWN_FUNCTIONS.get(op.name) or elementwise.FUNCTIONS[op.name]
 
-    def apply(*inputs: Any) -> jax.Array:
+    def apply(*inputs: Array) -> jax.Array:
         dtype = jnp.result_type(*inputs)
         if op.name in _INTEGER_DIVISIONS and not jnp.issubdtype(dtype, jnp.inexact):
             require(inputs[1] != 0, RuntimeError, "ZeroDivisionError: integer division by zero")

@@ -1,7 +1,6 @@
-"""Lowerings of factorisations, systems and functions of matrices."""
+"""Lowerings of the factorisations, linear systems and matrix functions of ``torch.linalg``."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array
@@ -25,7 +24,7 @@ def _householder_product(packed: Array, scales: Array) -> Array:
     return factors.reflect(packed, scales, jnp.eye(rows, columns, dtype=packed.dtype), False)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., Array | Sequence[Array]]] = {
     "adjoint": adjoint,
     "det": linalg.det,
     "slogdet": linalg.slogdet,

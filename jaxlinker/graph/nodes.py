@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex
 
 from jaxlinker.graph.order import leaves, toposort
-from jaxlinker.pickles import Portable, label_of, labelled, pickled_as, portably
+from jaxlinker.graph.protocols import Port
+from jaxlinker.pickles import Label, Portable, Reduced, label_of, labelled, pickled_as, portably
 
 _serials = itertools.count()
+# A pickled node: its Op, the numbers of its inputs, each output's label, type and name, its source.
+_Row = tuple[object, list[int], list[tuple[Label, object, str | None]], str | None]
 
 
 @dataclass(frozen=True)
@@ -31,24 +34,25 @@ class Variable(Portable):
         self.type = type
         self.name = name
         self.owner: Apply | None = None
-        self.serial = next(_serials)  # Tells what a loop's body built from what it found.
+        # Order of creation, by which a loop's body tells its own variables from outer ones.
+        self.serial = next(_serials)
 
     def __repr__(self) -> str:
         if self.name is not None:
             return self.name
         return f"<{self.type or 'variable'}>" if self.owner is None else f"<{self.owner.op}>"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
         if self.owner is None:
             return super().__reduce_ex__(protocol)
         return portably(_only_output, (Graph([], [self]),))
 
 
 class Apply(Portable):
-    """One use of an Op. `source` says which line of the user's code built it."""
+    """One application of an Op. `source` is the line of the user's code that built it."""
 
     def __init__(
-        self, op: Any, inputs: Sequence[Any], outputs: Sequence[Any], source: str | None = None
+        self, op: object, inputs: Sequence[Any], outputs: Sequence[Any], source: str | None = None
     ) -> None:
         self.op = op
         self.inputs = list(inputs)
@@ -64,18 +68,19 @@ class Apply(Portable):
 class Graph(Portable):
     """The nodes that lead from `inputs` to `outputs`."""
 
-    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def __init__(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         self.inputs = list(inputs)
         self.outputs = list(outputs)
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.inputs)} inputs>"
 
-    def __reduce__(self) -> tuple[Callable[..., Graph], tuple[Any, ...]]:
+    def __reduce__(self) -> Reduced:
         # A flat table, because pickle would recurse once for each level of the graph.
         roots = [*self.inputs, *leaves(self.outputs, self.inputs)]
         number = {variable: i for i, variable in enumerate(roots)}
-        rows, count = [], len(roots)
+        rows = []
+        count = len(roots)
         for node in toposort(self.outputs, self.inputs):
             made = [(label_of(type(v)), v.type, v.name) for v in node.outputs]
             rows.append((node.op, [number[v] for v in node.inputs], made, node.source))
@@ -86,7 +91,7 @@ class Graph(Portable):
 
 
 @pickled_as("table of nodes")
-def _rebuild(roots: list[Any], n_inputs: int, rows: list[Any], outputs: list[int]) -> Graph:
+def _rebuild(roots: list[Port], n_inputs: int, rows: list[_Row], outputs: list[int]) -> Graph:
     variables = list(roots)
     for op, inputs, made, source in rows:
         results = [labelled(cls)(declared, name) for cls, declared, name in made]
@@ -96,5 +101,5 @@ def _rebuild(roots: list[Any], n_inputs: int, rows: list[Any], outputs: list[int
 
 
 @pickled_as("only output")
-def _only_output(graph: Graph) -> Variable:
+def _only_output(graph: Graph) -> Port:
     return graph.outputs[0]

@@ -1,15 +1,20 @@
 """Ordering of any graph whose variables have an ``owner`` and whose nodes have ``inputs``."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jaxlinker.graph.protocols import Node, Port
 
-def toposort(outputs: Iterable[Any], inputs: Iterable[Any] = ()) -> list[Any]:
-    """Return the nodes between `inputs` and `outputs`, each after those that it reads."""
+
+def toposort(outputs: Iterable[Port], inputs: Iterable[Port] = ()) -> list[Any]:
+    """Return the nodes between `inputs` and `outputs`, each after those that it reads.
+
+    They are of the front end's own class, which the type of its variables does not tell.
+    """
     stops = set(inputs)
-    order: list[Any] = []
+    order = []
     seen = set()
-    stack = [(None, iter(outputs))]
+    stack: list[tuple[Node | None, Iterator[Port]]] = [(None, iter(outputs))]
     while stack:
         node, pending = stack[-1]
         for variable in pending:
@@ -25,7 +30,7 @@ def toposort(outputs: Iterable[Any], inputs: Iterable[Any] = ()) -> list[Any]:
     return order
 
 
-def leaves(outputs: Iterable[Any], inputs: Iterable[Any] = ()) -> list[Any]:
+def leaves(outputs: Iterable[Port], inputs: Iterable[Port] = ()) -> list[Port]:
     """Return the variables, other than `inputs`, that `outputs` read and no node makes."""
     outputs, stops = list(outputs), set(inputs)
     read = [v for node in toposort(outputs, stops) for v in node.inputs] + outputs

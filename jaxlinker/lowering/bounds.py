@@ -1,7 +1,7 @@
-"""Slices whose bounds JAX is tracing: as a mask, or as a window of one length.
+"""Slices with traced bounds, which become a mask or a window of fixed length.
 
-They are the last resort of a trace under a caller's transformation, since a window that the end of
-its axis cuts short has no right value. Until then such a slice is refused, so that a loop unrolls.
+This is the last resort under a caller's JAX transformation, since a window that runs past the end
+of its axis has no right value. Otherwise such a slice raises `NeedsValue`, which unrolls its loop.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,9 @@ from jaxlinker.lowering.registry import Lowering
 from jaxlinker.lowering.scope import NeedsValue, Scope, current_scope, entering, require
 from jaxlinker.lowering.values import Value, as_operand, cast, is_traced
 
-# Made-up values of the scalars that bounds are computed from.
+# Test values for the scalars behind a slice's bounds, to see whether its length is constant.
 _TRIALS = 0.3, 2.7, 9.1, 41.5, 1234.5, 987654.3
-_FAR = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 
 
 class Slicing(Lowering):
@@ -29,9 +29,9 @@ class Slicing(Lowering):
 
 
 class Bounds:
-    """The masks of one trace, and how its integer scalars were computed.
+    """The slice masks of one trace, and how its integer scalars were computed.
 
-    Tracers count by identity, so the entries keep them alive.
+    Tracers are keyed by ``id``, so each entry also holds its tracers to keep them alive.
     """
 
     def __init__(self) -> None:
@@ -45,7 +45,10 @@ class Bounds:
         arguments: Sequence[Value],
         outputs: Sequence[Value],
     ) -> None:
-        """Record a step that makes integer scalars of scalars. A known one may arrive traced."""
+        """Record a step from scalars to integer scalars, so that `_bounds_at` can replay it.
+
+        `arguments` are the `inputs` as `function` got them, where a known one may be a tracer.
+        """
         if all(map(_is_scalar, arguments)):
             for x, argument in zip(inputs, arguments):
                 if is_traced(argument) and not is_traced(x):
@@ -56,22 +59,25 @@ class Bounds:
                     self._made.setdefault(id(y), (y, function, arguments, position))
 
     def mask(self, entry: slice, n: int) -> jax.Array:
-        """Return where a slice lies. Equal slices get one mask, so that their values combine."""
+        """Return the mask of a slice. Equal slices share one, so that `Masked` values combine."""
         scope, ends = current_scope(), (entry.start, entry.stop)
         key = id(scope), n, _step(entry), *((id(b),) if is_traced(b) else b for b in ends)
         if key not in self._masks:
-            (start, stop), at = _clamped(entry, n), jnp.arange(n)
+            start, stop = _clamped(entry, n)
+            at = jnp.arange(n)
             mask = (at >= start) & (at < stop) & ((at - start) % _step(entry) == 0)
             self._masks[key] = mask, (scope, ends)
         return self._masks[key][0]
 
     def window(self, x: jax.Array, entry: slice, axis: int) -> jax.Array:
-        """Return a slice whose bounds move together. If it is cut short, it is all NaN."""
+        """Return a slice of constant length. It is all NaN if it runs past the end."""
         step, n = _step(entry), x.shape[axis]
         if not (is_traced(entry.start) and is_traced(entry.stop)):
             raise NeedsValue
-        starts, stops = zip(*(self._tried(entry, trial) for trial in _TRIALS))
-        spans = {(stop - start + _FAR) % 2**32 - _FAR for start, stop in zip(starts, stops)}
+        starts, stops = zip(*(self._bounds_at(entry, trial) for trial in _TRIALS))
+        spans = {
+            (stop - start + _INT32_MAX) % 2**32 - _INT32_MAX for start, stop in zip(starts, stops)
+        }
         if len(spans) > 1 or min(spans) < 1 or len(set(starts)) == 1:
             raise NeedsValue
         length = len(range(0, spans.pop(), step))
@@ -82,8 +88,8 @@ class Bounds:
         positions = jnp.where(is_whole, start + step * jnp.arange(length), n)
         return jnp.take(x, positions, axis, mode="fill")
 
-    def _tried(self, entry: slice, trial: float) -> tuple[int, int]:
-        """Return the bounds for made-up values of the traced scalars that they come from."""
+    def _bounds_at(self, entry: slice, trial: float) -> tuple[int, int]:
+        """Evaluate the bounds with test values for the traced scalars that they come from."""
         found: dict[int, Value] = {}
 
         def value(x: Value) -> Value:
@@ -114,7 +120,7 @@ def allowed() -> Iterator[None]:
         current.reset(token)
 
 
-def has_traced(entry: object) -> bool:
+def has_traced(entry: object) -> TypeGuard[slice]:
     """Whether an entry of a key is a slice with a traced bound."""
     return isinstance(entry, slice) and is_traced((entry.start, entry.stop, entry.step))
 
@@ -129,12 +135,14 @@ def _step(entry: slice) -> int:
     return entry.step or 1
 
 
-def _clamped(entry: slice, n: int) -> tuple[Any, Any]:
+def _clamped(entry: slice, n: int) -> tuple[jax.Array | int, jax.Array | int]:
     """Return the bounds as positions from 0 to `n`."""
 
     def position(bound: Any) -> jax.Array:
         # A known bound may stand for the end, and not fit 32 bits.
-        bound = cast(bound, "int64") if is_traced(bound) else max(min(bound, _FAR), -_FAR)
+        bound = (
+            cast(bound, "int64") if is_traced(bound) else max(min(bound, _INT32_MAX), -_INT32_MAX)
+        )
         return jnp.clip(jnp.where(bound < 0, bound + n, bound), 0, n)
 
     start, stop = entry.start, entry.stop

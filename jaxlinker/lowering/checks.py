@@ -1,7 +1,8 @@
-"""Run-time checks, and the one word in which a compiled function reports them.
+"""Run-time checks, and the status in which a compiled function reports them.
 
-A status is one int64: PASSED, or a check's number above the offending value. The least wins.
-Where 64 bits are off, it is the same number as two uint32 words, the low one first.
+A status is one int64: PASSED, or a check's number in the high bits and the offending value in the
+low ones. So the minimum of several is the first failure. Without ``jax_enable_x64`` it is the same
+number as two uint32 words, the low one first.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ def has_passed(status: jax.Array) -> jax.Array:
 
 
 def least(statuses: jax.Array) -> jax.Array:
-    """Return the status that wins in an array of them."""
+    """Return the minimum of an array of statuses, which is the first failure."""
     if jax.config.jax_enable_x64:
         return jnp.min(statuses, initial=PASSED)
     low, high = statuses[..., 0], statuses[..., 1]
@@ -60,7 +61,7 @@ def lesser(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def to_words(status: jax.Array) -> jax.Array:
-    """Return a status in the form that does not depend on the precision."""
+    """Return a status as two uint32 words, whatever ``jax_enable_x64`` says."""
     return jax.lax.bitcast_convert_type(status, np.uint32)
 
 
@@ -69,7 +70,7 @@ def from_words(words: jax.Array) -> jax.Array:
 
 
 def status_of(condition: Operand, number: int, value: Operand | None) -> jax.Array:
-    """Return the status of the check at place `number` of a table."""
+    """Return the status of the check at index `number` of a table."""
     base = (number << _VALUE_BITS) + _VALUE_OFFSET
     if not jax.config.jax_enable_x64:
         shown = jnp.asarray(0 if value is None else value)
@@ -91,12 +92,12 @@ def renumbered(status: jax.Array, offset: int) -> jax.Array:
 
 
 def check_number(status: jax.Array) -> jax.Array:
-    """Return the place in its table of the check that a status other than PASSED stands for."""
+    """Return the index in its table of the check that a failed status reports."""
     return status >> _VALUE_BITS
 
 
 def failure_of(status: int, table: list[FailedCheck]) -> BaseException:
-    """Return the exception that a status other than PASSED stands for."""
+    """Return the exception that a failed status reports."""
     number, value = divmod(status, 1 << _VALUE_BITS)
     check = table[number]
     return with_context(check.failure(value - _VALUE_OFFSET), check.where)

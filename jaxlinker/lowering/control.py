@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,12 +26,17 @@ from jaxlinker.lowering.scope import (
     current_step,
     entering,
 )
-from jaxlinker.lowering.values import Operand, cast, is_traced
+from jaxlinker.lowering.values import Array, Operand, Value, cast, is_traced
 from jaxlinker.numerics import bounded
+
+T = TypeVar("T")
+Carry = TypeVar("Carry")
+# What a while loop carries: the caller's carry and the condition for it, and the status.
+_LoopState = tuple[tuple[Carry, Array], Any]
 
 
 def around(
-    fn: Callable[..., Any], *inner: Linked, offset: int = 0, static: Sequence[int] = ()
+    fn: Callable[..., Value], *inner: Linked, offset: int = 0, static: Sequence[int] = ()
 ) -> Lowering:
     """Return the lowering of a node whose inputs, from `offset` on, are those of inner graphs."""
     wanted = {offset + position for graph in inner for position in graph.wanted}
@@ -43,15 +48,15 @@ class Branch(Lowering):
     """The lowering of a node that calls `cond` on its first input."""
 
 
-def truth(predicate: Operand) -> Any:
+def truth(predicate: Operand) -> Array:
     """Return an array of one element as a boolean scalar."""
     if np.size(predicate) != 1:
         raise ValueError(f"a condition must have one element, got shape {np.shape(predicate)}")
     return cast(predicate, bool).reshape(())
 
 
-class _Relay:
-    """Runs bodies in scopes of their own, and hands their status to the enclosing one.
+class _BodyChecks:
+    """Runs the bodies of a loop or branch, and reports their status to the enclosing scope.
 
     Where checks are off a status is None, which JAX carries at no cost.
     """
@@ -62,107 +67,115 @@ class _Relay:
         self.describe = current_step().describe
         self.used = False
 
-    def call(self, body: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    def call(self, body: Callable[..., T], *args: object) -> tuple[T, Any]:
         inner = replace(self.scope, concrete=False, statuses=[])
         with entering(inner, StepScope(describe=self.describe)):
             result = body(*args)
         self.used |= bool(inner.statuses)
         return result, None if self.passed is None else inner.status()
 
-    def first(self, earlier: Any, later: Any) -> Any:
+    def first(self, earlier: jax.Array, later: jax.Array) -> jax.Array:
         return jnp.where(has_passed(earlier), later, earlier) if self.used else earlier
 
-    def hand_over(self, status: Any) -> None:
+    def report(self, status: Any) -> None:
         if self.used:
             self.scope.statuses.append(least(status))
 
 
-def layouts(body: Callable[..., Any], *args: Any) -> Any:
+def layouts(body: Callable[..., object], *args: object) -> Any:
     """``jax.eval_shape``. No run-time check of the body is kept."""
     with entering(Scope()):
         return jax.eval_shape(body, *args)
 
 
-def vmap(body: Callable[..., Any], in_axes: Any = 0, **options: Any) -> Callable[..., Any]:
+def vmap(
+    body: Callable[..., T], in_axes: int | Sequence[int | None] | None = 0, **options: Any
+) -> Callable[..., T]:
     """``jax.vmap``."""
 
-    def mapped(*args: Any) -> Any:
-        relay = _Relay()
-        result, status = jax.vmap(lambda *a: relay.call(body, *a), in_axes, **options)(*args)
-        relay.hand_over(status)
+    def mapped(*args: object) -> T:
+        checks = _BodyChecks()
+        result, status = jax.vmap(lambda *a: checks.call(body, *a), in_axes, **options)(*args)
+        checks.report(status)
         return result
 
     return mapped
 
 
-def scan(step: Callable[[Any, Any], Any], init: Any, xs: Any = None, **options: Any) -> Any:
+def scan(
+    step: Callable[[Carry, Any], tuple[Carry, T]],
+    init: Carry,
+    xs: object,
+    length: int,
+    reverse: bool = False,
+) -> tuple[Carry, T]:
     """``lax.scan``."""
-    relay = _Relay()
+    checks = _BodyChecks()
 
-    def checked_step(state: Any, x: Any) -> Any:
-        (carry, y), status = relay.call(step, state[0], x[0])
-        return (carry, relay.first(state[1], status)), y
+    def checked_step(state: tuple[Carry, Any], x: tuple[object, object]) -> tuple[Any, T]:
+        (carry, y), status = checks.call(step, state[0], x[0])
+        return (carry, checks.first(state[1], status)), y
 
-    ticks = None
-    if jax.export.is_symbolic_dim(options.get("length", 0)):
-        # JAX takes a symbolic length only from the sequences.
-        ticks = jnp.zeros(options.pop("length"), bool)
-    (carry, status), ys = lax.scan(checked_step, (init, relay.passed), (xs, ticks), **options)
-    relay.hand_over(status)
+    # JAX takes a symbolic length only from the sequences, so add a dummy one.
+    is_symbolic = jax.export.is_symbolic_dim(length)
+    sequences = xs, jnp.zeros(length, bool) if is_symbolic else None
+    (carry, status), ys = lax.scan(
+        checked_step, (init, checks.passed), sequences, None if is_symbolic else length, reverse
+    )
+    checks.report(status)
     return carry, ys
 
 
 def while_loop(
-    condition: Callable[[Any], Any],
-    body: Callable[[Any], Any],
-    init: Any,
+    condition: Callable[[Carry], Array],
+    body: Callable[[Carry], Carry],
+    init: Carry,
     max_steps: int | None = None,
-) -> Any:
+) -> Carry:
     """``lax.while_loop``. A failed check ends the loop, which might not end otherwise.
 
     With `max_steps` it ends there at the latest, and ``jax.grad`` can differentiate it.
     """
-    loop: Any = lax.while_loop
-    if max_steps is not None:
-        loop = partial(bounded.while_loop, max_steps=max_steps)
-    relay = _Relay()
+    loop = lax.while_loop if max_steps is None else partial(bounded.while_loop, max_steps=max_steps)
+    checks = _BodyChecks()
 
-    def advance(carry: Any) -> Any:
+    def advance(carry: Carry) -> tuple[Carry, Array]:
         carry = body(carry)
         return carry, condition(carry)
 
-    def checked_body(state: Any) -> Any:
-        return relay.call(advance, state[0][0])
+    def checked_body(state: _LoopState[Carry]) -> _LoopState[Carry]:
+        return checks.call(advance, state[0][0])
 
-    def goes_on(state: Any) -> Any:
+    def checked_condition(state: _LoopState[Carry]) -> Array:
         (_, running), status = state
         return running if status is None else running & has_passed(status)
 
     running = condition(init)
-    start = (init, running), None if relay.passed is None else relay.scope.status()
-    (carry, _), status = loop(goes_on, checked_body, start)
-    relay.hand_over(status)
+    start = (init, running), None if checks.passed is None else checks.scope.status()
+    (carry, _), status = loop(checked_condition, checked_body, start)
+    checks.report(status)
     return carry
 
 
-def defer(error: Exception, avoided: Any) -> None:
-    """Turn an error met while tracing a body into a check that fails if the body is reached."""
+def defer(error: Exception, avoided: Operand) -> None:
+    """Turn an error from tracing a body into a run-time check, which fails unless `avoided`."""
     if isinstance(error, Signal | TracedValueError | NotImplementedError):
         raise error
     current_scope().record(avoided, FailedCheck(lambda _: copy.copy(error), ""))
 
 
-def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def cond(predicate: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """``lax.cond``, where a branch that cannot be traced fails only the calls that take it.
 
     Raises `NeedsValue` for the first input if the shapes of the branches differ.
     """
     if not is_traced(predicate):
         return if_true() if predicate else if_false()
-    relay, traced = _Relay(), {}
+    checks = _BodyChecks()
+    traced = {}
     for taken, branch in ((True, if_true), (False, if_false)):
         try:
-            traced[taken] = _trace_once(partial(relay.call, branch))
+            traced[taken] = _trace_once(partial(checks.call, branch))
         except Exception as error:
             defer(error, predicate != taken)
     results = [layout for _, (layout, _) in traced.values()]
@@ -171,24 +184,24 @@ def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]
         raise NeedsValue([0], "the branches have different shapes")
     dtypes = jax.tree.map(jnp.result_type, *results)
 
-    def run(taken: bool) -> Any:
+    def run(taken: bool) -> tuple[T, object]:
         if taken not in traced:
-            return jax.tree.map(_poison, results[0], dtypes), relay.passed
+            return jax.tree.map(_failed_result, results[0], dtypes), checks.passed
         result, status = traced[taken][0]()
         return jax.tree.map(lambda x, dtype: jnp.asarray(x, dtype), result, dtypes), status
 
     result, status = lax.cond(predicate, partial(run, True), partial(run, False))
-    relay.hand_over(status)
+    checks.report(status)
     return result
 
 
-def _trace_once(body: Callable[[], Any]) -> tuple[Callable[[], Any], Any]:
+def _trace_once(body: Callable[[], T]) -> tuple[Callable[[], T], T]:
     """Return a function that replays `body`, and the shapes and dtypes of its result."""
     closed, layout = jax.make_jaxpr(body, return_shape=True)()
     structure = jax.tree.structure(layout)
     return lambda: jax.tree.unflatten(structure, jaxpr_as_fun(closed)()), layout
 
 
-def _poison(layout: Any, dtype: np.dtype) -> jax.Array:
-    """Return the result of a branch that failed, which shows where checks are off."""
+def _failed_result(layout: jax.ShapeDtypeStruct, dtype: np.dtype) -> jax.Array:
+    """Return NaNs or zeros for a branch that failed. A caller sees them if checks are off."""
     return jnp.full(layout.shape, jnp.nan if jnp.issubdtype(dtype, jnp.inexact) else 0, dtype)

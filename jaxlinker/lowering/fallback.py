@@ -3,24 +3,41 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
+from jax import ShapeDtypeStruct
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
+from numpy.typing import DTypeLike
 
+from jaxlinker.graph import Node
 from jaxlinker.lowering.checks import FailedCheck
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, pack
 from jaxlinker.lowering.scope import NeedsValue, Scope, current_scope, entering
-from jaxlinker.lowering.values import canonical, cast, is_known, is_traced, to_device, to_host
+from jaxlinker.lowering.values import (
+    Array,
+    Operand,
+    Value,
+    canonical,
+    cast,
+    is_known,
+    is_traced,
+    to_device,
+    to_host,
+)
 
-Layout = jax.ShapeDtypeStruct
+# Takes the list of a node's inputs, and returns the list of its outputs.
+Compute = Callable[[list[Value]], list[Value]]
+# The input arrays, the outputs, and the positions of the differentiated arrays as a dict's keys.
+_Residuals = tuple[list[jax.Array], list[Value], dict[int, None]]
+Pullback = Callable[[list[Value], list[Value], list[Value], list[bool]], Sequence[Value]]
 
 
 @dataclass(frozen=True)
@@ -36,57 +53,58 @@ class PythonCode:
         Also takes lists of the outputs, of their cotangents (None for zero), and of whether each
         input is differentiated. Returns a cotangent or None for each input.
     doubtful
-        Whether a trial run that returns other shapes overrules `layouts`.
+        Whether `layouts` may be wrong, so that the shapes from a trial run take precedence.
     objects
         The positions of the inputs that are Python objects, which it must get as they are.
     """
 
-    run: Callable[[list[Any]], list[Any]]
-    layouts: Callable[[list[Any]], list[Any] | None] | None = None
-    pullback: Callable[..., Sequence[Any]] | None = None
+    run: Compute
+    layouts: Callable[[list[Value]], list[Any] | None] | None = None
+    pullback: Pullback | None = None
     doubtful: bool = False
     objects: Sequence[int] = ()
 
 
-def perform(node: Any, inputs: Sequence[Any]) -> list[Any]:
+def perform(node: Node, inputs: Sequence[Value]) -> list[Value]:
     """Return the outputs of ``node.op.perform``."""
     storage = [[None] for _ in node.outputs]
     node.op.perform(node, list(inputs), storage)
     return [cell[0] for cell in storage]
 
 
-def _probe(code: PythonCode, inputs: list[Any]) -> list[Any]:
-    """Learn the layouts of the outputs from one run on stand-ins. Each call verifies them."""
+def _trial_shapes(code: PythonCode, inputs: list[Value]) -> list[ShapeDtypeStruct]:
+    """Find the outputs' shapes and dtypes by one run on dummy inputs. Each call verifies them."""
 
-    def stand_in(x: Any) -> Any:
+    def dummy(x: Array) -> np.ndarray:
         if not is_traced(x):
             return to_host(x)
         if not jnp.issubdtype(x.dtype, jnp.inexact):
             return np.full(x.shape, x.ndim == 0, x.dtype)
         # Positive and below one, and for a square matrix positive definite: in most domains.
         square = x.ndim >= 2 and x.shape[-1] == x.shape[-2]
-        return (np.full(x.shape, 0.5) + (0.25 * np.eye(x.shape[-1]) if square else 0)).astype(
-            x.dtype
-        )
+        diagonal = 0.25 * np.eye(x.shape[-1]) if square else 0
+        return (np.full(x.shape, 0.5) + diagonal).astype(x.dtype)
 
     try:
         with np.errstate(all="ignore"):
-            outputs = code.run(jax.tree.map(stand_in, inputs))
-        return jax.tree.map(lambda x: Layout(np.shape(x), canonical(np.result_type(x))), outputs)
+            outputs = code.run(jax.tree.map(dummy, inputs))
+        return jax.tree.map(
+            lambda x: ShapeDtypeStruct(np.shape(x), canonical(np.result_type(x))), outputs
+        )
     except Exception as error:
         reason = f"its output shapes are not declared, and a trial run raised {error!r}"
         raise NeedsValue(reason=reason) from error
 
 
 # Callbacks run on XLA's threads, where 64 bits may be off, so wide values cross as uint32 words.
-def _is_wide(dtype: Any) -> bool:
+def _is_wide(dtype: DTypeLike) -> bool:
     return np.dtype(dtype).name in ("int64", "uint64", "float64", "complex128")
 
 
-def _words_layout(layout: Layout) -> Layout:
+def _words_layout(layout: ShapeDtypeStruct) -> ShapeDtypeStruct:
     if not _is_wide(layout.dtype):
         return layout
-    return Layout((*layout.shape, layout.dtype.itemsize // 4), np.uint32)
+    return ShapeDtypeStruct((*layout.shape, layout.dtype.itemsize // 4), np.uint32)
 
 
 def _device_to_words(x: jax.Array) -> jax.Array:
@@ -96,7 +114,7 @@ def _device_to_words(x: jax.Array) -> jax.Array:
     return jnp.concatenate([jax.lax.bitcast_convert_type(p, np.uint32) for p in parts], -1)
 
 
-def _device_from_words(words: jax.Array, layout: Layout) -> jax.Array:
+def _device_from_words(words: jax.Array, layout: ShapeDtypeStruct) -> jax.Array:
     if not _is_wide(layout.dtype):
         return words
     if layout.dtype.kind != "c":
@@ -105,7 +123,7 @@ def _device_from_words(words: jax.Array, layout: Layout) -> jax.Array:
     return jax.lax.complex(*(jax.lax.bitcast_convert_type(h, np.float64) for h in halves))
 
 
-def _host_to_words(layout: Layout, x: Any) -> np.ndarray:
+def _host_to_words(layout: ShapeDtypeStruct, x: Operand) -> np.ndarray:
     # PyTensor's own modes let one number through whatever its rank.
     if np.shape(x) != layout.shape and not np.size(x) == layout.size == 1:
         raise ValueError(
@@ -118,14 +136,15 @@ def _host_to_words(layout: Layout, x: Any) -> np.ndarray:
     return array.reshape(-1).view(words.dtype).reshape(words.shape)
 
 
-def _host_from_words(words: Any, layout: Layout) -> np.ndarray:
+def _host_from_words(words: Array, layout: ShapeDtypeStruct) -> np.ndarray:
     return np.asarray(words).copy().reshape(-1).view(layout.dtype).reshape(layout.shape)
 
 
 class _Failures:
-    """Exceptions of a callback, under tickets.
+    """The exceptions of a callback, each under a number (a ticket) that the status carries.
 
-    A failing loop raises at every step and only the first is claimed, so both ends are kept.
+    A failing loop raises at every step and only the first is claimed, so keep the first LIMIT
+    exceptions and the latest.
     """
 
     LIMIT = 64
@@ -137,7 +156,8 @@ class _Failures:
     def keep(self, error: Exception) -> int:
         ticket = next(self.tickets)
         self.kept[ticket] = error
-        self.kept.pop(ticket - 1 if len(self.kept) > self.LIMIT else 0, None)
+        if len(self.kept) > self.LIMIT:
+            self.kept.pop(ticket - 1, None)
         self.latest = error
         return ticket
 
@@ -148,12 +168,14 @@ class _Failures:
         return error
 
 
-def _split(inputs: list[Any]) -> tuple[list[Any], Callable[[Any], list[Any]]]:
+def _split(
+    inputs: list[Value],
+) -> tuple[list[jax.Array], Callable[[Iterable[object]], list[Value]]]:
     """Return the JAX arrays among the inputs, and a function that puts others in their place."""
     flat, structure = jax.tree.flatten(inputs)
     known = [x if is_known(x) else None for x in flat]
 
-    def merge(arrays: Any) -> list[Any]:
+    def merge(arrays: Iterable[object]) -> list[Value]:
         rest = iter(arrays)
         return jax.tree.unflatten(structure, [next(rest) if x is None else x for x in known])
 
@@ -161,17 +183,20 @@ def _split(inputs: list[Any]) -> tuple[list[Any], Callable[[Any], list[Any]]]:
 
 
 def _call_back(
-    code: PythonCode, layouts: list[Any], failures: _Failures | None, inputs: list[Any]
-) -> list[Any]:
+    code: PythonCode,
+    layouts: list[ShapeDtypeStruct],
+    failures: _Failures | None,
+    inputs: list[Value],
+) -> list[Value]:
     """Return the outputs of Python code, followed by a ticket that is zero if all went well.
 
-    An exception is kept in `failures` if there are any, since XLA would lose its class.
+    An exception is stored in `failures`, if that is given, since XLA would lose its class.
     """
     arrays, merge = _split(inputs)
-    input_layouts = [Layout(x.shape, x.dtype) for x in arrays]
+    input_layouts = [ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
     words = jax.tree.map(_words_layout, layouts)
 
-    def on_host(*received: Any) -> tuple[Any, Any]:
+    def on_host(*received: Array) -> tuple[list[np.ndarray], np.int32]:
         try:
             outputs = code.run(to_host(merge(map(_host_from_words, received, input_layouts))))
             return jax.tree.map(_host_to_words, layouts, outputs), np.int32(0)
@@ -181,23 +206,21 @@ def _call_back(
             zeros = jax.tree.map(lambda w: np.zeros(w.shape, w.dtype), words)
             return zeros, np.int32(failures.keep(error))
 
-    def in_place(context: Any, results: Any, *received: Any) -> None:
+    def in_place(context: object, results: object, *received: Array) -> None:
         for buffer, value in zip(*map(jax.tree.leaves, (results, on_host(*received)))):
             np.asarray(buffer)[...] = value
 
-    expected = words, Layout((), np.int32)
+    expected = words, ShapeDtypeStruct((), np.int32)
     outputs, ticket = jax.lax.platform_dependent(
         *map(_device_to_words, arrays),
-        # The other makes a JAX array of each argument, which takes thirty times as long.
+        # ``pure_callback`` makes a JAX array of each argument, which takes thirty times as long.
         cpu=buffer_callback(in_place, expected, vmap_method="sequential"),
         default=partial(jax.pure_callback, on_host, expected, vmap_method="sequential"),
     )
     return [*jax.tree.map(_device_from_words, outputs, layouts), ticket]
 
 
-def with_pullback(
-    compute: Callable[[list[Any]], list[Any]], pullback: Callable[..., Any], inputs: list[Any]
-) -> list[Any]:
+def with_pullback(compute: Compute, pullback: Pullback, inputs: list[Value]) -> list[Value]:
     """Return ``compute(inputs)``, with a gradient in the form of `PythonCode.pullback`."""
     arrays, merge = _split(inputs)
     places = [
@@ -205,22 +228,22 @@ def with_pullback(
         for x in merge(map(_Place, range(len(arrays))))
     ]
 
-    def forward(*primals: Any) -> Any:
+    def forward(*primals: CustomVJPPrimal) -> tuple[list[Value], _Residuals]:
         values = [primal.value for primal in primals]
         outputs = compute(merge(values))
-        moving = {i: None for i, primal in enumerate(primals) if primal.perturbed}
-        return outputs, (values, outputs, moving)
+        perturbed = {i: None for i, primal in enumerate(primals) if primal.perturbed}
+        return outputs, (values, outputs, perturbed)
 
-    def backward(saved: Any, cotangents: Any) -> tuple[Any, ...]:
-        values, outputs, moving = saved
+    def backward(saved: _Residuals, cotangents: list[Value]) -> tuple[jax.Array | None, ...]:
+        values, outputs, perturbed = saved
         given = [None if isinstance(c, SymbolicZero) else c for c in cotangents]
-        wanted = [any(i in moving for i in own) for own in places]
+        wanted = [any(i in perturbed for i in own) for own in places]
         with entering(Scope()):
             found = pullback(merge(values), outputs, given, wanted)
-        result: list[Any] = [None] * len(values)
+        result: list[jax.Array | None] = [None] * len(values)
         for own, cotangent in zip(places, found):
             for i, leaf in zip(own, jax.tree.leaves(cotangent)):
-                result[i] = cast(to_device(leaf), values[i].dtype) if i in moving else None
+                result[i] = cast(to_device(leaf), values[i].dtype) if i in perturbed else None
         return tuple(result)
 
     function = jax.custom_vjp(lambda *values: compute(merge(values)))
@@ -228,31 +251,33 @@ def with_pullback(
     return function(*arrays)
 
 
-def with_checked_pullback(
-    compute: Callable[[list[Any]], list[Any]], pullback: Callable[..., Any], inputs: list[Any]
-) -> list[Any]:
-    """Like `with_pullback`, for a `compute` whose checks must leave it as one more output."""
+def with_checked_pullback(compute: Compute, pullback: Pullback, inputs: list[Value]) -> list[Value]:
+    """Like `with_pullback`, but the status of the checks in `compute` leaves as an extra output."""
     outer = current_scope()
     if outer.table is None:
         with entering(Scope()):
             return with_pullback(compute, pullback, inputs)
     table: list[FailedCheck] = []
 
-    def with_status(values: list[Any]) -> list[Any]:
-        with entering(
-            replace(outer, table=[], statuses=[], concrete=False, transformed=True)
-        ) as scope:
+    def with_status(values: list[Value]) -> list[Value]:
+        scope = replace(outer, table=[], statuses=[], concrete=False, transformed=True)
+        with entering(scope):
             outputs = compute(values)
         table[:] = scope.table or ()  # JAX may trace this twice.
         return [*outputs, to_device(scope.status())]
 
-    def without_status(values: Any, outputs: Any, cotangents: Any, wanted: Any) -> Any:
-        return pullback(values, outputs[:-1], cotangents[:-1], wanted)
-
-    *outputs, status = with_pullback(with_status, without_status, inputs)
+    *outputs, status = with_pullback(with_status, _ignoring_last_output(pullback), inputs)
     if table:
         outer.adopt(status, table)
     return outputs
+
+
+def _ignoring_last_output(pullback: Pullback) -> Pullback:
+    return lambda xs, ys, cotangents, wanted: pullback(xs, ys[:-1], cotangents[:-1], wanted)
+
+
+def _no_pullback(*_: object) -> NoReturn:
+    raise NotImplementedError("an Op that runs as Python code defines no gradient")
 
 
 class _Place(int):
@@ -261,34 +286,31 @@ class _Place(int):
 
 def fallback(code: PythonCode) -> Lowering:
     """Return a lowering that runs Python code, between stages if its shapes cannot be told."""
+    pullback = _ignoring_last_output(code.pullback or _no_pullback)
 
-    def pullback(inputs: Any, outputs: Any, cotangents: Any, wanted: Any) -> Any:
-        if code.pullback is None:
-            raise NotImplementedError("an Op that runs as Python code defines no gradient")
-        return code.pullback(inputs, outputs[:-1], cotangents[:-1], wanted)
-
-    def run(*values: Any) -> Any:
+    def run(*values: Value) -> Value:
         inputs, scope = list(values), current_scope()
         if scope.concrete:
-            kept_whole = [i in code.objects and is_known(x) for i, x in enumerate(inputs)]
-            return pack(
-                code.run([x if whole else to_host(x) for x, whole in zip(inputs, kept_whole)])
-            )
+            for i, x in enumerate(values):
+                if not (i in code.objects and is_known(x)):
+                    inputs[i] = to_host(x)
+            return pack(code.run(inputs))
         layouts = code.layouts(inputs) if code.layouts else None
         if layouts is None and scope.direct:
             raise NeedsValue()
         if layouts is not None and code.doubtful:
             with suppress(NeedsValue):
-                found = _probe(code, inputs)
+                found = _trial_shapes(code, inputs)
                 layouts = [
-                    Layout(a.shape, b.dtype) if a.ndim == b.ndim else b
+                    ShapeDtypeStruct(a.shape, b.dtype) if a.ndim == b.ndim else b
                     for a, b in zip(found, layouts)
                 ]
-        kept = None if scope.table is None or scope.repeated else _Failures()
-        compute = partial(_call_back, code, layouts or _probe(code, inputs), kept)
+        failures = None if scope.table is None or scope.repeated else _Failures()
+        compute = partial(_call_back, code, layouts or _trial_shapes(code, inputs), failures)
         *outputs, ticket = with_pullback(compute, pullback, inputs)
-        if kept is not None:
-            scope.record(ticket == 0, FailedCheck(kept.claim, "{value}", shows_value=True), ticket)
+        if failures is not None:
+            check = FailedCheck(failures.claim, "{value}", shows_value=True)
+            scope.record(ticket == 0, check, ticket)
         return pack(outputs)
 
     eager = code.layouts is None or bool(code.objects)

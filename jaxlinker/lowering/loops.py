@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,19 @@ from jax import lax
 
 from jaxlinker.lowering import control
 from jaxlinker.lowering.scope import NeedsValue, is_concrete
-from jaxlinker.lowering.values import canonical, is_known, to_device, to_host
+from jaxlinker.lowering.values import Array, Value, canonical, is_known, to_device, to_host
 
-Step = Callable[[Any, Sequence[Any]], tuple[Any, Sequence[Any]]]
+Carry = TypeVar("Carry")
+Step = Callable[[Carry, Sequence[Array]], tuple[Carry, list[Value]]]
+_Rings = dict[int, jax.Array]
+# The carry, the ring buffers, the number of steps so far, and whether to stop.
+_UntilState = tuple[Carry, list[Array], jax.Array, jax.Array]
 MOST_STEPS = 2**31 - 1
 
 
 def scan(
-    step: Step, init: Any, sequences: Sequence[Any], length: int, reverse: bool = False
-) -> tuple[Any, list[Any]]:
+    step: Step[Carry], init: Carry, sequences: Sequence[Array], length: int, reverse: bool = False
+) -> tuple[Carry, list[Array]]:
     """Run ``carry, ys = step(carry, xs)`` along sequences of the given length, and stack the ys.
 
     Steps whose shapes change (a growing carry, or a window that ends at a position from a known
@@ -42,32 +46,34 @@ def scan(
 
 
 def scan_tails(
-    step: Step, init: Any, sequences: Sequence[Any], length: int, kept: Sequence[int]
-) -> tuple[Any, list[Any]]:
+    step: Step[Carry], init: Carry, sequences: Sequence[Array], length: int, kept: Sequence[int]
+) -> tuple[Carry, list[Array]]:
     """Like `scan`, but return only the last ``kept[i]`` of each y, and store no others."""
     short = [i for i, count in enumerate(kept) if 0 < count < length]
     if short and not is_concrete():
         with suppress(NeedsValue):
-            return _scan_into_rings(step, init, sequences, length, kept, short)
+            return _scan_into_ring_buffers(step, init, sequences, length, kept, short)
     carry, stacked = scan(step, init, sequences, length)
     return carry, [ys[max(length - count, 0) :] for ys, count in zip(stacked, kept)]
 
 
-def _scan_into_rings(
-    step: Step,
-    init: Any,
-    sequences: Sequence[Any],
+def _scan_into_ring_buffers(
+    step: Step[Carry],
+    init: Carry,
+    sequences: Sequence[Array],
     length: int,
     kept: Sequence[int],
     short: list[int],
-) -> tuple[Any, list[Any]]:
-    ys = _first_layouts(step, init, sequences)
+) -> tuple[Carry, list[Array]]:
+    ys = _output_shapes(step, init, sequences)
     rings = {i: jnp.zeros((kept[i], *ys[i].shape), ys[i].dtype) for i in short}
 
-    def ring_step(state: Any, xs: Sequence[Any]) -> Any:
+    def ring_step(
+        state: tuple[Carry, _Rings, jax.Array], xs: Sequence[Array]
+    ) -> tuple[tuple[Carry, _Rings, jax.Array], list[Value]]:
         carry, rings, left = state
         carry, ys = step(carry, xs)
-        # Counting down leaves the newest row at the end of each ring.
+        # Counting down leaves the newest row at the end of each ring buffer.
         rings = {
             i: lax.dynamic_update_index_in_dim(ring, ys[i], kept[i] - 1 - left % kept[i], 0)
             for i, ring in rings.items()
@@ -79,27 +85,30 @@ def _scan_into_rings(
     return carry, [rings[i] if i in rings else ys[: kept[i]] for i, ys in enumerate(stacked)]
 
 
-def _first_layouts(step: Step, init: Any, sequences: Sequence[Any]) -> Any:
+def _output_shapes(
+    step: Step[Carry], init: Carry, sequences: Sequence[Array]
+) -> list[jax.ShapeDtypeStruct]:
     """Return the shapes and dtypes of one step's ys."""
     xs = [jax.ShapeDtypeStruct(x.shape[1:], canonical(x.dtype)) for x in sequences]
     return control.layouts(lambda *args: list(step(*args)[1]), to_device(init), xs)
 
 
 def scan_until(
-    step: Step,
-    init: Any,
-    sequences: Sequence[Any],
-    length: Any,
-    fronts: Sequence[Any],
+    step: Step[Carry],
+    init: Carry,
+    sequences: Sequence[Array],
+    length: Array | int,
+    fronts: Sequence[Array | None],
     sizes: Sequence[int],
-) -> tuple[Any, list[Any], Any]:
-    """Run steps until the last y of one is true, or for `length`, which may be traced.
+) -> tuple[Carry, list[Array], jax.Array | int]:
+    """Run steps until a step's last y is true, or `length` of them, which may be traced.
 
-    Return the carry, a buffer for each other y, and the number of steps. Buffer i holds the rows
-    of ``fronts[i]`` (or None) and then those of the steps, fitted to ``sizes[i]`` by `last_rows`.
+    Return the carry, a buffer for each other y, and the number of steps. Buffer i holds the initial
+    rows ``fronts[i]``, if any, and then those of the steps, fitted to ``sizes[i]`` by `last_rows`.
     """
     if is_concrete():
-        carry, rows, sequences = init, list[Any](), to_host(list(sequences))
+        carry, sequences = init, to_host(list(sequences))
+        rows: list[Sequence[Value]] = []
         while len(rows) < length and not (rows and rows[-1][-1]):
             carry, ys = step(carry, [sequence[len(rows)] for sequence in sequences])
             rows.append(ys)
@@ -107,9 +116,9 @@ def scan_until(
 
     sequences = to_device(list(sequences))
     offsets = [0 if front is None else len(front) for front in fronts]
-    blank = [jnp.zeros((0, *y.shape), y.dtype) for y in _first_layouts(step, init, sequences)]
+    blank = [jnp.zeros((0, *y.shape), y.dtype) for y in _output_shapes(step, init, sequences)]
 
-    def advance(state: Any) -> Any:
+    def advance(state: _UntilState[Carry]) -> _UntilState[Carry]:
         carry, rings, count, _ = state
         xs = [lax.dynamic_index_in_dim(x, count, keepdims=False) for x in sequences]
         carry, (*ys, stop) = step(carry, xs)
@@ -130,8 +139,8 @@ def scan_until(
     return carry, rings, count
 
 
-def last_rows(front: Any, rows: Any, size: int) -> Any:
-    """Return the last `size` rows of `front` (or None) and `rows`. Zeros follow if they lack."""
+def last_rows(front: Array | None, rows: Array, size: int) -> Array:
+    """Return the last `size` rows of `front` (or None) and `rows`, padded at the end with zeros."""
     missing = size - rows.shape[0]
     if missing <= 0:
         return rows[-missing:]
@@ -141,14 +150,14 @@ def last_rows(front: Any, rows: Any, size: int) -> Any:
     return jnp.concatenate([part for part in parts if part.shape[0]])
 
 
-def stack_steps(rows: Sequence[Sequence[Any]]) -> list[Any]:
+def stack_steps(rows: Sequence[Sequence[Array]]) -> list[Array]:
     """Turn the outputs of each step into one array for each output."""
     stack = np.stack if is_concrete() else jnp.stack
     return [stack(column) for column in zip(*rows)]
 
 
-def same_shapes(before: Any, after: Any) -> Any:
-    """Return the carry `after` a step. If a shape changed, no compiled loop can hold it."""
+def same_shapes(before: Carry, after: Carry) -> Carry:
+    """Return `after`, the carry after a step. Raise `NeedsValue` if one of its shapes changed."""
     if not is_concrete() and jax.tree.map(np.shape, before) != jax.tree.map(np.shape, after):
         raise NeedsValue(reason="a carry changes its shape from step to step")
     return after

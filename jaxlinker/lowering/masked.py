@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlinker.lowering.checks import passed
 from jaxlinker.lowering.scope import Signal, current_scope, require
+from jaxlinker.lowering.values import Array, Operand, Value
 
 
 class NoFixedShape(Signal):
@@ -35,7 +37,7 @@ class Masked:
         return jnp.sum(self.mask)
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[int | jax.Array, ...]:
         """The true shape, of which one length is traced."""
         return (*self.data.shape[: self.axis], self.count, *self.data.shape[self.axis + 1 :])
 
@@ -44,7 +46,7 @@ class Masked:
         """The mask in a shape that broadcasts with `data`."""
         return self.mask.reshape(-1, *[1] * (self.data.ndim - self.axis - 1))
 
-    def filled(self, value: Any) -> jax.Array:
+    def filled(self, value: Operand) -> jax.Array:
         """Return `data` with `value` in the rows that are not selected."""
         return jnp.where(self.valid, self.data, jnp.asarray(value, self.data.dtype))
 
@@ -55,17 +57,17 @@ def merge_axes(x: jax.Array, axis: int, mask: jax.Array) -> jax.Array:
 
 
 def select(x: jax.Array, mask: jax.Array, axis: int) -> Masked:
-    """Return the rows of `x` that a mask which is not empty picks from `axis` on."""
+    """Return ``x[mask]``, where `mask` covers the axes from `axis` on and has a nonzero size."""
     rows = Masked(merge_axes(x, axis, mask), mask, axis)
     first = jax.lax.dynamic_index_in_dim(rows.data, jnp.argmax(mask), axis)
     filler = jax.lax.stop_gradient(jnp.where(mask.any(), first, jnp.ones_like(first)))
     return replace(rows, data=jnp.where(rows.valid, rows.data, filler))
 
 
-def elementwise(fn: Callable[..., Any]) -> Callable[..., Any]:
+def elementwise(fn: Callable[..., Value]) -> Callable[..., Value]:
     """Return the masked form of a function that broadcasts its inputs."""
 
-    def masked(*inputs: Any) -> Any:
+    def masked(*inputs: Masked | Array) -> Masked | Sequence[Masked]:
         first = next(x for x in inputs if isinstance(x, Masked))
         from_end = first.axis - first.data.ndim
         for x in inputs:
@@ -77,17 +79,17 @@ def elementwise(fn: Callable[..., Any]) -> Callable[..., Any]:
         statuses = current_scope().statuses
         earlier = len(statuses)
         result = fn(*(x.data if isinstance(x, Masked) else x for x in inputs))
-        # With no row selected, the checks have seen fillers only.
+        # If no row is selected, the checks that `fn` made saw only filler, and do not count.
         statuses[earlier:] = [jnp.where(first.mask.any(), s, passed()) for s in statuses[earlier:]]
         return jax.tree.map(lambda data: Masked(data, first.mask, data.ndim + from_end), result)
 
     return masked
 
 
-def product(fn: Callable[[Any, Any], jax.Array]) -> Callable[[Any, Any], Any]:
+def product(fn: Callable[[jax.Array, jax.Array], jax.Array]) -> Callable[..., Masked | jax.Array]:
     """Return the masked form of a product of vectors or matrices."""
 
-    def masked(a: Any, b: Any) -> Any:
+    def masked(a: Masked | jax.Array, b: Masked | jax.Array) -> Masked | jax.Array:
         left, right = (x.data if isinstance(x, Masked) else x for x in (a, b))
         if (jnp.ndim(left), jnp.ndim(right)) not in ((1, 1), (1, 2), (2, 1), (2, 2)):
             raise NoFixedShape
@@ -103,7 +105,7 @@ def product(fn: Callable[[Any, Any], jax.Array]) -> Callable[[Any, Any], Any]:
     return masked
 
 
-def _identity(name: str, dtype: Any) -> Any:
+def _identity(name: str, dtype: np.dtype) -> float:
     if name in ("sum", "any", "prod", "all"):
         return name in ("prod", "all")
     if dtype.kind == "b":
@@ -115,10 +117,10 @@ def _identity(name: str, dtype: Any) -> Any:
 
 def reduction(
     name: str, axes: tuple[int, ...] | None, fn: Callable[[jax.Array], jax.Array]
-) -> Callable[[Masked], Any]:
+) -> Callable[[Masked], Masked | jax.Array]:
     """Return the masked form of `fn`, which is the reduction `name` over `axes`."""
 
-    def masked(x: Masked) -> Any:
+    def masked(x: Masked) -> Masked | jax.Array:
         ndim = x.data.ndim
         reduced = range(ndim) if axes is None else [axis % ndim for axis in axes]
         if x.axis not in reduced:
@@ -126,8 +128,8 @@ def reduction(
             dropped = 0 if data.ndim == ndim else sum(axis < x.axis for axis in reduced)
             return Masked(data, x.mask, x.axis - dropped)
         if name == "mean":
-            diluted = fn(x.filled(0))
-            return diluted * (x.mask.size / x.count).astype(diluted.dtype)
+            mean_of_all = fn(x.filled(0))
+            return mean_of_all * (x.mask.size / x.count).astype(mean_of_all.dtype)
         if name not in ("sum", "prod", "any", "all", "max", "min"):
             raise NoFixedShape
         if name in ("max", "min"):

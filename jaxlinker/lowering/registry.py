@@ -6,12 +6,13 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from jaxlinker.errors import UnsupportedOpError
 from jaxlinker.graph import Node, Port
 from jaxlinker.lowering.values import Value
 
+T = TypeVar("T")
 EVERY_INPUT = range(2**31)
 
 
@@ -24,7 +25,7 @@ class Linked(Protocol):
 
     @property
     def eager(self) -> bool:
-        """Whether some step would rather run between stages."""
+        """Whether some step should run outside ``jax.jit``, between stages."""
 
     def __call__(self, *values: Value) -> list[Value]: ...
 
@@ -33,22 +34,22 @@ class Linked(Protocol):
 
 Link: TypeAlias = Callable[[Sequence[Port], Sequence[Port]], Linked]
 # Takes an Op and any of the registry's keywords, and returns a function of arrays.
-Factory: TypeAlias = Callable[..., Any]
+Factory: TypeAlias = Callable[..., Callable[..., Value]]
 
 
 @dataclass(frozen=True, eq=False)
 class Lowering:
     """A function of arrays, and what the linker must know to call it.
 
-    `fn` gets JAX arrays, but for the inputs whose positions are listed below. It returns one value,
-    or a sequence if the node has several outputs.
+    `fn` gets JAX arrays, except for the inputs whose positions are listed below. It returns one
+    value, or a sequence if the node has several outputs.
 
     static
         Inputs that must be known at compile time. They arrive as NumPy arrays.
     peek
         Inputs that arrive as NumPy arrays if they happen to be known.
     wanted
-        Like `peek`, and worth recompiling for if small arguments decide them.
+        Like `peek`, but if they depend only on small integer arguments, compile for each value.
     shape_only
         Inputs whose values are not read.
     grows
@@ -87,7 +88,7 @@ def pack(results: Sequence[Value]) -> Value:
 
 
 @functools.lru_cache(maxsize=1024)
-def _keywords(factory: Factory) -> frozenset[str] | None:
+def _keywords(factory: Callable[..., object]) -> frozenset[str] | None:
     """Return the keywords that `factory` takes, or None if it takes any."""
     parameters = list(inspect.signature(factory).parameters.values())
     if any(p.kind is p.VAR_KEYWORD for p in parameters):
@@ -95,19 +96,19 @@ def _keywords(factory: Factory) -> frozenset[str] | None:
     return frozenset(p.name for p in parameters[1:])
 
 
-def call_factory(factory: Factory, op: object, **offered: object) -> Any:
+def call_factory(factory: Callable[..., T], op: object, **offered: object) -> T:
     """Call ``factory(op)`` with those of the offered keywords that its signature takes."""
     taken = _keywords(factory)
     return factory(op, **{k: v for k, v in offered.items() if taken is None or k in taken})
 
 
 def is_builtin(factory: Factory) -> bool:
-    """Whether a registered function is one of ours, which declare what they need."""
+    """Whether a registered function is jaxlinker's own, and so declares its static inputs."""
     return getattr(factory, "__module__", "").startswith("jaxlinker.")
 
 
 def unsupported(ops: Sequence[object], reason: str = "no lowering") -> UnsupportedOpError:
-    """Return the error that lists Ops without a lowering, with the lines to write."""
+    """Return the error that lists Ops without a lowering, with a stub to fill in for each."""
     names = list(dict.fromkeys(type(op).__name__ for op in ops))
     stubs = "".join(
         f"\n\n    @jl.jax_funcify.register({name})"
@@ -118,13 +119,13 @@ def unsupported(ops: Sequence[object], reason: str = "no lowering") -> Unsupport
     return UnsupportedOpError(f"There is {reason} for: {', '.join(names)}. Register:{stubs}")
 
 
-def _missing(op: object) -> Any:
+def _missing(op: object) -> Callable[..., Value]:
     raise unsupported([op])
 
 
 @functools.singledispatch
 def by_hand(op: object, node: Node | None, keywords: dict[str, Any]) -> Callable[..., Value]:
-    """Return what ``jax_funcify(op)`` does. The linker registers this for each front end."""
+    """Implement a user's own call of ``jax_funcify(op)``. Each front end registers its Ops."""
     raise unsupported([op])
 
 
@@ -146,7 +147,9 @@ class Registry:
         factory = self.dispatch(cls)
         return None if factory is _missing else factory
 
-    def __call__(self, op: object, node: Node | None = None, **keywords: Any) -> Any:
+    def __call__(
+        self, op: object, node: Node | None = None, **keywords: object
+    ) -> Callable[..., Value]:
         """Return the JAX function of `op`. With its `node`, that is as the linker would call it."""
         return by_hand(op, node, keywords)
 

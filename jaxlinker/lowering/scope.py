@@ -17,11 +17,11 @@ from jaxlinker.lowering.values import Array, Operand, Value, is_known, is_traced
 
 
 class Signal(Exception):
-    """A request to the linker, not a failure. A lowering must let it pass."""
+    """An exception that asks the linker to trace differently. A lowering must not catch it."""
 
 
 class NeedsValue(Signal):
-    """The lowering cannot go on with tracers: for the inputs at `positions`, or for any."""
+    """The lowering needs concrete values of the inputs at `positions`, or of all if it is empty."""
 
     def __init__(self, positions: Collection[int] = (), reason: str = "") -> None:
         super().__init__(reason)
@@ -37,12 +37,12 @@ class NeedsSize(Signal):
 
 @dataclass(frozen=True)
 class Scope:
-    """The linker's side of one trace, or of one body of a loop or branch inside it.
+    """The state of one trace, or of the body of one loop or branch inside it.
 
-    `table` is None where no status can be returned. `concrete` means that there is no trace, and
-    lowerings get real arrays. `transformed` marks a trace with a table that may yet be
-    differentiated, as a sampler's is. `repeated` marks one that is made only for its checks, beside
-    another that computes the results.
+    `table` lists the run-time checks, and is None where no status can be returned. `statuses` holds
+    their outcomes. `concrete` means that there is no trace, and lowerings get real arrays.
+    `transformed` marks a trace with a table that may yet be differentiated, as a sampler's is.
+    `repeated` marks a second trace that is made only for its checks.
     """
 
     table: list[FailedCheck] | None = None
@@ -58,7 +58,7 @@ class Scope:
         return self.table is not None and not self.transformed
 
     def status(self) -> Any:
-        """Return all that was recorded, folded into one value."""
+        """Return the statuses of all recorded checks, combined into one."""
         return functools.reduce(lesser, self.statuses) if self.statuses else passed()
 
     def record(self, condition: Operand, check: FailedCheck, value: Operand | None = None) -> None:
@@ -78,12 +78,12 @@ class Scope:
 
 @dataclass(frozen=True)
 class StepScope:
-    """The linker's side of one call of a lowering.
+    """The state of one call of a lowering.
 
-    `sizes` holds the answers to its calls of `read_size` that are still to come, and is None where
-    no stage can end. `measuring` means that the next size is all that is asked of it. `may_mask`
-    lets it return a `Masked` value. `describe` names its node. `resolve` turns a traced value into
-    an array of symbolic sizes, where it follows from those.
+    `sizes` holds the results for its remaining calls of `read_size`, and is None where no stage can
+    end. `measuring` means that it is called only to compute the next size. `may_mask` lets it
+    return a `Masked` value. `describe` names its node. `resolve` turns a traced value into an array
+    of symbolic sizes, if it was computed from those.
     """
 
     sizes: list[int] | None = None
@@ -94,7 +94,7 @@ class StepScope:
 
     @property
     def is_measured(self) -> bool:
-        """Whether a size must be read: once measured, it is read in every stage."""
+        """Whether the lowering must call `read_size`: if it did in one stage, it must in all."""
         return self.measuring or bool(self.sizes)
 
 
@@ -109,7 +109,7 @@ def is_linked() -> bool:
 
 
 def current_scope() -> Scope:
-    """Return the scope of the running lowering, or an idle one if the linker did not call it."""
+    """Return the scope of the running lowering, or an empty one if the linker did not call it."""
     return _current.get()[0] or Scope()
 
 
@@ -130,7 +130,8 @@ def entering(scope: Scope, step: StepScope = _NO_STEP) -> Iterator[Scope]:
 @contextmanager
 def counting_dropped() -> Iterator[list[None]]:
     """Yield a list that gets an item for each run-time check that is left out."""
-    token = _dropped.set(dropped := list[None]())
+    dropped: list[None] = []
+    token = _dropped.set(dropped)
     try:
         yield dropped
     finally:
@@ -144,7 +145,8 @@ def _note_dropped() -> None:
 
 def keeps_checks() -> bool:
     """Whether a lowering that has a run-time check should make it."""
-    if not (checking := current_scope().checking):
+    checking = current_scope().checking
+    if not checking:
         _note_dropped()
     return checking
 
@@ -166,11 +168,11 @@ def require(
     `value` is an integer array that broadcasts with `condition`; an offending element of it takes
     the place of ``{value}`` in the message.
     """
-    scope, check = current_scope(), FailedCheck(error, message, value is not None)
+    check = FailedCheck(error, message, value is not None)
     if not (is_known(condition) or keeps_checks()):
         return
     if is_traced(condition):
-        scope.record(condition, check, value)
+        current_scope().record(condition, check, value)
     elif not np.all(condition):
         if value is not None:
             failed, values = np.broadcast_arrays(np.logical_not(condition), value)

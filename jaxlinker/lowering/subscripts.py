@@ -9,7 +9,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -18,30 +19,32 @@ import numpy as np
 from jaxlinker.lowering import bounds, masked
 from jaxlinker.lowering.masked import Masked, NoFixedShape
 from jaxlinker.lowering.scope import NeedsValue, current_step, read_size, require
-from jaxlinker.lowering.values import cast, is_known, is_traced
+from jaxlinker.lowering.values import Array, Operand, Value, cast, is_known, is_traced
 from jaxlinker.numerics import indexing
 
+Key = Sequence[Operand | slice | EllipsisType | None]
+Entry = Array | slice  # An entry of a key after `_normalise`.
 WHOLE = slice(None)
 
 
-def make_slice(*parts: Any) -> slice:
+def make_slice(*parts: Operand | None) -> slice:
     """Return a slice from scalars and None, with Python ints for the known ones."""
     return slice(*map(_as_bound, parts))
 
 
-def _as_bound(bound: Any) -> Any:
+def _as_bound(bound: Any) -> jax.Array | int | None:
     if getattr(bound, "dtype", None) == np.dtype(object):  # A symbolic length, in an export.
         return bound.item()
     return bound if bound is None or is_traced(bound) else operator.index(bound)
 
 
-def _is_mask(entry: Any) -> bool:
+def _is_mask(entry: Entry) -> TypeGuard[Array]:
     return not isinstance(entry, slice) and entry.dtype == bool
 
 
-def _width(entry: Any) -> int:
+def _width(entry: Entry | EllipsisType | None) -> int:
     """Return the number of axes that an entry of a key consumes."""
-    if entry is None or entry is Ellipsis:
+    if entry is None or isinstance(entry, EllipsisType):
         return 0
     return entry.ndim if _is_mask(entry) else 1
 
@@ -55,7 +58,7 @@ def _as_entry(entry: Any) -> Any:
     return array
 
 
-def _normalise(x: Any, key: Sequence[Any]) -> tuple[Any, list[Any]]:
+def _normalise(x: Array, key: Key) -> tuple[Any, list[Any]]:
     """Return `x` with the key's new axes, and a key of slices, integer arrays and traced masks."""
     entries = [_as_entry(entry) for entry in key]
     spare = x.ndim - sum(map(_width, entries))
@@ -66,8 +69,9 @@ def _normalise(x: Any, key: Sequence[Any]) -> tuple[Any, list[Any]]:
         raise IndexError("an index can only have a single ellipsis")
     at = ellipses[0] if ellipses else len(entries)
     entries[at : at + 1] = [WHOLE] * spare
-    result, axis = [], 0
-    is_measured = current_step().is_measured  # Even a stage that knows the mask then reads it.
+    result: list[Entry] = []
+    axis = 0
+    is_measured = current_step().is_measured  # If so, even a known mask needs `read_size`.
     for entry in entries:
         if _width(entry) == 0:
             x = x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
@@ -87,11 +91,12 @@ def _normalise(x: Any, key: Sequence[Any]) -> tuple[Any, list[Any]]:
     return x, result
 
 
-def _arrays(key: list[Any]) -> list[int]:
-    return [i for i, entry in enumerate(key) if not isinstance(entry, slice)]
+def _arrays(key: list[Entry]) -> dict[int, Array]:
+    """Return the entries that are not slices, by position."""
+    return {i: entry for i, entry in enumerate(key) if not isinstance(entry, slice)}
 
 
-def _lone_mask(key: list[Any]) -> int | None:
+def _lone_mask(key: list[Entry]) -> int | None:
     """Return the axis of a mask that is the key's only entry besides whole axes."""
     others = [i for i, entry in enumerate(key) if not isinstance(entry, slice) or entry != WHOLE]
     return others[0] if len(others) == 1 and _is_mask(key[others[0]]) else None
@@ -104,22 +109,25 @@ def _index_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
         raise IndexError(f"index arrays of shapes {shapes} do not broadcast together") from None
 
 
-def _require_room(index: np.ndarray, n: Any, axis: int) -> None:
-    """Check known indices at compile time, as for a known length, if a symbolic one can tell."""
+def _check_symbolic_axis(index: Array, n: Any, axis: int) -> None:
+    """Check known indices against a symbolic length at compile time, if JAX can decide that."""
     with suppress(jax.errors.InconclusiveDimensionOperation):
         if int(index.max()) >= n or int(index.min()) < -n:
             raise IndexError(f"an index is out of bounds for axis {axis} with size {n}")
 
 
-def _checked(shape: tuple[int, ...], key: list[Any], used: Any = True) -> tuple[Any, ...]:
+def _checked(
+    shape: tuple[int, ...], key: list[Entry], used: jax.Array | bool = True
+) -> tuple[Any, ...]:
     """Require the indices of a key without masks to be in range where `used`, and return it."""
-    empty = 0 in _index_shape([key[i].shape for i in _arrays(key)])
+    empty = 0 in _index_shape([index.shape for index in _arrays(key).values()])
     result = []
+    index: Any
     for axis, (index, n) in enumerate(zip(key, shape)):
         if not isinstance(index, slice):
             if jax.export.is_symbolic_dim(n):
                 if is_known(index) and index.size and not empty:
-                    _require_room(index, n, axis)
+                    _check_symbolic_axis(index, n, axis)
                 index = jnp.asarray(index)
             index = cast(index, "int64")
             if not empty or index.ndim == 0:
@@ -134,17 +142,18 @@ def _checked(shape: tuple[int, ...], key: list[Any], used: Any = True) -> tuple[
     return tuple(result)
 
 
-def take(x: Any, key: Sequence[Any]) -> Any:
+def take(x: Array, key: Key) -> Value:
     """Return ``x[key]``. With a traced mask or bound the result may be `Masked`."""
     x, entries = _normalise(x, key)
-    if (traced := bounds.current.get()) and any(map(bounds.has_traced, entries)):
+    traced = bounds.current.get()
+    if traced and any(map(bounds.has_traced, entries)):
         if current_step().may_mask and (found := _slice_as_mask(traced, x, entries)):
             return masked.select(*found[:3])
         return _take_windows(traced, x, entries)
     axis = _lone_mask(entries)
     if axis is not None and current_step().may_mask:
         return masked.select(jnp.asarray(x), entries[axis], axis)
-    plain: list[Any] = []
+    plain: list[Entry] = []
     for entry in entries:
         if _is_mask(entry):
             plain.extend(jnp.nonzero(entry, size=read_size(jnp.sum, entry)))
@@ -157,10 +166,11 @@ def take(x: Any, key: Sequence[Any]) -> Any:
     return indexing.gather(jnp.asarray(x), checked)
 
 
-def put(x: jax.Array, key: Sequence[Any], values: Any, accumulate: bool = False) -> jax.Array:
+def put(x: jax.Array, key: Key, values: Array | Masked, accumulate: bool = False) -> jax.Array:
     """Return `x` after ``x[key] = values``, or after ``np.add.at``. Dtypes must agree."""
     target, entries = _normalise(x, key)
-    if (traced := bounds.current.get()) and any(map(bounds.has_traced, entries)):
+    traced = bounds.current.get()
+    if traced and any(map(bounds.has_traced, entries)):
         if (found := _slice_as_mask(traced, target, entries)) is None:
             raise NeedsValue
         part = _put_by_mask(*found[:3], values, accumulate)
@@ -178,7 +188,7 @@ def put(x: jax.Array, key: Sequence[Any], values: Any, accumulate: bool = False)
     return result.reshape(x.shape)
 
 
-def _take_windows(traced: bounds.Bounds, x: Any, key: list[Any]) -> Any:
+def _take_windows(traced: bounds.Bounds, x: Array, key: list[Entry]) -> Array:
     for axis, entry in enumerate(key):
         if bounds.has_traced(entry):
             x = traced.window(jnp.asarray(x), entry, axis)
@@ -186,21 +196,21 @@ def _take_windows(traced: bounds.Bounds, x: Any, key: list[Any]) -> Any:
 
 
 def _slice_as_mask(
-    traced: bounds.Bounds, x: Any, key: list[Any]
-) -> tuple[jax.Array, jax.Array, int, list[Any]] | None:
+    traced: bounds.Bounds, x: Array, key: list[Any]
+) -> tuple[jax.Array, jax.Array, int, list[Entry]] | None:
     """Split a key of slices and scalars into its first traced slice and the rest.
 
-    Return what the rest takes, the slice's mask and its axis in that, and the rest.
+    Return ``x[rest]``, the slice as a mask, the axis of ``x[rest]`` that it covers, and `rest`.
     """
     at = next(i for i, entry in enumerate(key) if bounds.has_traced(entry))
-    if any(key[i].ndim for i in _arrays(key)) or x.shape[at] == 0:
+    if any(index.ndim for index in _arrays(key).values()) or x.shape[at] == 0:
         return None
     rest = [*key[:at], WHOLE, *key[at + 1 :]]
     part, mask = _take_windows(traced, x, rest), traced.mask(key[at], x.shape[at])
     return jnp.asarray(part), mask, at - len(_arrays(key[:at])), rest
 
 
-def _fit(values: Any, shape: tuple[int, ...]) -> jax.Array:
+def _fit(values: Array, shape: tuple[int, ...]) -> Any:
     """Return `values` with the rank of `shape`, to which it must broadcast."""
     extra = max(values.ndim - len(shape), 0)
     padded = (1,) * (len(shape) - values.ndim) + values.shape[extra:]
@@ -211,15 +221,17 @@ def _fit(values: Any, shape: tuple[int, ...]) -> jax.Array:
     return values.reshape(padded)
 
 
-def _length_from_end(values: Any, trailing: int) -> int:
+def _length_from_end(values: Array, trailing: int) -> int:
     return values.shape[-1 - trailing] if values.ndim > trailing else 1
 
 
-def _require_hits(hits: Any, length: int) -> None:
+def _require_hits(hits: jax.Array | int, length: int) -> None:
     require(hits == length, ValueError, f"cannot write {length} values to {{value}} places", hits)
 
 
-def _put_by_mask(x: Any, mask: jax.Array, axis: int, values: Any, accumulate: bool) -> jax.Array:
+def _put_by_mask(
+    x: jax.Array, mask: jax.Array, axis: int, values: Array | Masked, accumulate: bool
+) -> jax.Array:
     rows = Masked(masked.merge_axes(x, axis, mask), mask, axis)
     shape, trailing = rows.data.shape, rows.data.ndim - axis - 1
     if isinstance(values, Masked):
@@ -237,29 +249,29 @@ def _put_by_mask(x: Any, mask: jax.Array, axis: int, values: Any, accumulate: bo
     return jnp.where(rows.valid, rows.data + spread if accumulate else spread, rows.data)
 
 
-def _pad_masks(x: Any, key: list[Any], values: Any) -> tuple[Any, ...]:
+def _pad_masks(x: Array, key: list[Entry], values: Array) -> tuple[Any, ...]:
     """Replace the traced masks of a mixed key by index arrays of fixed length.
 
     The length comes from the other indices or from the values. Failing that it is the most that
     the masks could select, and the surplus points outside the array, where writes are dropped.
     """
     arrays = _arrays(key)
-    masks = [key[i] for i in arrays if _is_mask(key[i])]
-    given = _index_shape([(1,), *(key[i].shape for i in arrays if not _is_mask(key[i]))])[-1]
+    masks = [x for x in arrays.values() if _is_mask(x)]
+    given = _index_shape([(1,), *(x.shape for x in arrays.values() if not _is_mask(x))])[-1]
     counts = jnp.stack([mask.sum() for mask in masks])
-    hits: Any = given
+    hits: jax.Array | int = given
     if given == 1:
         hits = jnp.where((counts == 1).all(), 1, jnp.where(counts == 1, 0, counts).max())
     message = "a mask with {value} true entries does not broadcast with the other indices"
     require((counts == hits) | (counts == 1), IndexError, message, counts)
 
-    adjacent = arrays[-1] - arrays[0] + 1 == len(arrays)
-    wanted = _length_from_end(values, len(key) - (arrays[-1] + 1 if adjacent else len(arrays)))
+    adjacent = max(arrays) - min(arrays) + 1 == len(arrays)
+    wanted = _length_from_end(values, len(key) - (max(arrays) + 1 if adjacent else len(arrays)))
     if given == 1 and wanted != 1:
         _require_hits(hits, wanted)
     length = next((n for n in (given, wanted) if n != 1), max(mask.size for mask in masks))
     used = jnp.arange(length) < hits
-    plain: list[Any] = []
+    plain: list[Entry] = []
     first = None
     for entry in key:
         if _is_mask(entry):
@@ -274,7 +286,7 @@ def _pad_masks(x: Any, key: list[Any], values: Any) -> tuple[Any, ...]:
     return tuple(checked)
 
 
-def take_masked(x: Masked, key: Sequence[Any]) -> Any:
+def take_masked(x: Masked, key: Sequence[Array | slice]) -> Value:
     """Return ``x[key]`` for scalars and slices, where the mask is on the first axis."""
     first, *rest = key
     if x.axis != 0:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
@@ -50,17 +50,17 @@ def to_device(value: Value) -> Value:
 def as_operand(value: Value) -> Value:
     """Like `to_device`, inside a trace. An array of one repeated element becomes a broadcast.
 
-    JAX passes large constants as arguments, whose zeros XLA can neither see nor do without.
+    JAX passes a large constant as an argument, which XLA can neither simplify nor leave unstored.
     """
     if type(value) is np.ndarray and value.size > 1 and value.dtype.kind in "biuf":
         bits = value.view(f"u{value.itemsize}")
         if bits.flat[0] == bits.flat[-1] == bits.flat[bits.size // 2] and bits.min() == bits.max():
-            return jnp.full(value.shape, _unmerged(value.flat[0]))
-    return _unmerged(value)
+            return jnp.full(value.shape, _guard_constant(value.flat[0]))
+    return _guard_constant(value)
 
 
-def _unmerged(value: Value) -> Value:
-    """Like `to_device`, but hide a constant from XLA if its square is out of range.
+def _guard_constant(value: Value) -> Value:
+    """Like `to_device`, with an optimization barrier on a constant whose square is out of range.
 
     Before JAX 0.12, XLA multiplies constant factors together first, so ``x * c * c`` overflows.
     """
@@ -83,7 +83,11 @@ def canonical(dtype: DTypeLike) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
-def cast(x: Operand | np.generic, dtype: DTypeLike) -> Any:
+@overload
+def cast(x: Traced, dtype: DTypeLike) -> Traced: ...
+@overload
+def cast(x: Known | np.generic | complex, dtype: DTypeLike) -> Known: ...
+def cast(x: Operand | np.generic, dtype: DTypeLike) -> Array:
     """Convert an array as NumPy's ``astype`` does. A known value stays known."""
     if not isinstance(x, jax.Array):
         return np.asarray(x).astype(dtype, copy=False)

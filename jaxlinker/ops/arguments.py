@@ -9,7 +9,7 @@ import numpy as np
 from jaxlinker.graph import TensorType
 
 
-def coerce(value: Any, declared: TensorType, label: str) -> Any:
+def coerce(value: object, declared: TensorType, label: str) -> Any:
     """Return `value` as a NumPy or JAX array of the declared type.
 
     An array may be cast where no value can change. Python numbers have no dtype of their own, so
@@ -26,7 +26,9 @@ def coerce(value: Any, declared: TensorType, label: str) -> Any:
     return array
 
 
-def require_shape(array: Any, declared: TensorType, label: str) -> None:
+def require_shape(
+    array: np.ndarray | jax.Array | jax.ShapeDtypeStruct, declared: TensorType, label: str
+) -> None:
     """Refuse an array whose rank or lengths are not the declared ones."""
     if array.ndim != len(declared.shape):
         raise TypeError(
@@ -37,18 +39,18 @@ def require_shape(array: Any, declared: TensorType, label: str) -> None:
         raise ValueError(f"{label} has shape {array.shape}, expected {declared.shape}")
 
 
-def is_masked(value: Any) -> bool:
+def is_masked(value: object) -> bool:
     """Whether `value` is a masked array, or a list with one in it."""
     if not isinstance(value, list | tuple):
         return isinstance(value, np.ma.MaskedArray)
     return not set(map(type, value)) <= {bool, int, float} and any(map(is_masked, value))
 
 
-def _lossy(label: str, found: Any, dtype: np.dtype) -> TypeError:
+def _lossy(label: str, found: np.dtype, dtype: np.dtype) -> TypeError:
     return TypeError(f"{label} has dtype {found}, expected {dtype}: the cast could lose data")
 
 
-def _cast_on_device(value: jax.Array, dtype: np.dtype, label: str) -> Any:
+def _cast_on_device(value: jax.Array, dtype: np.dtype, label: str) -> np.ndarray | jax.Array:
     if value.dtype == dtype and not value.weak_type:
         return value
     if not isinstance(value, jax.core.Tracer):
@@ -59,10 +61,10 @@ def _cast_on_device(value: jax.Array, dtype: np.dtype, label: str) -> Any:
     return value.astype(dtype)
 
 
-def _cast_on_host(value: Any, declared: np.dtype, dtype: np.dtype, label: str) -> np.ndarray:
+def _cast_on_host(value: object, declared: np.dtype, dtype: np.dtype, label: str) -> np.ndarray:
     try:
         array = np.asarray(value)
-        if array.dtype == object:  # As a table of pandas' nullable or mixed columns gives.
+        if array.dtype == object:  # A pandas table with nullable or mixed columns gives this.
             array = np.array(array.tolist()).reshape(array.shape)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{label} is not an array: {error}") from error

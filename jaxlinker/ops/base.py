@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from jaxlinker.errors import PACKAGE
 from jaxlinker.graph import Apply, TensorType, Variable
@@ -22,6 +22,9 @@ from jaxlinker.ops.operators import Operators
 from jaxlinker.pickles import Portable
 
 __all__ = ["Op", "Tensor", "constant", "scalar", "shared", "tensor"]
+
+# What `as_tensor` takes: a tensor, a value for a constant, or a sequence of these to stack.
+TensorLike: TypeAlias = "Tensor | ArrayLike | Sequence[TensorLike]"
 
 _source: ContextVar[str | None] = ContextVar("source", default=None)
 
@@ -38,12 +41,12 @@ class Op(Portable):
     def n_outputs(self) -> int:
         return 1
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: TensorLike) -> Apply:
         """Return a node that applies this Op to `inputs`."""
         outputs = [Tensor() for _ in range(self.n_outputs)]
         return Apply(self, [as_tensor(x) for x in inputs], outputs, _source.get() or _users_line())
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: TensorLike) -> Any:
         """Return the output of a new node, or a list if there are several."""
         outputs = self.make_node(*inputs).outputs
         return outputs[0] if len(outputs) == 1 else list(outputs)
@@ -73,7 +76,9 @@ class Tensor(Operators, Variable):
 class Constant(Tensor):
     """A fixed value. A Python scalar stays one, so that JAX treats it as weakly typed."""
 
-    def __init__(self, data: Any, type: TensorType | None = None, name: str | None = None) -> None:
+    def __init__(
+        self, data: np.ndarray | complex, type: TensorType | None = None, name: str | None = None
+    ) -> None:
         super().__init__(type, name)
         self.data = data
 
@@ -94,21 +99,21 @@ class Shared(Tensor):
         """Return the current value."""
         return self.value
 
-    def set_value(self, value: Any) -> None:
+    def set_value(self, value: object) -> None:
         """Replace the value by one of the same dtype and rank."""
         with jax.enable_x64(True):
             self.value = _on_device(coerce(value, self.type, f"shared variable {self!r}"))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # JAX would narrow a 64-bit array as it unpickles it.
         return {**vars(self), "value": np.asarray(self.value)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.set_value(self.value)
 
 
-def _on_device(value: Any) -> jax.Array:
+def _on_device(value: np.ndarray | jax.Array) -> jax.Array:
     if isinstance(value, jax.core.Tracer):
         raise TypeError("state cannot hold a traced value: pass it to f.apply(state, ...) instead")
     # A private copy, since JAX may alias the memory of a NumPy array.
@@ -136,7 +141,7 @@ def scalar(name: str | None, dtype: DTypeLike = "float64") -> Tensor:
     return tensor(name, dtype, ())
 
 
-def _as_array(value: Any, dtype: DTypeLike | None) -> np.ndarray:
+def _as_array(value: TensorLike, dtype: DTypeLike | None) -> np.ndarray:
     if is_masked(value):
         raise TypeError("a masked array cannot be used in a graph: fill it first with .filled()")
     array = np.asarray(value, dtype)
@@ -151,7 +156,7 @@ def constant(value: Any, dtype: DTypeLike | None = None, name: str | None = None
     return Constant(data, None if dtype is None else TensorType(data.dtype.name, data.shape), name)
 
 
-def shared(value: Any, name: str | None = None) -> Shared:
+def shared(value: ArrayLike, name: str | None = None) -> Shared:
     """Return a variable that keeps a copy of `value` between calls."""
     with jax.enable_x64(True):
         array = value if isinstance(value, jax.Array) else _as_array(value, None)
@@ -165,14 +170,14 @@ class Stack(Op):
     axis: int = 0
 
 
-def _is_symbolic(value: Any) -> bool:
+def _is_symbolic(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_is_symbolic, value))
     return isinstance(value, Variable)
 
 
 def as_tensor(value: Any) -> Tensor:
-    """Return `value` as a symbolic tensor."""
+    """Return `value`, which is a `TensorLike`, as a symbolic tensor."""
     if isinstance(value, Tensor):
         return value
     if _is_symbolic(value):

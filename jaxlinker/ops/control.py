@@ -1,19 +1,19 @@
 """Branches, loops and assertions.
 
-A body is a Python function that is called once, on placeholders. What it reads from outside
-becomes a further input of the node, so every inner graph is closed.
+A body is a Python function that is called once, on placeholders. Each outer variable that it reads
+becomes a further input of the node, so an inner graph has no free variables.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxlinker.graph import Apply, Graph, toposort
-from jaxlinker.ops.base import Constant, Op, Tensor, as_tensor
+from jaxlinker.ops.base import Constant, Op, Tensor, TensorLike, as_tensor
 
 __all__ = ["check", "cond", "scan", "while_loop"]
 
@@ -69,6 +69,14 @@ class Check(Op):
     message: str
 
 
+class TracedBody(NamedTuple):
+    """A body's placeholders, the outer variables that it reads, and the pytree that it returns."""
+
+    arguments: list[Tensor]
+    outer: list[Tensor]
+    result: object
+
+
 def _detach(arguments: list[Tensor], outer: list[Tensor], outputs: list[Tensor]) -> Graph:
     """Return a copy of a graph that has placeholders in the place of `outer`."""
     copies = {v: Tensor(name=v.name) for v in outer}
@@ -80,14 +88,15 @@ def _detach(arguments: list[Tensor], outer: list[Tensor], outputs: list[Tensor])
     return Graph([*arguments, *(copies[v] for v in outer)], [copies.get(v, v) for v in outputs])
 
 
-def _trace(body: Callable[..., Any], *trees: Any) -> tuple[list[Tensor], list[Tensor], Any]:
-    """Call `body` on placeholders. Return them, the outer variables it reads, and its result."""
+def trace_body(body: Callable[..., object], *trees: object) -> TracedBody:
+    """Call `body` on pytrees of placeholders that have the structure of `trees`."""
     flat, structure = jax.tree.flatten(trees)
     arguments = [Tensor() for _ in flat]
     first_new = Tensor().serial
     result = jax.tree.map(as_tensor, body(*jax.tree.unflatten(structure, arguments)))
-    # All that the body built belongs to it, so that a branch or a loop that never runs never fails.
-    outer, stack, seen = [], jax.tree.leaves(result), set(arguments)
+    # Every node that the body built stays inside it, so that a body that never runs never fails.
+    outer = []
+    stack, seen = jax.tree.leaves(result), set(arguments)
     while stack:
         variable = stack.pop()
         if variable not in seen and not isinstance(variable, Constant):
@@ -96,73 +105,80 @@ def _trace(body: Callable[..., Any], *trees: Any) -> tuple[list[Tensor], list[Te
                 outer.append(variable)
             else:
                 stack.extend(variable.owner.inputs)
-    return arguments, outer, result
+    return TracedBody(arguments, outer, result)
 
 
-def _graphs(*traces: tuple[list[Tensor], list[Tensor], Any]) -> tuple[list[Graph], list[Tensor]]:
-    """Return the closed graphs of bodies, which all take the same further inputs, and those."""
+def closed_graphs(*traces: TracedBody) -> tuple[list[Graph], list[Tensor]]:
+    """Return a graph for each body, and the outer variables that all take as further inputs."""
     outer = list(dict.fromkeys(v for _, read, _ in traces for v in read))
     return [_detach(args, outer, jax.tree.leaves(result)) for args, _, result in traces], outer
 
 
-def _require_same_structure(first: Any, second: Any, what: str) -> None:
-    found: list[Any] = [jax.tree.structure(tree) for tree in (first, second)]
+def _require_same_structure(first: object, second: object, what: str) -> None:
+    found: list[object] = [jax.tree.structure(tree) for tree in (first, second)]
     if found[0] != found[1]:
         raise TypeError(f"{what} must have the same structure, got {found[0]} and {found[1]}")
 
 
-def _apply(op: Op, inputs: Sequence[Any], like: Any) -> Any:
+def _apply(op: Op, inputs: Sequence[TensorLike], like: object) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like), op.make_node(*inputs).outputs)
 
 
 def cond(
-    predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
+    predicate: TensorLike,
+    if_true: Callable[..., object],
+    if_false: Callable[..., object],
+    *operands: object,
 ) -> Any:
     """Return ``if_true(*operands)`` or ``if_false(*operands)``. Shapes may differ between them."""
-    first, second = _trace(if_true, *operands), _trace(if_false, *operands)
-    _require_same_structure(first[2], second[2], "the results of both branches")
-    graphs, outer = _graphs(first, second)
-    return _apply(Cond(*graphs), [predicate, *jax.tree.leaves(operands), *outer], first[2])
+    first, second = trace_body(if_true, *operands), trace_body(if_false, *operands)
+    _require_same_structure(first.result, second.result, "the results of both branches")
+    graphs, outer = closed_graphs(first, second)
+    return _apply(Cond(*graphs), [predicate, *jax.tree.leaves(operands), *outer], first.result)
 
 
 def scan(
-    step: Callable[[Any, Any], Any],
-    init: Any,
-    xs: Any = None,
-    length: Any = None,
+    step: Callable[..., object],
+    init: object,
+    xs: object = None,
+    length: TensorLike | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
     """Loop ``carry, y = step(carry, x)`` over `xs`. Return the last carry and the stacked ys."""
     carries, sequences = jax.tree.leaves(init), jax.tree.leaves(xs)
     if length is None and not sequences:
         raise TypeError("scan needs xs or length")
-    traced = _trace(step, init, xs)
-    result = traced[2]
+    traced = trace_body(step, init, xs)
+    result = traced.result
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError("the step of a scan must return a pair: (carry, output)")
     _require_same_structure(init, result[0], "the initial carry and the one that a step returns")
-    (body,), outer = _graphs(traced)
+    (body,), outer = closed_graphs(traced)
     op = Scan(body, len(carries), len(sequences), length is not None, reverse)
     counts = [] if length is None else [length]
     return _apply(op, [*counts, *carries, *sequences, *outer], tuple(result))
 
 
 def while_loop(
-    condition: Callable[[Any], Any],
-    body: Callable[[Any], Any],
-    init: Any,
+    condition: Callable[..., object],
+    body: Callable[..., object],
+    init: object,
     max_steps: int | None = None,
 ) -> Any:
     """Repeat ``carry = body(carry)`` while ``condition(carry)``.
 
     With `max_steps` the loop stops after that many at the latest, and ``jax.grad`` works on it.
     """
-    test, step = _trace(condition, init), _trace(body, init)
-    _require_same_structure(init, step[2], "the initial carry and the one that the body returns")
-    (first, second), outer = _graphs(test, step)
+    test, step = trace_body(condition, init), trace_body(body, init)
+    _require_same_structure(
+        init, step.result, "the initial carry and the one that the body returns"
+    )
+    (first, second), outer = closed_graphs(test, step)
     return _apply(WhileLoop(first, second, max_steps), [*jax.tree.leaves(init), *outer], init)
 
 
-def check(x: Any, condition: Any, message: str, error: type[Exception] = AssertionError) -> Tensor:
+def check(
+    x: TensorLike, condition: TensorLike, message: str, error: type[Exception] = AssertionError
+) -> Tensor:
     """Return `x`; a call that computes it raises `error` unless all of `condition` is true."""
     return Check(error, message)(x, condition)

@@ -7,9 +7,9 @@ from jaxlinker.ops.base import Op
 
 @dataclass(frozen=True)
 class Distinct(Op):
-    """The distinct values, or slices along `axis`, the inverse and the counts. NaNs all differ.
+    """``torch.unique``: the values, or slices along `axis`, the inverse and the counts.
 
-    With `consecutive` nothing is sorted, so only neighbours are merged.
+    No two NaNs are equal. With `consecutive` nothing is sorted, so only neighbours are merged.
     """
 
     axis: int | None = None
@@ -22,7 +22,7 @@ class Distinct(Op):
 
 @dataclass(frozen=True)
 class BinCount(Op):
-    """``numpy.bincount``. Inputs: the bins of the items, their weights and the least length."""
+    """``numpy.bincount``. Inputs: the bins of the items, their weights and ``minlength``."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Histogram(Op):
 
 @dataclass(frozen=True)
 class SegmentReduce(Op):
-    """The reduction `name` of runs along `axis`. Inputs: the data and the offsets of the runs."""
+    """``torch.segment_reduce`` by `name`. Inputs: the data and the offsets of the segments."""
 
     name: str
     axis: int

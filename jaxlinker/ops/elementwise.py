@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from jaxlinker.graph import Apply
-from jaxlinker.ops.base import Op, Tensor, dtype_name
+from jaxlinker.ops.base import Op, Tensor, TensorLike, dtype_name
 
 __all__ = [
     "abs", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
@@ -29,7 +29,7 @@ class Elementwise(Op):
     name: str
     arity: int = 1
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: TensorLike) -> Apply:
         if len(inputs) != self.arity:
             raise TypeError(f"{self.name} takes {self.arity} arguments, got {len(inputs)}")
         return super().make_node(*inputs)
@@ -53,7 +53,7 @@ class Conform(Op):
     ndim: int
 
 
-def _family(names: str, arity: int = 1) -> list[Any]:
+def _family(names: str, arity: int = 1) -> list[Elementwise]:
     return [Elementwise(name, arity) for name in names.split()]
 
 
@@ -77,12 +77,12 @@ left_shift, right_shift = _family("left_shift right_shift", 2)
 (where,) = _family("where", 3)
 
 
-def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """Limit `x` to the given bounds; None leaves a side open."""
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    raised: Any = x if min is None else maximum(x, min)
+    return raised if max is None else minimum(raised, max)
 
 
-def astype(x: Any, dtype: DTypeLike) -> Tensor:
+def astype(x: TensorLike, dtype: DTypeLike) -> Tensor:
     """Convert `x` to `dtype`."""
     return Cast(dtype_name(dtype))(x)

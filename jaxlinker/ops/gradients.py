@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlinker.graph import Apply, Graph, toposort
-from jaxlinker.ops.base import Op, Tensor
-from jaxlinker.ops.control import _graphs, _trace
+from jaxlinker.ops.base import Op, Tensor, TensorLike
+from jaxlinker.ops.control import closed_graphs, trace_body
 from jaxlinker.ops.elementwise import Cast
 from jaxlinker.ops.shape import broadcast_to, shape_of
 
 
 @dataclass(frozen=True)
 class StopGradient(Op):
-    """Its input, as a constant for derivatives."""
+    """``jax.lax.stop_gradient``."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,11 @@ class Pullback(Op):
 stop_gradient = StopGradient()
 
 
-def pullback(fn: Callable[..., Any], primals: Sequence[Any], *cotangents: Any) -> list[Tensor]:
+def pullback(
+    fn: Callable[..., object], primals: Sequence[TensorLike], *cotangents: TensorLike
+) -> list[Tensor]:
     """Return the cotangents of `primals` for those of the results of ``fn(*primals)``."""
-    (graph,), outer = _graphs(_trace(fn, *primals))
+    (graph,), outer = closed_graphs(trace_body(fn, *primals))
     return Pullback(graph, len(primals)).make_node(*cotangents, *primals, *outer).outputs
 
 
@@ -85,32 +87,35 @@ def gradients(outputs: list[Tensor], inputs: list[Any], cotangents: list[Tensor]
     """Like `pullback`, for typed `inputs` that are outputs of nodes on the way to `outputs`."""
     distinct = list(dict.fromkeys(inputs))
 
-    # A step is added to each, since one of them may be computed from another.
-    def moved(*steps: Tensor) -> list[Tensor]:
-        step_of, copies = dict(zip(distinct, steps)), dict[Tensor, Tensor]()
+    # Differentiate by an offset added to each input, since one input may be computed from another.
+    def with_offsets(*offsets: Tensor) -> list[Tensor]:
+        offset_of = dict(zip(distinct, offsets))
+        copies: dict[Tensor, Tensor] = {}
         for node in toposort(outputs):
             if any(v in copies for v in node.inputs):
                 made = [Tensor(v.type, v.name) for v in node.outputs]
                 Apply(node.op, [copies.get(v, v) for v in node.inputs], made, node.source)
                 copies.update(zip(node.outputs, made))
-            copies.update({v: copies.get(v, v) + step_of[v] for v in node.outputs if v in step_of})
+            for v in node.outputs:
+                if v in offset_of:
+                    copies[v] = copies.get(v, v) + offset_of[v]
         return [copies.get(v, v) for v in outputs]
 
     zeros = [broadcast_to(Cast(x.type.dtype)(0), shape_of(x)) for x in distinct]
-    found = dict(zip(distinct, pullback(moved, zeros, *cotangents)))
+    found = dict(zip(distinct, pullback(with_offsets, zeros, *cotangents)))
     return [found[x] for x in inputs]
 
 
 def with_backward(
-    backward: Callable[..., Any], results: list[Tensor], primals: list[Tensor]
+    backward: Callable[..., object], results: list[Tensor], primals: list[Tensor]
 ) -> list[Tensor]:
-    """Return `results`, for which ``backward(cotangents, results)`` gives those of `primals`."""
-    (graph,), outer = _graphs(_trace(backward, results, results))
+    """Return `results`, with ``backward(cotangents, results)`` as their VJP for `primals`."""
+    (graph,), outer = closed_graphs(trace_body(backward, results, results))
     stopped = map(stop_gradient, results)
     return CustomGradient(graph, len(results)).make_node(*stopped, *primals, *outer).outputs
 
 
 def checkpoint(fn: Callable[[], list[Tensor]]) -> list[Tensor]:
     """Return ``fn()``, which a backward pass computes again."""
-    (graph,), outer = _graphs(_trace(fn))
+    (graph,), outer = closed_graphs(trace_body(fn))
     return Checkpoint(graph).make_node(*outer).outputs

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlinker.ops.base import Op, Tensor
+from jaxlinker.ops.base import Op, Tensor, TensorLike
 
 __all__ = ["IndexPut", "argwhere", "index", "index_put", "unique"]
 
@@ -42,7 +42,7 @@ class ArgWhere(Op):
 
 @dataclass(frozen=True)
 class Unique(Op):
-    """The sorted distinct values, where each first stands, the inverse, and the counts."""
+    """``numpy.unique``: the sorted values, their first indices, the inverse and the counts."""
 
     axis: int | None = None
 
@@ -51,14 +51,14 @@ class Unique(Op):
         return 4
 
 
-def _as_index(entry: Any) -> Any:
+def _as_index(entry: TensorLike) -> TensorLike:
     return np.zeros(0, "int64") if isinstance(entry, list | tuple) and not entry else entry
 
 
-def index(x: Any, key: Any) -> Tensor:
+def index(x: TensorLike, key: Any) -> Tensor:
     """Return ``x[key]`` by NumPy's rules; any part of the key may be symbolic."""
     pattern: list[str] = []
-    inputs: list[Any] = []
+    inputs: list[TensorLike] = []
     for entry in key if isinstance(key, tuple) else (key,):
         if entry is None or entry is Ellipsis:
             pattern.append("new" if entry is None else "...")
@@ -72,7 +72,12 @@ def index(x: Any, key: Any) -> Tensor:
     return Index(tuple(pattern))(x, *inputs)
 
 
-def index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Tensor:
+def index_put(
+    x: TensorLike,
+    indices: Sequence[TensorLike | None],
+    values: TensorLike,
+    accumulate: bool = False,
+) -> Tensor:
     """Return a copy of `x` with `values` written at `indices`, as ``torch.index_put`` does.
 
     Each index is an integer array, a boolean mask, or None for a whole axis. With `accumulate`
@@ -87,11 +92,11 @@ def index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = Fa
     return IndexPut(bool(accumulate), whole)(x, values, *given)
 
 
-def argwhere(x: Any) -> Tensor:
+def argwhere(x: TensorLike) -> Tensor:
     """Return the positions of the elements that are not zero, one row for each."""
     return ArgWhere()(x)
 
 
-def unique(x: Any, axis: int | None = None) -> Tensor:
+def unique(x: TensorLike, axis: int | None = None) -> Tensor:
     """Return the sorted distinct values of `x`."""
     return Unique(axis)(x)[0]

@@ -1,9 +1,8 @@
 """Matrix products."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from jaxlinker.ops.base import Op, Tensor
+from jaxlinker.ops.base import Op, Tensor, TensorLike
 
 __all__ = ["matmul"]
 
@@ -13,6 +12,6 @@ class MatMul(Op):
     """``numpy.matmul``."""
 
 
-def matmul(a: Any, b: Any) -> Tensor:
+def matmul(a: TensorLike, b: TensorLike) -> Tensor:
     """Return ``a @ b``."""
     return MatMul()(a, b)

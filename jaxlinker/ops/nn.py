@@ -1,6 +1,6 @@
 """The layers of neural networks, as PyTorch defines them. Images have their channels first.
 
-Where an Op has `tf32`, a GPU may round the factors of float32 products to ten bits.
+With `tf32`, a GPU may use TensorFloat-32, which rounds the factors of float32 products to ten bits.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ class Linear(Op):
 
 @dataclass(frozen=True)
 class GroupedLinear(Op):
-    """Inputs: rows, `b`, and the ends of the runs into which the rows fall.
+    """``torch._grouped_mm``. Inputs: a matrix `a`, `b`, and the end of each group of rows of `a`.
 
-    If `b` is a stack of matrices, perhaps `transposed`, each run is multiplied by its own. If `b`
-    has rows too, the output is the stack of ``a[run].T @ b[run]``.
+    If `b` is a stack of matrices, perhaps `transposed`, each group is multiplied by its own. If `b`
+    is one matrix, the output is the stack of ``a[group].T @ b[group]``.
     """
 
     transposed: bool = False
@@ -33,7 +33,7 @@ class GroupedLinear(Op):
 
 @dataclass(frozen=True)
 class Softmax(Op):
-    """The softmax along `axis`, or its logarithm. If `safe`, a line of -inf gives zeros."""
+    """The softmax along `axis`, or its logarithm. If `safe`, a row of -inf gives zeros."""
 
     axis: int
     log: bool = False
@@ -134,7 +134,7 @@ class Resize(Op):
 
 @dataclass(frozen=True)
 class GridSample(Op):
-    """Inputs: images, and the points to read, with coordinates from -1 to 1."""
+    """``grid_sample``. Inputs: images, and the points to read, with coordinates from -1 to 1."""
 
     method: str
     padding: str

@@ -5,32 +5,35 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-# The functions that build nodes, by name. They need Tensor, so the package fills this in after it.
+from jaxlinker.graph import TensorType
+
+# The functions that build nodes, by name. They need `Tensor`, which needs this module, so
+# ops/__init__.py fills this in.
 BUILDERS: dict[str, Callable[..., Any]] = {}
 
 
 def _method(name: str) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Operators, *args: object, **kwargs: object) -> object:
         return BUILDERS[name](self, *args, **kwargs)
 
     return method
 
 
 def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def reflected(self: Any, other: Any) -> Any:
+    def reflected(self: Operators, other: object) -> object:
         return BUILDERS[name](other, self)
 
     return _method(name), reflected
 
 
-def _one_sequence(items: tuple[Any, ...]) -> Any:
+def _one_sequence(items: tuple[object, ...]) -> object:
     return items[0] if len(items) == 1 else items
 
 
 class Operators:
     """The operators of a Tensor. ``==`` builds a comparison, and hashing is by identity."""
 
-    type: Any
+    type: TensorType | None
     __array_ufunc__ = None  # Makes ``array + tensor`` defer to the tensor.
     __hash__ = object.__hash__
 
@@ -67,13 +70,13 @@ class Operators:
     def size(self) -> Any:
         return self.shape.prod()
 
-    def reshape(self, *shape: Any) -> Any:
+    def reshape(self, *shape: object) -> Any:
         return BUILDERS["reshape"](self, _one_sequence(shape))
 
     def ravel(self) -> Any:
         return self.reshape(-1)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: object) -> Any:
         return BUILDERS["transpose"](self, _one_sequence(axes) if axes else None)
 
     def __iter__(self) -> Iterator[Any]:
@@ -84,8 +87,8 @@ class Operators:
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self!r} is symbolic and has no truth value: use jl.cond or jl.where")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"{self!r} is symbolic and has no value: compile it with jl.function")
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+    def __setitem__(self, key: object, value: object) -> NoReturn:
         raise TypeError(f"{self!r} cannot be changed in place: use jl.index_put")

@@ -1,6 +1,6 @@
 """Ops that order or search along an axis, as PyTorch does: NaN is the largest value.
 
-A scalar counts as a line of one element.
+A scalar counts as a vector of one element.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from jaxlinker.ops.base import Op
 
 @dataclass(frozen=True)
 class Pick(Op):
-    """Base of the Ops that return some elements of each line along `axis`, and their positions."""
+    """Base of the Ops that return some elements along `axis`, and their indices."""
 
     axis: int
 
@@ -21,7 +21,7 @@ class Pick(Op):
 
 @dataclass(frozen=True)
 class Sort(Pick):
-    """All elements in order. Equal ones keep their places."""
+    """A stable sort."""
 
     descending: bool = False
 
@@ -35,43 +35,37 @@ class TopK(Pick):
 
 @dataclass(frozen=True)
 class KthSmallest(Pick):
-    """The element of rank `k`, from one, on an axis of length one. Inputs: the array and `k`."""
+    """``torch.kthvalue`` with ``keepdim``. Inputs: the array and `k`, which counts from one."""
 
 
 @dataclass(frozen=True)
 class Statistic(Pick):
-    """The element `name` of each line, on an axis of length one.
-
-    The names are "max", "min", "median", "nanmedian" and "mode".
-    """
+    """PyTorch's "max", "min", "median", "nanmedian" or "mode" along `axis`, with ``keepdim``."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class RunningExtreme(Pick):
-    """The largest or smallest element so far; of equal ones, the latest."""
+    """``torch.cummax`` or ``torch.cummin``. Of equal elements, the latest wins."""
 
     largest: bool = True
 
 
 @dataclass(frozen=True)
 class RunningLogSumExp(Op):
-    """The logarithm of the running total of exponentials."""
+    """``torch.logcumsumexp``."""
 
     axis: int
 
 
 @dataclass(frozen=True)
 class SearchSorted(Op):
-    """Where values belong in sorted rows.
-
-    Inputs: the rows; the values for each row, or for the only one; optionally the rows' order.
-    """
+    """``torch.searchsorted``. Inputs: sorted rows, the values, and optionally ``sorter``."""
 
     right: bool = False
 
 
 @dataclass(frozen=True)
 class SharedAmongTies(Op):
-    """Its first input, an element of the second, whose gradient all equal elements share."""
+    """Its first input, an element of the second. All equal elements share its gradient evenly."""

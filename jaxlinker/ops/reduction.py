@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from jaxlinker.ops.base import Op, Tensor
+from jaxlinker.ops.base import Op, Tensor, TensorLike
 from jaxlinker.ops.shape import Axes, as_axes
 
 __all__ = [
@@ -26,21 +25,21 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class AlongAxis(Op):
-    """The NumPy function `name` that maps each line along `axis` to one as long."""
+    """The NumPy function `name` that works along `axis` and keeps its length, as ``sort`` does."""
 
     name: str
     axis: int | None
 
 
 def _reduction(name: str) -> Callable[..., Tensor]:
-    def reduce(x: Any, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    def reduce(x: TensorLike, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
         return Reduce(name, None if axis is None else as_axes(axis), keepdims)(x)
 
     return _named(reduce, name)
 
 
 def _along_axis(name: str, default: int | None) -> Callable[..., Tensor]:
-    def along(x: Any, axis: int | None = default) -> Tensor:
+    def along(x: TensorLike, axis: int | None = default) -> Tensor:
         return AlongAxis(name, axis)(x)
 
     return _named(along, name)

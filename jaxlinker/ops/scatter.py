@@ -7,7 +7,7 @@ from jaxlinker.ops.base import Op
 
 @dataclass(frozen=True)
 class InRange(Op):
-    """Inputs: indices and an array. Returns the indices, which may not count from the end."""
+    """Inputs: indices and an array. Returns the indices, and raises unless ``0 <= index < n``."""
 
     axis: int
     error: type[Exception]

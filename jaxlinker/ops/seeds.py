@@ -7,4 +7,4 @@ from jaxlinker.ops.base import Op
 
 @dataclass(frozen=True)
 class FoldIn(Op):
-    """Inputs: a key, and the number of one of the keys that it gives rise to."""
+    """``jax.random.fold_in``. Inputs: a key, and the integer to fold in."""

@@ -5,10 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jaxlinker.graph import TensorType
-from jaxlinker.ops.base import Op, Stack, Tensor, as_tensor
+from jaxlinker.ops.base import Op, Stack, Tensor, TensorLike, as_tensor
 
 __all__ = [
     "broadcast_to", "concatenate", "expand_dims", "reshape", "shape_of", "squeeze", "stack",
@@ -66,12 +65,12 @@ def as_axes(axis: Axes) -> tuple[int, ...]:
     return tuple(map(operator.index, axis if isinstance(axis, Sequence) else [axis]))
 
 
-def as_lengths(shape: Any) -> Sequence[Any]:
-    """Return a shape as the inputs that stand for it."""
+def as_lengths(shape: TensorLike) -> Sequence[TensorLike]:
+    """Return a shape as inputs of a node: the items of a list or tuple, or else one vector."""
     return shape if isinstance(shape, list | tuple) else [shape]
 
 
-def shape_of(x: Any) -> Tensor:
+def shape_of(x: TensorLike) -> Tensor:
     """Return the shape of `x` as a symbolic vector."""
     x = as_tensor(x)
     result = Shape()(x)
@@ -80,36 +79,36 @@ def shape_of(x: Any) -> Tensor:
     return result
 
 
-def reshape(x: Any, shape: Any) -> Tensor:
+def reshape(x: TensorLike, shape: TensorLike) -> Tensor:
     """Give `x` another shape, whose lengths may be symbolic; one may be -1."""
     return Reshape()(x, *as_lengths(shape))
 
 
-def broadcast_to(x: Any, shape: Any) -> Tensor:
+def broadcast_to(x: TensorLike, shape: TensorLike) -> Tensor:
     """Broadcast `x` to a shape whose lengths may be symbolic."""
     return BroadcastTo()(x, *as_lengths(shape))
 
 
-def transpose(x: Any, axes: Axes | None = None) -> Tensor:
+def transpose(x: TensorLike, axes: Axes | None = None) -> Tensor:
     """Permute the axes of `x`, or reverse them."""
     return Transpose(None if axes is None else as_axes(axes))(x)
 
 
-def expand_dims(x: Any, axis: Axes) -> Tensor:
+def expand_dims(x: TensorLike, axis: Axes) -> Tensor:
     """Insert axes of length one."""
     return ExpandDims(as_axes(axis))(x)
 
 
-def squeeze(x: Any, axis: Axes | None = None) -> Tensor:
+def squeeze(x: TensorLike, axis: Axes | None = None) -> Tensor:
     """Drop axes of length one."""
     return Squeeze(None if axis is None else as_axes(axis))(x)
 
 
-def concatenate(arrays: Sequence[Any], axis: int = 0) -> Tensor:
+def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
     """Join arrays along an axis that they have."""
     return Concatenate(axis)(*arrays)
 
 
-def stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
+def stack(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
     """Join arrays along a new axis."""
     return Stack(axis)(*arrays)

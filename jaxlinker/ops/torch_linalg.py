@@ -1,7 +1,6 @@
-"""Factorisations, systems and functions of stacks of matrices."""
+"""Factorisations, linear systems and functions of batches of matrices, by PyTorch's rules."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jaxlinker.ops.base import Op
 
@@ -11,7 +10,7 @@ class MatrixFunction(Op):
     """The function `name` of its inputs and then of `options`. It has `results` outputs."""
 
     name: str
-    options: tuple[Any, ...] = ()
+    options: tuple[object, ...] = ()
     results: int = 1
 
     @property

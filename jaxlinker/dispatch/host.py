@@ -71,7 +71,7 @@ def _is_exact(value: object) -> bool:
 
 
 def _run(form: Callable[..., object], inputs: list[Value]) -> list[np.ndarray] | None:
-    if not (jax.config.jax_enable_x64 and all(map(_is_exact, inputs))):
+    if not (jax.enable_x64.value and all(map(_is_exact, inputs))):
         return None
     try:
         with np.errstate(all="ignore"):

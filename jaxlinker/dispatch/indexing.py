@@ -43,7 +43,7 @@ def lower_index(op: Index) -> Lowering:
 
 
 def _as_dtype_of(x: jax.Array, values: jax.Array) -> jax.Array:
-    kinds: list[type] = [jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating]
+    kinds: list[Any] = [jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating]
     have, want = (
         next(i for i, kind in enumerate(kinds) if jnp.issubdtype(array.dtype, kind))
         for array in (values, x)

@@ -40,16 +40,16 @@ class FailedCheck:
 
 def passed() -> np.ndarray | np.int64:
     """Return the status that says that no check has failed."""
-    return np.int64(PASSED) if jax.config.jax_enable_x64 else _PASSED_WORDS
+    return np.int64(PASSED) if jax.enable_x64.value else _PASSED_WORDS
 
 
 def has_passed(status: jax.Array) -> jax.Array:
-    return status == PASSED if jax.config.jax_enable_x64 else status[1] == _PASSED_WORDS[1]
+    return status == PASSED if jax.enable_x64.value else status[1] == _PASSED_WORDS[1]
 
 
 def least(statuses: jax.Array) -> jax.Array:
     """Return the minimum of an array of statuses, which is the first failure."""
-    if jax.config.jax_enable_x64:
+    if jax.enable_x64.value:
         return jnp.min(statuses, initial=PASSED)
     low, high = statuses[..., 0], statuses[..., 1]
     lowest = jnp.min(high, initial=_PASSED_WORDS[1])
@@ -57,7 +57,7 @@ def least(statuses: jax.Array) -> jax.Array:
 
 
 def lesser(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.minimum(a, b) if jax.config.jax_enable_x64 else least(jnp.stack([a, b]))
+    return jnp.minimum(a, b) if jax.enable_x64.value else least(jnp.stack([a, b]))
 
 
 def to_words(status: jax.Array) -> jax.Array:
@@ -66,13 +66,13 @@ def to_words(status: jax.Array) -> jax.Array:
 
 
 def from_words(words: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(words, np.int64) if jax.config.jax_enable_x64 else words
+    return jax.lax.bitcast_convert_type(words, np.int64) if jax.enable_x64.value else words
 
 
 def status_of(condition: Operand, number: int, value: Operand | None) -> jax.Array:
     """Return the status of the check at index `number` of a table."""
     base = (number << _VALUE_BITS) + _VALUE_OFFSET
-    if not jax.config.jax_enable_x64:
+    if not jax.enable_x64.value:
         shown = jnp.asarray(0 if value is None else value)
         high = np.uint32(base >> 32) - (shown < 0).astype("uint32")
         words = jnp.stack([shown.astype("int32").astype("uint32"), high], -1)
@@ -87,7 +87,7 @@ def status_of(condition: Operand, number: int, value: Operand | None) -> jax.Arr
 def renumbered(status: jax.Array, offset: int) -> jax.Array:
     """Return a status for a table that has `offset` more checks in front."""
     shift = np.array([offset << _VALUE_BITS], "<i8")
-    moved = status + (shift[0] if jax.config.jax_enable_x64 else shift.view("<u4"))
+    moved = status + (shift[0] if jax.enable_x64.value else shift.view("<u4"))
     return jnp.where(has_passed(status), status, moved)
 
 

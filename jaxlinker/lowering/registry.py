@@ -147,9 +147,7 @@ class Registry:
         factory = self.dispatch(cls)
         return None if factory is _missing else factory
 
-    def __call__(
-        self, op: object, node: Node | None = None, **keywords: object
-    ) -> Callable[..., Value]:
+    def __call__(self, op: object, node: Node | None = None, **keywords: object) -> Any:
         """Return the JAX function of `op`. With its `node`, that is as the linker would call it."""
         return by_hand(op, node, keywords)
 

@@ -12,7 +12,7 @@ def platform() -> str:
 
     Unlike ``jax.default_backend()``, this follows ``jax.default_device``.
     """
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     return device if isinstance(device, str) else device.platform
 
 

@@ -10,7 +10,7 @@ Numbers = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Form:
+class SizeConstraints:
     """Number i of a call is ``scale * sizes[size] + offset``, by ``terms[i]``.
 
     The sizes are the numbers at the positions `free`. A fixed number has the scale 0.
@@ -20,7 +20,7 @@ class Form:
     terms: tuple[tuple[int, int, int], ...]
 
     @classmethod
-    def of(cls, calls: Sequence[Numbers]) -> Form:
+    def of(cls, calls: Sequence[Numbers]) -> SizeConstraints:
         """Return the narrowest form that holds all these calls, which must differ."""
         columns = list(zip(*calls))
         free: list[int] = []

@@ -1,18 +1,18 @@
 """Which sizes have varied between calls, and when to stop compiling for exact sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
 
+from jaxlinker.pickles import Portable
+
 Axis = TypeVar("Axis", bound=Hashable)
 
-# The first shapes get exact programs: a data set's batches have two.
+# This many shapes get exact programs. A data set's batches have two, since the last is shorter.
 EXACT_SHAPES = 2
 
 
-class SizeHistory(Generic[Axis]):
-    """The sizes of a series of calls. An `Axis` is whatever names one size of a call."""
+class SizeHistory(Portable, Generic[Axis]):
+    """The sizes of a sequence of calls. An `Axis` is whatever names one size of a call."""
 
     def __init__(self) -> None:
         self._exact: list[Mapping[Axis, int]] = []
@@ -26,5 +26,5 @@ class SizeHistory(Generic[Axis]):
         self.varied.update(axis for axis, size in sizes.items() if size != first.get(axis))
 
     def is_exact(self, sizes: Mapping[Axis, int]) -> bool:
-        """Whether these recorded sizes came early enough to get a program of their own."""
-        return sizes in self._exact
+        """Whether these sizes come early enough for a program of their own, recorded or not."""
+        return len(self._exact) < EXACT_SHAPES or sizes in self._exact

@@ -18,7 +18,7 @@ from jaxlinker.linker.compile.signature import Frozen, Signature, abstract
 from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, trace_stage
 from jaxlinker.linker.compile.transfer import Box, aligned_zeros, make_boxes
 from jaxlinker.linker.pad.buckets import Bucket, Sizes
-from jaxlinker.linker.pad.constraints import Form, Numbers
+from jaxlinker.linker.pad.constraints import Numbers, SizeConstraints
 from jaxlinker.linker.pad.context import Dims, Unpaddable, varies
 from jaxlinker.linker.pad.template import Template
 from jaxlinker.linker.plan.stages import Stage, is_small
@@ -31,7 +31,7 @@ _KEPT_BYTES = 1 << 23
 Regions = dict[int, tuple[slice, ...]]
 
 
-class Call(NamedTuple):
+class StageCall(NamedTuple):
     """What a stage is compiled for: a signature, and the values of its keyed inputs by position."""
 
     key: Signature
@@ -72,22 +72,29 @@ class Call(NamedTuple):
 
 
 class SymbolicStage:
-    """The template of a stage, for the calls of one form."""
+    """The template of a stage, for the calls of one constraints."""
 
-    def __init__(self, stage: Stage, checks: bool, call: Call, form: Form, sizes: Sizes) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        checks: bool,
+        call: StageCall,
+        constraints: SizeConstraints,
+        sizes: Sizes,
+    ) -> None:
         if Spread.of(list(map(abstract, call.key))) is not None:
             raise Unpaddable("the arguments are spread over a mesh")
-        self.stage, self.call, self.form = stage, call, form
+        self.stage, self.call, self.constraints = stage, call, constraints
 
         def layouts(symbols: Dims) -> list[Any]:
-            key = call.with_numbers(form.numbers(symbols))[0]
+            key = call.with_numbers(constraints.numbers(symbols))[0]
             return jax.tree.map(_unplaced, list(map(abstract, key)))
 
         def traced(symbols: Dims, *inputs: Value) -> list[jax.Array]:
             values = list(inputs)
             for position, frozen in call.keyed.items():
                 values[position] = frozen.value
-            for position, elements in call.with_numbers(form.numbers(symbols))[1].items():
+            for position, elements in call.with_numbers(constraints.numbers(symbols))[1].items():
                 if any(map(varies, elements)):
                     values[position] = _of_sizes(elements, values[position])
             results, self.info = trace_stage(stage, (), checks, values)
@@ -110,7 +117,7 @@ def _of_sizes(elements: Dims, like: np.ndarray) -> jax.Array:
     return observer.assume(value, np.array(elements, object).reshape(like.shape))
 
 
-class Fit(NamedTuple):
+class TrueRegions(NamedTuple):
     """Where the true elements lie in a program's padded arguments and results, for some sizes."""
 
     sizes: np.ndarray
@@ -136,7 +143,7 @@ class PaddedStage(CompiledStage):
                 key[position] = (shape, entry[1]) if is_plain else (shape, *entry[1:])
                 self.leaves[position], self.padded[position] = leaf, abstract(key[position])
             leaf += len(jax.tree.leaves(abstract(entry)))
-        key.append(((len(symbolic.form.free),), np.dtype("int64")))
+        key.append(((len(symbolic.constraints.free),), np.dtype("int64")))
 
         def trace(inputs: Sequence[Value]) -> tuple[list[jax.Array], OutputInfo]:
             return symbolic.template(bucket, inputs[-1], *inputs[:-1]), symbolic.info
@@ -146,12 +153,12 @@ class PaddedStage(CompiledStage):
         self.viewed = [position for position in self.viewed if position not in self.padded]
         self.keeps = sum(x.size * x.dtype.itemsize for x in self.padded.values()) <= _KEPT_BYTES
 
-    def fit(self, sizes: Sizes) -> Fit:
+    def regions(self, sizes: Sizes) -> TrueRegions:
         spec = self.spec
         shapes = spec.shapes([spec.inputs[leaf] for leaf in self.leaves.values()], sizes)
         cut = [i for i, shape in enumerate(spec.outputs) if str in map(type, shape)]
         results = spec.shapes([spec.outputs[i] for i in cut], sizes)
-        return Fit(
+        return TrueRegions(
             np.array(sizes, "int64"),
             {position: tuple(map(slice, shape)) for position, shape in zip(self.leaves, shapes)},
             [(i, tuple(map(slice, shape))) for i, shape in zip(cut, results)],
@@ -164,7 +171,7 @@ class PaddedStage(CompiledStage):
             boxes.append((position, host, host))
         return boxes
 
-    def run_fitted(self, fit: Fit, values: Sequence[Value]) -> list[Value]:
+    def run_padded(self, fit: TrueRegions, values: Sequence[Value]) -> list[Value]:
         """Compute the stage's outputs, in their true shapes."""
         sizes, regions, results = fit
         try:

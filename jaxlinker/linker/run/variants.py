@@ -11,12 +11,12 @@ import jax
 from jaxlinker.linker import upstream
 from jaxlinker.linker.compile.signature import Frozen, Signature
 from jaxlinker.linker.compile.stage import CompiledStage, trace_stage
-from jaxlinker.linker.pad.stage import Call
+from jaxlinker.linker.pad.stage import StageCall
 from jaxlinker.linker.plan.lower import Options
 from jaxlinker.linker.plan.program import Program
 from jaxlinker.linker.plan.stages import Stage, plan
 from jaxlinker.linker.run.history import History
-from jaxlinker.linker.run.sizes import Runner, Series
+from jaxlinker.linker.run.sizes import Runner, SizeDispatcher
 from jaxlinker.linker.trace import observe
 
 CACHED_STAGES = 128
@@ -31,7 +31,7 @@ class Variants:
     def __init__(self, options: Options, history: History) -> None:
         self.options, self.history = options, history
         self.runner = lru_cache(CACHED_STAGES)(self._runner)
-        self._series = lru_cache(CACHED_STAGES)(self._new_series)
+        self._dispatcher = lru_cache(CACHED_STAGES)(self._new_dispatcher)
         self._stages: WeakValueDictionary[Hashable, Stage] = WeakValueDictionary()
         self._compilations = 0
 
@@ -50,12 +50,12 @@ class Variants:
         exact = partial(self._exact, stage, key, to_numpy, keyed)
         if not (self.options.pad and jax.config.jax_enable_x64) or observe.current.get():
             return exact(True)
-        call = Call(key, dict(zip(stage.keyed, keyed)))
+        call = StageCall(key, dict(zip(stage.keyed, keyed)))
         shared, numbers = call.split()
-        return self._series(stage, to_numpy, device, shared).runner(call, numbers, exact)
+        return self._dispatcher(stage, to_numpy, device, shared).runner(call, numbers, exact)
 
-    def _new_series(self, stage: Stage, to_numpy: bool, *_: Hashable) -> Series:
-        return Series(stage, self.options.checks, to_numpy, self.history)
+    def _new_dispatcher(self, stage: Stage, to_numpy: bool, *_: Hashable) -> SizeDispatcher:
+        return SizeDispatcher(stage, self.options.checks, to_numpy, self.history)
 
     def _exact(
         self, stage: Stage, key: Signature, to_numpy: bool, keyed: Sequence[Frozen], is_new: bool

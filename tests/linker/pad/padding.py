@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlinker.linker import upstream
-from jaxlinker.linker.pad import evaluate
+from jaxlinker.linker.pad import evaluate, history
 from jaxlinker.linker.pad.context import varies
-from jaxlinker.linker.run import sizes
 
 
 def _poisoned(frame, x, shape, settled=evaluate.settled):
@@ -43,6 +42,6 @@ def padding_early():
     def options(inline):
         return tuned(inline) | {"xla_backend_optimization_level": 0}
 
-    with mock.patch.object(sizes, "EXACT_SHAPES", 1):
+    with mock.patch.object(history, "EXACT_SHAPES", 1):
         with mock.patch.object(upstream, "cpu_options", options):
             yield

@@ -27,15 +27,15 @@ from jaxlinker.linker.trace.settings import are_strict
 from jaxlinker.lowering.values import is_traced
 from jaxlinker.pickles import Portable
 from jaxlinker.torch.audit.eager import ModuleSource, ProgramSource, Source
-from jaxlinker.torch.audit.first import Examples, Undecided, compared
+from jaxlinker.torch.audit.first import Examples, Inconclusive, compared
 from jaxlinker.torch.capture import caches, generators
 from jaxlinker.torch.capture.contract import Contract
-from jaxlinker.torch.capture.files import export_open
-from jaxlinker.torch.capture.following import Follower
+from jaxlinker.torch.capture.dynamic_export import export_open
+from jaxlinker.torch.capture.export import ModuleCopy, SizeIndex, copy_with, export, tensors_by_name
 from jaxlinker.torch.capture.inference import ordinary
-from jaxlinker.torch.capture.ranges import Ranges, Series
-from jaxlinker.torch.capture.sources import Blueprint, Place, copy_with, export, tensors_by_name
-from jaxlinker.torch.run.arguments import Call, Reader
+from jaxlinker.torch.capture.ranges import ExportGroup, ExportGroups
+from jaxlinker.torch.capture.versions import VersionTracker
+from jaxlinker.torch.run.arguments import FlatCall, Reader
 from jaxlinker.torch.run.program import Translated, translate
 from jaxlinker.torch.run.state import KEY, State
 from jaxlinker.torch.run.stateful import Settings, TorchGraph
@@ -79,21 +79,21 @@ class TorchFunction(Function):
         new = {name: _as_wide_as(state[name], value) for name, value in new.items()}
         return caches.paired(_as_wide_as, (args, kwargs), results), new
 
-    def _program_for(self, call: Call) -> Translated:
+    def _program_for(self, call: FlatCall) -> Translated:
         raise NotImplementedError
 
-    def _key(self, call: Call) -> Any:
+    def _key(self, call: FlatCall) -> Any:
         return None if call.spec is self._reader.spec else repr(call.spec), call.key()
 
     def _source(self, translated: Translated) -> Source | None:
         """Return what an audit runs in eager PyTorch, unless a pickle has left it out."""
         raise NotImplementedError
 
-    def _instead_of(self, wrong: Translated, call: Call, difference: str) -> Translated:
+    def _instead_of(self, wrong: Translated, call: FlatCall, difference: str) -> Translated:
         """Return another program for a call at which one has failed its audit."""
         raise _refusal(difference)
 
-    def _find(self, call: Call) -> Translated:
+    def _find(self, call: FlatCall) -> Translated:
         """Return the program for a call, audited."""
         translated = self._programs.get(self._key(call))
         if translated is None:
@@ -105,12 +105,12 @@ class TorchFunction(Function):
                 return self._instead_of(translated, call, difference)
         return translated
 
-    def _keep(self, translated: Translated, call: Call) -> None:
+    def _keep(self, translated: Translated, call: FlatCall) -> None:
         self._programs[self._key(call)] = translated
         if len(self._programs) > CACHED_STAGES:
             del self._programs[next(iter(self._programs))]
 
-    def _audit(self, translated: Translated, call: Call) -> str | None:
+    def _audit(self, translated: Translated, call: FlatCall) -> str | None:
         """Say how a program differs from eager. Only its first call that can tell is compared.
 
         Traced arguments have no values, so others stand in until a call has real ones.
@@ -133,11 +133,11 @@ class TorchFunction(Function):
                 except Exception as error:
                     if traced:  # The stand-ins may be at fault.
                         translated.audits[occasion] = None
-                    elif not isinstance(error, Undecided):
+                    elif not isinstance(error, Inconclusive):
                         raise
         return translated.audits.get(occasion)
 
-    def _run(self, translated: Translated, call: Call) -> Any:
+    def _run(self, translated: Translated, call: FlatCall) -> Any:
         arguments = translated.arguments(call)
         with self._lock if translated.stateful.writes else nullcontext():
             outputs = translated.stateful.call(arguments)
@@ -153,11 +153,11 @@ class TorchFunction(Function):
     def _history(self, stateful: Any) -> History:
         return stateful.calls
 
-    def _passed(self, args: Any, kwargs: Any) -> tuple[Call, list[int]]:
+    def _passed(self, args: Any, kwargs: Any) -> tuple[FlatCall, list[int]]:
         call = self._reader.read(args, kwargs, self._any_order)
         return call, self._find(call).passed
 
-    def _among_leaves(self, args: Any, kwargs: Any, axes: Axes) -> tuple[Call, Axes]:
+    def _among_leaves(self, args: Any, kwargs: Any, axes: Axes) -> tuple[FlatCall, Axes]:
         """Return a call, and axes by the positions of its leaves."""
         call, passed = self._passed(args, kwargs)
         return call, {(passed[i], axis): name for (i, axis), name in axes.items()}
@@ -170,7 +170,7 @@ class TorchFunction(Function):
         return *caches.release(tree), []
 
 
-def _require_only_values(translated: Translated, call: Call) -> None:
+def _require_only_values(translated: Translated, call: FlatCall) -> None:
     """Raise if a file, which takes each tensor for an array, would not do what this call does."""
     for position in translated.written:
         if isinstance(call.leaves[position], torch.Tensor):
@@ -225,7 +225,7 @@ class ProgramFunction(TorchFunction):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_graph": None}
 
-    def _program_for(self, call: Call) -> Translated:
+    def _program_for(self, call: FlatCall) -> Translated:
         self._contract.check(call)
         return self._linked
 
@@ -243,12 +243,12 @@ class ModuleFunction(TorchFunction):
     _is_strided = False
 
     def __init__(
-        self, module: torch.nn.Module, call: Call, options: Settings, audited: bool
+        self, module: torch.nn.Module, call: FlatCall, options: Settings, audited: bool
     ) -> None:
         weights = tensors_by_name(module).values()
         devices = [x.device for x in [*weights, *call.leaves] if isinstance(x, torch.Tensor)]
         device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
-        blueprint = Blueprint(module, device)
+        blueprint = ModuleCopy(module, device)
         self._options = options
         self._changes = History(count=1)
         self._examples = Examples(call) if audited else None
@@ -257,7 +257,7 @@ class ModuleFunction(TorchFunction):
         traced = copy_with(module, lambda _, x: ordinary(x)) if is_inference else module
         program = export(traced, call, device)
         super().__init__(State(program), Reader(call.spec, call.dtypes))
-        self._follower = Follower(blueprint, self._state)
+        self._follower = VersionTracker(blueprint, self._state)
         self._keep(self._translate(program), call)
         self._series(call)
 
@@ -271,10 +271,10 @@ class ModuleFunction(TorchFunction):
         state = {"_options": Settings(state.get("_checks", True))} | state
         blueprint, version = state.pop("_blueprint"), state.pop("_version", 0)
         super().__setstate__(state)
-        self._follower = Follower(blueprint, self._state, version)
+        self._follower = VersionTracker(blueprint, self._state, version)
 
     @property
-    def _blueprint(self) -> Blueprint:
+    def _blueprint(self) -> ModuleCopy:
         return self._follower.blueprint
 
     def _assign(self, values: Mapping[str, Any]) -> None:
@@ -303,7 +303,7 @@ class ModuleFunction(TorchFunction):
         self._require_weights()
         super().export(path, *args, **kwargs)
 
-    def _find(self, call: Call) -> Translated:
+    def _find(self, call: FlatCall) -> Translated:
         self._catch_up()
         return super()._find(call)
 
@@ -323,7 +323,7 @@ class ModuleFunction(TorchFunction):
                 written = {name for t in self._programs.values() for name in t.stateful.writes}
                 self._follower.require_weights(written)
 
-    def _run(self, translated: Translated, call: Call) -> Any:
+    def _run(self, translated: Translated, call: FlatCall) -> Any:
         """A failed call is made again if a length that depends on data is 0 or 1 in it."""
         self._require_weights()
         known: dict[int, int] = {}
@@ -337,7 +337,9 @@ class ModuleFunction(TorchFunction):
             if (difference := self._audit(translated, call)) is not None:
                 raise _refusal(difference)
 
-    def _variant(self, failed: Translated, call: Call, known: dict[int, int]) -> Translated | None:
+    def _variant(
+        self, failed: Translated, call: FlatCall, known: dict[int, int]
+    ) -> Translated | None:
         """Return the program for a call's next length of 0 or 1, which joins the `known` ones."""
         if failed.is_open and failed.lengths:
             with _EXPORTING, jax.enable_x64(True):  # Its variants are for one shape.
@@ -359,7 +361,7 @@ class ModuleFunction(TorchFunction):
         source = ModuleSource(self._blueprint, self._state, translated.notes)
         return source if self._blueprint.has_module else None
 
-    def _instead_of(self, wrong: Translated, call: Call, difference: str) -> Translated:
+    def _instead_of(self, wrong: Translated, call: FlatCall, difference: str) -> Translated:
         if wrong.is_last_resort:
             raise _refusal(difference)
         self._series(call)[0].give_up()
@@ -378,7 +380,7 @@ class ModuleFunction(TorchFunction):
         )
         return exact
 
-    def _key(self, call: Call) -> Any:
+    def _key(self, call: FlatCall) -> Any:
         """Only what is unusual has an entry, so the keys in older pickles still match."""
         context: dict[str, Any] = {
             name: torch.get_autocast_dtype(name)
@@ -406,10 +408,10 @@ class ModuleFunction(TorchFunction):
         return translated
 
     @cached_property
-    def _ranges(self) -> Ranges[Translated]:
-        return Ranges()
+    def _ranges(self) -> ExportGroups[Translated]:
+        return ExportGroups()
 
-    def _series(self, call: Call) -> tuple[Series[Translated], dict[Place, int]]:
+    def _series(self, call: FlatCall) -> tuple[ExportGroup[Translated], dict[SizeIndex, int]]:
         structure, _, *context = self._key(call)
         return self._ranges.series((structure, None, *context) if context else (structure,), call)
 
@@ -423,7 +425,7 @@ class ModuleFunction(TorchFunction):
             raise NotImplementedError("as_strided reads the memory of an argument")
         return replace(translated, is_open=True)
 
-    def _program_for(self, call: Call) -> Translated:
+    def _program_for(self, call: FlatCall) -> Translated:
         (series, sizes), translated, refusal = self._series(call), None, None
         if self._options.pad and not (self._is_strided and call.strides()):
             if (translated := series.find(sizes)) is not None:
@@ -440,7 +442,7 @@ class ModuleFunction(TorchFunction):
         self._note_export(call)
         return translated
 
-    def _note_export(self, call: Call) -> None:
+    def _note_export(self, call: FlatCall) -> None:
         self._changes.count += 1
         pairs = list(zip(call.key(), next(reversed(self._programs), (None, ()))[1]))
         changed = [call.label(i) for i, (new, old) in enumerate(pairs) if new != old]

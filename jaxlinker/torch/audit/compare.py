@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from jaxlinker.torch.audit.eager import Outcome, Run
+from jaxlinker.torch.audit.eager import EagerRun, Outcome
 from jaxlinker.torch.capture.modes import can_move
 
 # What passes at once, relative to an entry and its typical neighbour, by the bytes of a float.
@@ -32,23 +32,23 @@ class Gap(NamedTuple):
 
 
 def difference(
-    found: Outcome, drawn: Collection[str], eager: Callable[[Run], list[Outcome]]
+    found: Outcome, drawn: Collection[str], eager: Callable[[EagerRun], list[Outcome]]
 ) -> str | None:
-    """Say how an outcome differs from ``eager(Run())``, or return None if it does not.
+    """Say how an outcome differs from ``eager(EagerRun())``, or return None if it does not.
 
     The values that `drawn` names depend on random draws, so only their types are compared.
     """
     with suppress(Exception):  # Most calls pass without a copy of the weights.
-        if _first_difference(found, drawn, eager(Run(borrows=True)), None) is None:
+        if _first_difference(found, drawn, eager(EagerRun(borrows=True)), None) is None:
             return None
-    return _first_difference(found, drawn, eager(Run()), eager)
+    return _first_difference(found, drawn, eager(EagerRun()), eager)
 
 
 def _first_difference(
     found: Outcome,
     drawn: Collection[str],
     outcomes: list[Outcome],
-    again: Callable[[Run], list[Outcome]] | None,
+    again: Callable[[EagerRun], list[Outcome]] | None,
 ) -> str | None:
     for number, expected in enumerate(outcomes):
         if found.reseeds != expected.reseeds:
@@ -77,15 +77,15 @@ def labelled(outcome: Outcome) -> dict[str, Any]:
 def _unexplained(
     gaps: dict[str, Gap],
     expected: Mapping[str, Any],
-    eager: Callable[[Run], list[Outcome]],
+    eager: Callable[[EagerRun], list[Outcome]],
     number: int,
 ) -> str | None:
     """Describe a gap that neither rounding nor something that eager leaves undefined explains."""
     expected = {label: expected[label] for label in gaps}
-    if unsteady := _gaps(labelled(eager(Run())[number]), expected):
+    if unsteady := _gaps(labelled(eager(EagerRun())[number]), expected):
         return f"{min(unsteady)} changes from one eager call to the next, and ours would not"
     for seed in range(_TRIES):
-        run = Run(seed)
+        run = EagerRun(seed)
         try:
             noisy = labelled(eager(run)[number])
         except Exception:  # The call is within rounding of one that fails.

@@ -13,13 +13,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import caches, generators
+from jaxlinker.torch.capture.export import ModuleCopy, tensors_by_name
 from jaxlinker.torch.capture.marks import Notes
 from jaxlinker.torch.capture.modes import Mode, base_name, can_move, tensors_of, with_tensors
-from jaxlinker.torch.capture.reach import Snapshot
-from jaxlinker.torch.capture.sources import Blueprint, tensors_by_name
+from jaxlinker.torch.capture.snapshot import Snapshot
 from jaxlinker.torch.capture.validation import complaint
 from jaxlinker.torch.capture.weights import fits, view_of
-from jaxlinker.torch.run.arguments import Call
+from jaxlinker.torch.run.arguments import FlatCall
 from jaxlinker.torch.run.state import Slot, State
 from jaxlinker.torch.run.tensors import from_numpy, span_of
 from jaxlinker.torch.upstream import pytree
@@ -52,7 +52,7 @@ class Outcome(NamedTuple):
     reseeds: Mapping[str, bytes]
 
 
-class Run(Mode):
+class EagerRun(Mode):
     """One eager call. With a `seed`, every function rounds a little differently than it does.
 
     One that `borrows` reads the parameters where the state has them, and fails at a write to one.
@@ -115,7 +115,7 @@ class Run(Mode):
             values.copy_(torch.where((values == values.round()) | ~moved.isfinite(), values, moved))
         return x
 
-    def arguments(self, call: Call, device: torch.device) -> list[Any]:
+    def arguments(self, call: FlatCall, device: torch.device) -> list[Any]:
         """Return copies of a call's leaves, which lie in memory as they do."""
 
         def copied(x: Any) -> torch.Tensor:
@@ -174,7 +174,7 @@ def _has_ties(x: torch.Tensor, result: Any) -> bool:
 class Source(Protocol):
     """What a program was made from."""
 
-    def outcomes(self, call: Call, run: Run) -> list[Outcome]:
+    def outcomes(self, call: FlatCall, run: EagerRun) -> list[Outcome]:
         """Return what a call gives, and what it gives again if Python's state has changed."""
 
 
@@ -199,11 +199,11 @@ def _leaves(results: Any) -> list[Any]:
 class ModuleSource(NamedTuple):
     """A module, with the weights that the state has now."""
 
-    blueprint: Blueprint
+    blueprint: ModuleCopy
     state: State
     notes: Notes
 
-    def outcomes(self, call: Call, run: Run) -> list[Outcome]:
+    def outcomes(self, call: FlatCall, run: EagerRun) -> list[Outcome]:
         differentiates = self.notes.differentiates
         is_recording = differentiates or torch.is_grad_enabled()
         with (
@@ -230,7 +230,12 @@ class ModuleSource(NamedTuple):
         return found
 
     def _once(
-        self, module: torch.nn.Module, call: Call, run: Run, start: dict[str, bytes], is_last: bool
+        self,
+        module: torch.nn.Module,
+        call: FlatCall,
+        run: EagerRun,
+        start: dict[str, bytes],
+        is_last: bool,
     ) -> Outcome:
         leaves = run.arguments(call, self.blueprint.device)
         args, kwargs = caches.release(call.spec.unflatten(leaves))
@@ -270,7 +275,7 @@ class ProgramSource:
         examples = tensors_of([node.meta.get("val") for node in program.graph.nodes])
         self._device = next((x.device for x in examples if not x.is_cpu), torch.device("cpu"))
 
-    def outcomes(self, call: Call, run: Run) -> list[Outcome]:
+    def outcomes(self, call: FlatCall, run: EagerRun) -> list[Outcome]:
         slots, names = self._state.slots, self._state.names
         with torch.inference_mode(False), torch.no_grad(), _aside():
             state = {

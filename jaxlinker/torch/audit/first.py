@@ -14,10 +14,10 @@ from jaxlinker.linker.trace.settings import lenient
 from jaxlinker.lowering.values import is_traced
 from jaxlinker.pickles import Portable
 from jaxlinker.torch.audit.compare import difference, labelled
-from jaxlinker.torch.audit.eager import Outcome, Run, Source, forked_rng
+from jaxlinker.torch.audit.eager import EagerRun, Outcome, Source, forked_rng
 from jaxlinker.torch.capture import caches
 from jaxlinker.torch.capture.weights import on_host, view_of
-from jaxlinker.torch.run.arguments import Call
+from jaxlinker.torch.run.arguments import FlatCall
 from jaxlinker.torch.run.program import Translated
 from jaxlinker.torch.run.state import State
 from jaxlinker.torch.run.tensors import to_numpy
@@ -29,7 +29,7 @@ _IN_EAGER = (
 _SAMPLE = 4096
 
 
-class Undecided(Exception):
+class Inconclusive(Exception):
     """This call cannot tell whether the program is right."""
 
 
@@ -37,13 +37,13 @@ class _EagerFailed(Exception):
     """Carries the error of eager's plain call as its cause."""
 
 
-def compared(translated: Translated, source: Source, state: State, call: Call) -> str | None:
+def compared(translated: Translated, source: Source, state: State, call: FlatCall) -> str | None:
     """Say how a program's call differs from eager's, or return None. The state stays as it is.
 
     If only eager fails, raise its error. The caller holds the lock of the state.
     """
 
-    def eager(run: Run) -> list[Outcome]:
+    def eager(run: EagerRun) -> list[Outcome]:
         try:
             return source.outcomes(call, run)
         except Exception as error:
@@ -53,11 +53,11 @@ def compared(translated: Translated, source: Source, state: State, call: Call) -
         found = _ours(translated, state, call)
     except Exception as error:
         if not translated.is_open or translated.lengths:
-            raise Undecided from error
+            raise Inconclusive from error
         try:
-            eager(Run())
+            eager(EagerRun())
         except _EagerFailed:
-            raise Undecided from error
+            raise Inconclusive from error
         return f"it raises {error!r}, and eager does not"
     try:
         return difference(found, _drawn(translated, state), eager)
@@ -66,12 +66,12 @@ def compared(translated: Translated, source: Source, state: State, call: Call) -
     if isinstance(cause, NotImplementedError):  # An operator has no kernel: there is no answer.
         return None
     if not translated.stateful.options.checks:
-        raise Undecided from cause
+        raise Inconclusive from cause
     cause.add_note(_IN_EAGER)
     raise cause
 
 
-def _ours(translated: Translated, state: State, call: Call) -> Outcome:
+def _ours(translated: Translated, state: State, call: FlatCall) -> Outcome:
     stateful = translated.stateful
     before = {name: state.slots[name].stored.value for name in stateful.writes}
     try:
@@ -117,7 +117,7 @@ class Examples(Portable):
 
     pickled_as = "examples for an audit"
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: FlatCall) -> None:
         self._samples = {
             call.label(position): _head(x)
             for position, x in enumerate(call.leaves)
@@ -128,7 +128,7 @@ class Examples(Portable):
     def __getstate__(self) -> dict[str, Any]:
         return {"_samples": {}}  # A pickle holds none of the user's data.
 
-    def standing_in(self, call: Call) -> Call:
+    def standing_in(self, call: FlatCall) -> FlatCall:
         """Return a call with arrays in the place of its tracers."""
         leaves, noise = list(call.leaves), np.random.default_rng(0)
         for position, (x, name) in enumerate(zip(call.leaves, call.dtypes)):

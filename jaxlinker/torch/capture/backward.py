@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import marks
-from jaxlinker.torch.capture.data import Rebinding
+from jaxlinker.torch.capture.data_attribute import RebindingMode
 from jaxlinker.torch.capture.decompose import trace
 from jaxlinker.torch.capture.modes import Mode, can_move, tensors_of, with_tensors
 from jaxlinker.torch.upstream import pytree
@@ -106,7 +106,7 @@ class Backward(NamedTuple):
             return trace(backward, [*results, *results, *self.saved]), nested
 
 
-class Autograd(Mode):
+class AutogradMode(Mode):
     """Leaves marks for what autograd does inside a forward pass."""
 
     def __init__(self, notes: marks.Notes) -> None:
@@ -116,7 +116,7 @@ class Autograd(Mode):
         self._in_block = False
 
     @contextmanager
-    def active(self, rebinding: Rebinding) -> Iterator[None]:
+    def active(self, rebinding: RebindingMode) -> Iterator[None]:
         functions = upstream.applying(self._apply, rebinding.rebind)
         with self, functions, upstream.checkpointing(self._checkpointed):
             yield

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, constr
 from jaxlinker.linker.export.axes import Limits, refusal
 from jaxlinker.pickles import Portable
 from jaxlinker.torch import upstream
-from jaxlinker.torch.run.arguments import Call, Reader
+from jaxlinker.torch.run.arguments import FlatCall, Reader
 from jaxlinker.torch.translate.types import SYMBOLIC, name_of
 
 
@@ -54,7 +54,7 @@ class Contract(Portable):
         signature = program.module_call_graph[0].signature
         self._names = (signature and signature.forward_arg_names) or []
 
-    def check(self, call: Call) -> None:
+    def check(self, call: FlatCall) -> None:
         """Raise unless the program holds for a call."""
         advice = "Export it again, with dynamic_shapes for what changes, or compile the module."
         if call.spec != self.reader.spec:
@@ -85,7 +85,7 @@ class Contract(Portable):
         if guard := next((guard for guard in self._guards if not eval(guard, scope)), None):
             raise ValueError(f"the program holds only if {_shown(guard)}. {advice}")
 
-    def ranges(self, call: Call, axes: Mapping[tuple[int, int], str]) -> Limits:
+    def ranges(self, call: FlatCall, axes: Mapping[tuple[int, int], str]) -> Limits:
         """Return the range of each named length of some leaves, if nothing else limits them."""
         lengths = {(i, axis): self._expected[i][axis] for i, axis in axes}
         names = {n: axes[place] for place, n in lengths.items()}
@@ -109,7 +109,7 @@ class Contract(Portable):
         return limits
 
     def _unproven_guard(
-        self, call: Call, axes: Mapping[tuple[int, int], str], limits: Limits
+        self, call: FlatCall, axes: Mapping[tuple[int, int], str], limits: Limits
     ) -> str | None:
         with upstream.FakeTensorMode(shape_env=(sizes := ShapeEnv())):
             symbols = {name: sizes.create_unbacked_symint() for name in limits}
@@ -152,7 +152,7 @@ class Contract(Portable):
         bound = [s for s in symbols if any(s in n.free_symbols for n in ranged)]
         return limits + [f", {symbol} = {symbols[symbol]}" for symbol in bound]
 
-    def _scope(self, call: Call, lengths: Mapping[tuple[int, int], Any]) -> dict[str, Any]:
+    def _scope(self, call: FlatCall, lengths: Mapping[tuple[int, int], Any]) -> dict[str, Any]:
         """Return what guards read, for a call with other `lengths` for some axes."""
         leaves = list(call.leaves)
         for i, x in enumerate(leaves):

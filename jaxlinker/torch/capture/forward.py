@@ -13,17 +13,17 @@ from torch.fx.traceback import preserve_node_meta
 from jaxlinker.errors import with_context
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import caches
-from jaxlinker.torch.capture.backward import Autograd, hooks_of
-from jaxlinker.torch.capture.carried import Harmless, one_pass
-from jaxlinker.torch.capture.data import Rebinding
-from jaxlinker.torch.capture.inference import Inference
-from jaxlinker.torch.capture.layouts import Layouts
-from jaxlinker.torch.capture.lengths import Lengths
+from jaxlinker.torch.capture.backward import AutogradMode, hooks_of
+from jaxlinker.torch.capture.data_attribute import RebindingMode
+from jaxlinker.torch.capture.inference import InferenceTensorsMode
+from jaxlinker.torch.capture.layouts import LayoutsMode
+from jaxlinker.torch.capture.lengths import LengthsMode
 from jaxlinker.torch.capture.marks import NOTES, Notes
 from jaxlinker.torch.capture.modes import tensors_of
-from jaxlinker.torch.capture.seeds import Seeds
-from jaxlinker.torch.capture.symbolic import KeepSymbols
-from jaxlinker.torch.capture.validation import Validation
+from jaxlinker.torch.capture.seeds import SeedsMode
+from jaxlinker.torch.capture.side_effects import HarmlessSideEffects, one_pass
+from jaxlinker.torch.capture.symbolic import SymbolicPoolingMode
+from jaxlinker.torch.capture.validation import ValidationMode
 from jaxlinker.torch.upstream import pytree
 
 _BRANCHES = (
@@ -54,8 +54,8 @@ def watched_export(
         known: Notes, generators: list[torch.Generator]
     ) -> tuple[Any, Notes, list[torch.Generator]]:
         notes = replace(known, dropped=hooks_of(module), rules=[])
-        seeds = Seeds(notes, generators)
-        watchers = Lengths(lengths), seeds, Autograd(notes)
+        seeds = SeedsMode(notes, generators)
+        watchers = LengthsMode(lengths), seeds, AutogradMode(notes)
 
         def run(forward: Callable[..., Any], given: Any) -> Any:
             given = _with_repeats(given, repeats)
@@ -65,7 +65,7 @@ def watched_export(
         try:
             with seeds.watching(), upstream.around_call(module, run), preserve_node_meta():
                 program = export()
-        except Harmless:
+        except HarmlessSideEffects:
             return attempt(notes, seeds.met)
         except upstream.DATA_DEPENDENT as error:
             raise with_context(error, f"\n{_BRANCHES}") from None
@@ -93,19 +93,26 @@ def _is_among(tree: Any, part: Any) -> bool:
 def _run(
     module: torch.nn.Module,
     notes: Notes,
-    lengths: Lengths,
-    seeds: Seeds,
-    autograd: Autograd,
+    lengths: LengthsMode,
+    seeds: SeedsMode,
+    autograd: AutogradMode,
     forward: Callable[..., Any],
     given: Any,
 ) -> Any:
     args, kwargs = caches.release(given)
-    rebinding, layouts = Rebinding(), Layouts()
+    rebinding, layouts = RebindingMode(), LayoutsMode()
     tensors = tensors_of(given)
     before = set(map(id, tensors))
     containers = [x for x in (*args, *kwargs.values()) if isinstance(x, list | dict)]
-    with KeepSymbols(), Validation(), lengths, seeds, autograd.active(rebinding), rebinding:
-        with layouts, Inference():
+    with (
+        SymbolicPoolingMode(),
+        ValidationMode(),
+        lengths,
+        seeds,
+        autograd.active(rebinding),
+        rebinding,
+    ):
+        with layouts, InferenceTensorsMode():
             results = caches.hold(outputs := forward(*args, **kwargs))
     notes.reads_layout |= layouts.matter()
     after, returned = (set(map(id, tensors_of(x))) for x in (caches.hold((args, kwargs)), results))

@@ -18,7 +18,7 @@ def ordinary(x: torch.Tensor) -> torch.Tensor:
         return blank.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
-class Inference(Mode):
+class InferenceTensorsMode(Mode):
     """Lets an ordinary tensor stand for each of those that the code closes over."""
 
     def __init__(self) -> None:

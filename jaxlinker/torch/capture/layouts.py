@@ -16,7 +16,7 @@ _ADDRESSING = ("as_strided", "resize")
 _VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 
 
-class Layouts(Mode):
+class LayoutsMode(Mode):
     """A layout shows if the code asks for it, or writes to what may or may not be a view."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from jaxlinker.torch.capture import marks
 from jaxlinker.torch.capture.modes import Mode, with_tensors
 
 
-class Lengths(Mode):
+class LengthsMode(Mode):
     """Marks each such length where it first appears. `known` fixes some, by their numbers."""
 
     def __init__(self, known: Mapping[int, int]) -> None:

@@ -15,23 +15,23 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.pickles import Portable
+from jaxlinker.torch.capture.equality import makes_same_calls
+from jaxlinker.torch.capture.export import ModuleCopy, SizeIndex, lengths_at
 from jaxlinker.torch.capture.marks import NOTES
-from jaxlinker.torch.capture.outline import makes_same_calls
-from jaxlinker.torch.capture.sources import Blueprint, Place, lengths_at
-from jaxlinker.torch.run.arguments import Call
+from jaxlinker.torch.run.arguments import FlatCall
 
 _SERIES, _RANGES, _FAILURES = 128, 8, 2
 T = TypeVar("T")
 _compiled: Callable[[str], CodeType] = lru_cache(_SERIES)(lambda text: compile(text, "", "eval"))
 
 
-def split(call: Call) -> tuple[Hashable, dict[Place, int]]:
+def split(call: FlatCall) -> tuple[Hashable, dict[SizeIndex, int]]:
     """Return what calls must share to share an export, and the sizes that may differ.
 
     Export takes a symbolic size for 2 or more.
     """
     shared: list[Hashable] = []
-    sizes: dict[Place, int] = {}
+    sizes: dict[SizeIndex, int] = {}
     for position, (x, entry) in enumerate(zip(call.leaves, call.key())):
         if call.dtypes[position] is not None:
             sizes |= {(position, axis): n for axis, n in enumerate(x.shape) if n > 1}
@@ -43,15 +43,15 @@ def split(call: Call) -> tuple[Hashable, dict[Place, int]]:
 
 
 @dataclass(frozen=True)
-class Range(Portable):
+class SizeRange(Portable):
     """The sizes that an export holds for. `guard` is PyTorch's expression in the open ones."""
 
     pickled_as = "range of an export"
 
-    fixed: dict[Place, int]
+    fixed: dict[SizeIndex, int]
     guard: str
 
-    def admits(self, sizes: dict[Place, int]) -> bool:
+    def admits(self, sizes: dict[SizeIndex, int]) -> bool:
         if not self.fixed.items() <= sizes.items():
             return False
         free = [n for place, n in sizes.items() if place not in self.fixed]
@@ -62,25 +62,25 @@ class Range(Portable):
             return False
 
 
-class Series(Portable, Generic[T]):
+class ExportGroup(Portable, Generic[T]):
     """The calls that differ only in their sizes, with the programs for ranges of those."""
 
     pickled_as = "series of exports"
 
-    def __init__(self, first: dict[Place, int]) -> None:
+    def __init__(self, first: dict[SizeIndex, int]) -> None:
         self._first = first
-        self._varying: set[Place] = set()
-        self._programs: deque[tuple[Range, T]] = deque(maxlen=_RANGES)
+        self._varying: set[SizeIndex] = set()
+        self._programs: deque[tuple[SizeRange, T]] = deque(maxlen=_RANGES)
         self._exports = self._failures = 0
 
-    def find(self, sizes: dict[Place, int]) -> T | None:
+    def find(self, sizes: dict[SizeIndex, int]) -> T | None:
         return next((program for held, program in self._programs if held.admits(sizes)), None)
 
     def extend(
         self,
-        blueprint: Blueprint,
-        call: Call,
-        sizes: dict[Place, int],
+        blueprint: ModuleCopy,
+        call: FlatCall,
+        sizes: dict[SizeIndex, int],
         translate: Callable[[torch.export.ExportedProgram], T],
     ) -> T | None:
         """Return a new program for a call, with every size open that has ever changed.
@@ -112,7 +112,7 @@ class Series(Portable, Generic[T]):
         guard = free[0].node.shape_env.produce_guards_expression(symbols, ignore_static=False)
         fixed = {place: n for place, n in sizes.items() if place not in varying}
         self._varying = varying
-        self._programs.appendleft((Range(fixed, guard or "True"), translated))
+        self._programs.appendleft((SizeRange(fixed, guard or "True"), translated))
         return translated
 
     def note_failure(self) -> None:
@@ -125,22 +125,24 @@ class Series(Portable, Generic[T]):
         self._failures = _FAILURES
 
 
-class Ranges(Portable, Generic[T]):
+class ExportGroups(Portable, Generic[T]):
     """The latest series of one function."""
 
     pickled_as = "ranges of exports"
 
     def __init__(self) -> None:
-        self._series: dict[tuple[Hashable, Hashable], Series[T]] = {}
+        self._series: dict[tuple[Hashable, Hashable], ExportGroup[T]] = {}
 
     def keep(self, is_kept: Callable[[Hashable], bool]) -> None:
         """Drop the series of all but some contexts."""
         self._series = {key: kept for key, kept in self._series.items() if is_kept(key[0])}
 
-    def series(self, context: Hashable, call: Call) -> tuple[Series[T], dict[Place, int]]:
+    def series(
+        self, context: Hashable, call: FlatCall
+    ) -> tuple[ExportGroup[T], dict[SizeIndex, int]]:
         """Return the series that a call belongs to, and the call's sizes."""
         shared, sizes = split(call)
-        found = self._series.pop((context, shared), None) or Series(sizes)
+        found = self._series.pop((context, shared), None) or ExportGroup(sizes)
         self._series[context, shared] = found
         if len(self._series) > _SERIES:
             del self._series[next(iter(self._series))]

@@ -34,7 +34,7 @@ def _stand_in(x: torch.Tensor) -> torch.Tensor:
     return torch.full([*map(int, x.shape)], value, dtype=x.dtype, device=x.device)
 
 
-class Seeds(Mode):
+class SeedsMode(Mode):
     """Bakes in the seeded draws that read no values, and leaves the others to PyTorch.
 
     A generator that is met for the first time may be new or may last from call to call. It goes

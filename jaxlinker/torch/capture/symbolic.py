@@ -16,7 +16,7 @@ _WITH_INDICES: dict[Any, Callable[..., Any]] = {
 }
 
 
-class KeepSymbols(Mode):
+class SymbolicPoolingMode(Mode):
     """The CPU's kernel for pooling without indices reads its lengths as numbers."""
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

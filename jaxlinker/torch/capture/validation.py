@@ -13,7 +13,7 @@ from jaxlinker.torch.capture import marks
 from jaxlinker.torch.capture.modes import Mode
 
 
-class Validation(Mode):
+class ValidationMode(Mode):
     """Takes each such condition for true, and leaves a mark that checks it in a call."""
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

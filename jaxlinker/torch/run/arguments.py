@@ -19,7 +19,7 @@ from jaxlinker.torch.translate.types import NUMBERS, name_of
 from jaxlinker.torch.upstream import pytree
 
 
-class Call(NamedTuple):
+class FlatCall(NamedTuple):
     """The leaves of ``(args, kwargs)``, their structure, and the dtype of each that is an array."""
 
     leaves: list[Any]
@@ -52,7 +52,7 @@ class Call(NamedTuple):
 
 
 @pickled_as("Layout")
-class Layout(NamedTuple):
+class MemoryLayout(NamedTuple):
     """How an argument must lie in memory, for a program that reads it through ``as_strided``.
 
     `strides` is None for a contiguous one, and `offset` is None if any will do.
@@ -62,16 +62,16 @@ class Layout(NamedTuple):
     offset: int | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return portably(Layout, tuple(self))
+        return portably(MemoryLayout, tuple(self))
 
     @classmethod
-    def of(cls, x: Any) -> Layout:
+    def of(cls, x: Any) -> MemoryLayout:
         if not isinstance(x, torch.Tensor):
             return cls(None, 0)
         return cls(None if x.is_contiguous() else x.stride(), x.storage_offset())
 
     def require(self, x: Any, label: str) -> None:
-        found = Layout.of(x)
+        found = MemoryLayout.of(x)
         if found.strides != self.strides or self.offset not in (None, found.offset):
             raise NotImplementedError(
                 f"as_strided reads the memory of {label}, which lies otherwise than in the "
@@ -86,7 +86,9 @@ class Reader(Portable):
         self.spec = spec
         self.dtypes = list(dtypes)
 
-    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], any_order: bool = False) -> Call:
+    def read(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], any_order: bool = False
+    ) -> FlatCall:
         """Flatten a call. With `any_order`, dicts are read in the order of the example's keys."""
         leaves, spec = pytree.tree_flatten((args, kwargs), caches.is_cache)
         if any(map(caches.is_cache, leaves)):
@@ -99,7 +101,7 @@ class Reader(Portable):
                 leaves, spec = fitted, self.spec
         same = spec == self.spec
         expected = self.dtypes if same else [None] * len(leaves)
-        call = Call(leaves, self.spec if same else spec, [])
+        call = FlatCall(leaves, self.spec if same else spec, [])
         for position, meant in enumerate(expected):
             if not _is_ready(leaves[position], meant):
                 leaves[position] = _on_host(leaves[position], meant, call.label(position))

@@ -24,7 +24,7 @@ from jaxlinker.torch.capture.backward import refusal
 from jaxlinker.torch.capture.decompose import functional
 from jaxlinker.torch.capture.marks import NOTES, Notes
 from jaxlinker.torch.capture.weights import fits
-from jaxlinker.torch.run.arguments import Call, Layout
+from jaxlinker.torch.run.arguments import FlatCall, MemoryLayout
 from jaxlinker.torch.run.state import Slot, State
 from jaxlinker.torch.run.stateful import Settings, TorchGraph
 from jaxlinker.torch.run.tensors import borrow, from_numpy
@@ -55,7 +55,7 @@ class Translated(Portable):
     passed: list[int]
     leaves: list[Any]
     structure: Structure
-    layouts: dict[int, Layout]
+    layouts: dict[int, MemoryLayout]
     lengths: list[Tensor]
     variants: dict[tuple[int, int], Translated] = field(default_factory=dict)
     is_open: bool = False
@@ -72,7 +72,7 @@ class Translated(Portable):
         newer = {"lengths": [], "variants": {}, "written": [], "notes": Notes(), "audits": {}}
         vars(self).update(newer | with_current_fields(state))
 
-    def arguments(self, call: Call) -> list[Any]:
+    def arguments(self, call: FlatCall) -> list[Any]:
         """Return the graph's inputs for a call, but for the state."""
         for position, layout in self.layouts.items():
             layout.require(call.leaves[position], call.label(position))
@@ -80,7 +80,7 @@ class Translated(Portable):
             _require_own_memory(call, position)
         return [_as_array(call.leaves[position]) for position in self.passed]
 
-    def write_back(self, call: Call, outputs: list[jax.Array]) -> None:
+    def write_back(self, call: FlatCall, outputs: list[jax.Array]) -> None:
         """Change the tensors among the arguments as eager does. Arrays stay as they are."""
         for position, value in zip(self.written, outputs[-len(self.written) :]):
             if isinstance(tensor := call.leaves[position], torch.Tensor):
@@ -113,7 +113,7 @@ def _as_array(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, int) else value
 
 
-def _require_own_memory(call: Call, position: int) -> None:
+def _require_own_memory(call: FlatCall, position: int) -> None:
     """Raise if a write to an argument would show in another, which the program has read apart."""
     if not isinstance(x := call.leaves[position], torch.Tensor):
         return
@@ -233,15 +233,15 @@ def _copied(node: Any) -> Any:
     return node
 
 
-def _layouts(program: torch.export.ExportedProgram) -> dict[int, Layout]:
+def _layouts(program: torch.export.ExportedProgram) -> dict[int, MemoryLayout]:
     """Return the layouts of the arguments whose memory the user's own code addresses."""
     inputs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
     arguments = [node for spec, node in inputs if spec.kind is InputKind.USER_INPUT]
-    layouts: dict[int, Layout] = {}
+    layouts: dict[int, MemoryLayout] = {}
     for node in program.graph.nodes:
         if str(node.target).startswith("aten.as_strided") and base_of(node.args[0]) in arguments:
             base = base_of(node.args[0])
-            position, layout = arguments.index(base), Layout.of(base.meta["val"])
+            position, layout = arguments.index(base), MemoryLayout.of(base.meta["val"])
             if (
                 len(node.args) < len(upstream.schema(node.target).arguments)
                 or node.args[-1] is None

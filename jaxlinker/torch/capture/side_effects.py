@@ -17,8 +17,8 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import generators
 from jaxlinker.torch.capture.marks import Notes
 from jaxlinker.torch.capture.modes import Mode, tensors_of, with_tensors
-from jaxlinker.torch.capture.reach import Snapshot
 from jaxlinker.torch.capture.seeds import is_random
+from jaxlinker.torch.capture.snapshot import Snapshot
 
 _BACKEND = 'use torch.compile(module, backend="jaxlinker"), which runs the Python code in each call'
 # These read only the type of a tensor: of their first argument, or of all but that.
@@ -26,7 +26,7 @@ _LIKE_FIRST = ("new_", "zeros_like", "ones_like", "empty_like", "full_like")
 _LIKE_OTHERS = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 
 
-class Harmless(Exception):
+class HarmlessSideEffects(Exception):
     """Ends an export that has traced two passes, and found that one will do."""
 
 
@@ -116,7 +116,7 @@ def _refuse_changes(
     start: dict[str, bytes],
     notes: Notes,
 ) -> None:
-    """Return if the pass has changed nothing. Otherwise raise, `Harmless` at best."""
+    """Return if the pass has changed nothing. Otherwise raise, `HarmlessSideEffects` at best."""
     with upstream.untraced():
         drawn, is_unchanged = generators.moved(start), before.holds()
     if is_unchanged and not drawn:
@@ -157,7 +157,7 @@ def _refuse_changes(
             f"code: return the value, or {_BACKEND}"
         )
     notes.changes_python, notes.reseeds, notes.scratch = True, drawn, set(again)
-    raise Harmless
+    raise HarmlessSideEffects
 
 
 def _listed(paths: Iterable[str]) -> str:

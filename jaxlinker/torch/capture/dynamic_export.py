@@ -11,15 +11,15 @@ from jaxlinker.errors import ExportError
 from jaxlinker.linker.export.axes import Axes, Limits, called, refusal
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture.contract import Contract
-from jaxlinker.torch.capture.outline import makes_same_calls
-from jaxlinker.torch.capture.sources import Blueprint, Place
-from jaxlinker.torch.run.arguments import Call
+from jaxlinker.torch.capture.equality import makes_same_calls
+from jaxlinker.torch.capture.export import ModuleCopy, SizeIndex
+from jaxlinker.torch.run.arguments import FlatCall
 
 _DYNAMIC = torch.export.Dim.DYNAMIC
 
 
 def export_open(
-    blueprint: Blueprint, call: Call, axes: Axes
+    blueprint: ModuleCopy, call: FlatCall, axes: Axes
 ) -> tuple[torch.export.ExportedProgram, Limits]:
     """Return a program with these axes of the leaves dynamic, and the range of each length."""
     for (position, axis), name in axes.items():
@@ -45,7 +45,7 @@ def export_open(
             ranges = Contract(single).ranges(short, others)
         except Exception:  # Whatever the module raises for one row, as batch norm does in training.
             return False
-        sizes: dict[Place, int | str] = {place: others.get(place, 1) for place in axes}
+        sizes: dict[SizeIndex, int | str] = {place: others.get(place, 1) for place in axes}
         is_as_wide = all(limits[name] == found for name, found in ranges.items())
         return is_as_wide and makes_same_calls(program, single, sizes)
 

@@ -31,7 +31,7 @@ class _Shared:
                 return
 
 
-class Rebinding(Mode):
+class RebindingMode(Mode):
     """Lets a new tensor stand for one that is changed, from then on."""
 
     def __init__(self) -> None:

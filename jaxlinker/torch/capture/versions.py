@@ -11,8 +11,8 @@ from operator import call
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jaxlinker.torch.capture.reach import Reading, Snapshot
-from jaxlinker.torch.capture.sources import Blueprint
+from jaxlinker.torch.capture.export import ModuleCopy
+from jaxlinker.torch.capture.snapshot import Reading, Snapshot
 from jaxlinker.torch.capture.weights import view_of
 from jaxlinker.torch.run.state import Slot, State
 
@@ -23,13 +23,13 @@ _SAMPLED = 8
 _followers = WeakIdKeyDictionary()
 
 
-class Follower:
+class VersionTracker:
     """Numbers the versions of a module, of which `blueprint` is the latest.
 
     A program belongs to one version. A module that goes back to a recent one gets its old number.
     """
 
-    def __init__(self, blueprint: Blueprint, state: State, version: int = 0) -> None:
+    def __init__(self, blueprint: ModuleCopy, state: State, version: int = 0) -> None:
         self.blueprint, self.version, self.change = blueprint, version, ""
         self._state, self._count = state, version
         self._known: deque[tuple[int, Mapping[str, object]]] = deque(maxlen=_VERSIONS)
@@ -123,7 +123,7 @@ class Follower:
         ]
         return snapshot.marks() if snapshot else {}
 
-    def _refuse_a_twins_mode(self, blueprint: Blueprint) -> None:
+    def _refuse_a_twins_mode(self, blueprint: ModuleCopy) -> None:
         """Someone who compiles a module in both modes means each function to stay in its own."""
         original, modes = blueprint.originals().get(""), blueprint.modes()
         twins = () if original is None else _followers.get(original, ())
@@ -142,6 +142,6 @@ def _are_equal(slot: Slot, tensor: torch.Tensor) -> bool:
     return tensor.is_meta or torch.equal(view_of(slot), tensor.detach().cpu())
 
 
-def _let_go(follower: Follower | None) -> None:
+def _let_go(follower: VersionTracker | None) -> None:
     if follower is not None:
         follower._snapshot, follower._weights = None, []

@@ -19,13 +19,13 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.capture.backward import hooks_of
 from jaxlinker.torch.capture.forward import watched_export
 from jaxlinker.torch.capture.marks import NOTES
-from jaxlinker.torch.capture.reach import Snapshot
+from jaxlinker.torch.capture.snapshot import Snapshot
 from jaxlinker.torch.capture.weights import fits
-from jaxlinker.torch.run.arguments import Call
+from jaxlinker.torch.run.arguments import FlatCall
 from jaxlinker.torch.run.state import State
 
 # Where a call has a size: a leaf and its axis, or None for a leaf that is an integer.
-Place = tuple[int, int | None]
+SizeIndex = tuple[int, int | None]
 
 
 def tensors_by_name(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -67,9 +67,9 @@ def _attributes_kept(module: torch.nn.Module) -> Iterator[None]:
 
 def export(
     module: torch.nn.Module,
-    call: Call,
+    call: FlatCall,
     device: Any,
-    opened: Mapping[Place, Any] | None = None,
+    opened: Mapping[SizeIndex, Any] | None = None,
     lengths: Mapping[int, int] | None = None,
     unkept: Collection[str] = (),
 ) -> torch.export.ExportedProgram:
@@ -110,18 +110,20 @@ def export(
             return watched_export(module, run, lengths or {}, call.repeats(), unkept)
 
 
-def lengths_at(program: torch.export.ExportedProgram, places: Sequence[Place]) -> list[Any]:
+def lengths_at(program: torch.export.ExportedProgram, places: Sequence[SizeIndex]) -> list[Any]:
     """Return the integers or symbols that a program has for some sizes of its arguments."""
     nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
     examples = [node.meta.get("val") for spec, node in nodes if spec.kind is InputKind.USER_INPUT]
     return [examples[i] if axis is None else examples[i].shape[axis] for i, axis in places]
 
 
-class Blueprint(Portable):
+class ModuleCopy(Portable):
     """A module as it was at one moment, without the weights that the state has.
 
     It finds the module's own parts and weights for as long as the user keeps them.
     """
+
+    pickled_as = "Blueprint"
 
     def __init__(
         self,
@@ -154,7 +156,7 @@ class Blueprint(Portable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_unkept": set()} | state, _parts={})
 
-    def __deepcopy__(self, memo: Any) -> Blueprint:
+    def __deepcopy__(self, memo: Any) -> ModuleCopy:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -176,8 +178,8 @@ class Blueprint(Portable):
 
     def export(
         self,
-        call: Call,
-        opened: Mapping[Place, Any] | None = None,
+        call: FlatCall,
+        opened: Mapping[SizeIndex, Any] | None = None,
         lengths: Mapping[int, int] | None = None,
     ) -> torch.export.ExportedProgram:
         """Export the module for a call."""
@@ -241,7 +243,7 @@ class Blueprint(Portable):
         own = [*weights, *(x for x in tensors_by_name(self._module).values() if x.is_meta)]
         return Snapshot(self._module, set(map(id, own)), self._stand_ins(), ignored)
 
-    def renewed(self, state: State) -> Blueprint:
+    def renewed(self, state: State) -> ModuleCopy:
         """Return a blueprint of the module as it is now."""
         module = copy.deepcopy(self._kept(), self._stand_ins())
         tensors, first = tensors_by_name(module), dict[str, int]()
@@ -257,7 +259,7 @@ class Blueprint(Portable):
             for name, x in tensors.items()
             if _is_in(state, name, x)
         }
-        return Blueprint(module, self._device, devices)
+        return ModuleCopy(module, self._device, devices)
 
     def _stand_ins(self) -> dict[int, Any]:
         originals, twins = self.originals(), self._kept().named_modules()

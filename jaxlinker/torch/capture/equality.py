@@ -12,7 +12,7 @@ from typing import Any
 import sympy
 import torch
 
-from jaxlinker.torch.capture.sources import Place, lengths_at
+from jaxlinker.torch.capture.export import SizeIndex, lengths_at
 from jaxlinker.torch.translate.types import SYMBOLIC
 from jaxlinker.torch.upstream import pytree
 
@@ -25,7 +25,7 @@ _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 def makes_same_calls(
     general: torch.export.ExportedProgram,
     special: torch.export.ExportedProgram,
-    sizes: Mapping[Place, int | str],
+    sizes: Mapping[SizeIndex, int | str],
 ) -> bool:
     """Whether two programs make the very same calls, with these numbers or names for sizes."""
     constants = [list(program.constants.values()) for program in (general, special)]
@@ -37,7 +37,7 @@ class _Outline:
     """A program's calls as text, in terms of `sizes`."""
 
     def __init__(
-        self, program: torch.export.ExportedProgram, sizes: Mapping[Place, int | str]
+        self, program: torch.export.ExportedProgram, sizes: Mapping[SizeIndex, int | str]
     ) -> None:
         self._sizes = {
             length.node.expr: n if isinstance(n, int) else sympy.Symbol(n, integer=True)

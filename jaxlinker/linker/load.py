@@ -15,7 +15,7 @@ from jaxlinker.errors import ExportError
 from jaxlinker.graph import Graph, TensorType
 from jaxlinker.linker.compile.exact import Exact
 from jaxlinker.linker.export import container, trees
-from jaxlinker.linker.export.axes import measured
+from jaxlinker.linker.export.axes import open_lengths
 from jaxlinker.linker.export.calls import mappable, with_narrow_integers
 from jaxlinker.linker.export.programs import loaded_check
 from jaxlinker.linker.function import Bound, Function, by_position
@@ -70,7 +70,7 @@ def _require_as_exported(op: Stored | StoredStages, inputs: tuple[Any, ...]) -> 
                 f"{entry['name'] or f'input {position}'} is {x}, but was exported as {value}: "
                 f"node {entry['fixed_for']} needs its value at compile time"
             )
-    return measured(op.header, [x.shape for x in inputs])
+    return open_lengths(op.header, [x.shape for x in inputs])
 
 
 def _deserialized(program: bytes, header: dict[str, Any]) -> jax.export.Exported:

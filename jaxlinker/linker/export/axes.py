@@ -83,22 +83,11 @@ def open_axes(
     return axes
 
 
-def _is_batch_alone(axes: Axes) -> bool:
-    """Format 1 has just this case: None for the first length, and the entry "batch"."""
-    return all((axis, name) == (0, _BATCH) for (_, axis), name in axes.items())
+def open_lengths(header: dict[str, Any], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """Return the value of each open length in a call of a loaded file, or refuse the shapes.
 
-
-def stored_limits(axes: Axes, limits: Limits) -> dict[str, Any]:
-    return {"batch": limits.get(_BATCH, (1, None))} if _is_batch_alone(axes) else {"limits": limits}
-
-
-def stored_shape(axes: Axes, slot: int, shape: Sequence[int]) -> list[int | str | None]:
-    names = dict.fromkeys(axes) if _is_batch_alone(axes) else axes
-    return [names.get((slot, axis), n) for axis, n in enumerate(shape)]
-
-
-def measured(header: dict[str, Any], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
-    """Return each open length of a file's inputs, or refuse their shapes."""
+    If only the batch size is open, older files have None for it, and "batch" for "limits".
+    """
     found = defaultdict[str, dict[str, int]](dict)
     for position, (entry, shape) in enumerate(zip(header["inputs"], shapes)):
         label = entry["name"] or f"input {position}"

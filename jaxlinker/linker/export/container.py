@@ -16,7 +16,6 @@ from jaxlinker.errors import ExportError
 from jaxlinker.linker.cache.files import overwriting
 
 FORMAT = 2
-_SINCE_FORMAT_2 = "stages", "pinned", "limits"
 _MAGIC = b"JAXLINKR"
 _PREFIX = struct.Struct("<8sIQQ")  # Magic, format, the file's length, the header's length.
 _DIGEST_BYTES = 32
@@ -37,9 +36,8 @@ def write(path: Path, header: dict[str, Any], blobs: Sequence[Any]) -> None:
     text = json.dumps({**header, "blobs": [len(blob) for blob in blobs]}).encode()
     total = _PREFIX.size + len(text) + sum(map(len, blobs)) + _DIGEST_BYTES
     digest = hashlib.sha256()
-    version = 2 if any(map(header.get, _SINCE_FORMAT_2)) else 1  # The oldest that serves.
     with overwriting(path) as file:
-        for piece in (_PREFIX.pack(_MAGIC, version, total, len(text)), text, *blobs):
+        for piece in (_PREFIX.pack(_MAGIC, FORMAT, total, len(text)), text, *blobs):
             digest.update(piece)
             file.write(piece)
         file.write(digest.digest())

@@ -12,7 +12,7 @@ from jaxlinker.errors import ExportError
 from jaxlinker.linker.compile.signature import Frozen
 from jaxlinker.linker.compile.stage import trace_stage
 from jaxlinker.linker.export import container, trees
-from jaxlinker.linker.export.axes import Axes, Limits, refusal, stored_limits, stored_shape
+from jaxlinker.linker.export.axes import Axes, Limits, refusal
 from jaxlinker.linker.export.programs import Programs, stored_check, with_split_status
 from jaxlinker.linker.export.staged import Staged
 from jaxlinker.linker.export.trees import Leaf, numbered
@@ -75,7 +75,7 @@ def save(
         "results": trees.describe(call.results(results[: stateful.n_outputs])),
         "n_results": structure.num_leaves,
         "updates": _updates(stateful, inputs[len(arguments) :], results[stateful.n_outputs :]),
-        **stored_limits(call.axes, call.limits),
+        "limits": call.limits,
         "pinned": traced.programs.pinned,
         **traced.header,
     }
@@ -91,7 +91,7 @@ def save(
             entry = {
                 "name": names.get(leaf.position) or stateful.graph.inputs[slot].name,
                 "dtype": value.dtype.name,
-                "shape": stored_shape(call.axes, slot, value.shape),
+                "shape": [call.axes.get((slot, axis), n) for axis, n in enumerate(value.shape)],
                 "is_state": slot >= len(arguments),
             }
             if slot in users:

@@ -317,6 +317,25 @@ def test_a_file_of_format_1_still_opens():
     np.testing.assert_allclose(gradient, np.tile(weights / 100, (5, 1)))
 
 
+def test_a_file_of_format_2_still_opens():
+    """Release 45498a8 wrote it with jax 0.10.2. It has two stages and an open batch size."""
+    f, total = jl.load(Path(__file__).with_name("format2.jlx")), 1
+    for data in (X, X[:2], X[:2] + 1, np.tile(X, (2, 1))):
+        result = f(data, i=-1)
+        np.testing.assert_array_equal(result["chosen"], 2 * data[data > 5], strict=True)
+        np.testing.assert_array_equal(result["row"], data[-1], strict=True)
+        total += data[data > 5].sum()
+    with pytest.raises(IndexError, match="index 4"):
+        f(X, 4)
+    with pytest.raises(ValueError, match="batch size must be one number, at least 1"):
+        f(X[:0], 0)
+    assert float(f.state["total"]) == total
+
+
+def test_every_file_is_written_in_the_newest_format(path):
+    assert path.read_bytes()[8:12] == container.FORMAT.to_bytes(4, "little")
+
+
 def test_named_axes_stay_open(reload, tmp_path):
     a, w = jl.tensor("a", "float64", (None, None)), jl.tensor("w", "float64", (None,))
     f = jl.function([a, w], [(a * w).sum(1), a[a > 4]])

@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxlinker.linker import upstream
 from jaxlinker.linker.compile import flushing
-from jaxlinker.linker.compile.placement import Home, placed, runs_on_cpu
+from jaxlinker.linker.compile.placement import ResultPlacement, placed, runs_on_cpu
 from jaxlinker.linker.compile.signature import Signature, abstract, signature
 from jaxlinker.linker.compile.stored import compile_lowered
 from jaxlinker.lowering.scope import Scope, Signal, entering
@@ -46,7 +46,7 @@ class Exact:
         layouts = list(map(abstract, key))
         if not runs_on_cpu(layouts):
             return self._plain
-        own, home = upstream.inline_cpu(), Home.of(layouts)
+        own, home = upstream.inline_cpu(), ResultPlacement.of(layouts)
         flushing.stop_on(own)
 
         def lowered(options: dict[str, object]) -> jax.stages.Lowered:

@@ -13,7 +13,13 @@ import numpy as np
 from jaxlinker.linker import upstream
 from jaxlinker.linker.compile import flushing
 from jaxlinker.linker.compile.exact import keeping_subnormals
-from jaxlinker.linker.compile.placement import Home, Spread, placed, runs_on_cpu
+from jaxlinker.linker.compile.placement import (
+    AutoMesh,
+    ResultPlacement,
+    on_platform_of,
+    placed,
+    runs_on_cpu,
+)
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.linker.compile.signature import Frozen, Signature, abstract, is_numpy
 from jaxlinker.linker.compile.stored import compile_lowered
@@ -58,7 +64,7 @@ class CompiledStage:
 
     def __init__(self, stage: Stage, trace: Trace, signature: Signature, to_numpy: bool) -> None:
         layouts = list(map(abstract, signature))
-        self.spread = Spread.of(layouts)
+        self.spread = AutoMesh.of(layouts)
         self.packing = Packing() if to_numpy else None
         self.on_cpu = on_cpu = self.spread is None and runs_on_cpu(layouts)
         dense = {
@@ -74,7 +80,7 @@ class CompiledStage:
         if self.sharding is not None:
             flushing.stop_on(self.sharding)
         self.moved = [i for i in range(len(layouts)) if inline and i not in dense]
-        self.home = Home.of(layouts) if inline and not to_numpy else None
+        self.home = ResultPlacement.of(layouts) if inline and not to_numpy else None
         copied = [i for i in dense if inline or (on_cpu and is_numpy(signature[i]))]
         self.boxed = {i: dense[i] for i in copied if is_cheap_to_copy(dense[i])}
         self.viewed = [i for i in copied if i not in self.boxed and not is_numpy(signature[i])]
@@ -83,7 +89,8 @@ class CompiledStage:
         tuned = upstream.cpu_options(on_cpu and awaited) | stage.program.dialect.cpu_options
         on_cpus = self.spread is not None and self.spread.mesh.devices.flat[0].platform == "cpu"
         options = tuned if on_cpu else upstream.EXACT_ON_CPU if on_cpus else None
-        self.compiled, info = self._compile(trace, layouts, options)
+        with on_platform_of(layouts):
+            self.compiled, info = self._compile(trace, layouts, options)
         self.launch = upstream.launcher(self.compiled)
         self.table, self.has_status = info.table, info.has_status
         flat = info.structure == jax.tree.structure([0] * len(stage.outputs))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlinker.linker import upstream
-from jaxlinker.linker.compile.placement import Spread
+from jaxlinker.linker.compile.placement import AutoMesh, on_platform_of, placed
 from jaxlinker.linker.compile.signature import Frozen, Signature, abstract
 from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, trace_stage
 from jaxlinker.linker.compile.transfer import Box, aligned_zeros, make_boxes
@@ -82,13 +82,14 @@ class SymbolicStage:
         constraints: SizeConstraints,
         sizes: Sizes,
     ) -> None:
-        if Spread.of(list(map(abstract, call.key))) is not None:
+        given = list(map(abstract, call.key))
+        if AutoMesh.of(given) is not None:
             raise Unpaddable("the arguments are spread over a mesh")
         self.stage, self.call, self.constraints = stage, call, constraints
 
         def layouts(symbols: Dims) -> list[Any]:
             key = call.with_numbers(constraints.numbers(symbols))[0]
-            return jax.tree.map(_unplaced, list(map(abstract, key)))
+            return jax.tree.map(placed, list(map(abstract, key)))
 
         def traced(symbols: Dims, *inputs: Value) -> list[jax.Array]:
             values = list(inputs)
@@ -100,14 +101,11 @@ class SymbolicStage:
             results, self.info = trace_stage(stage, (), checks, values)
             return results
 
-        self.template = Template(traced, layouts, sizes)
+        with on_platform_of(given):
+            self.template = Template(traced, layouts, sizes)
         self.spec = self.template.spec
         if self.info.structure != jax.tree.structure([0] * len(stage.outputs)):
             raise Unpaddable("a result is a list or a sparse matrix")
-
-
-def _unplaced(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
 
 
 def _of_sizes(elements: Dims, like: np.ndarray) -> jax.Array:

@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxlinker as jl
+from jaxlinker.numerics.cpu.device import platform
 from tests.linker.meshes import share, spread
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "sharded.py"
@@ -55,6 +56,21 @@ def test_each_placement_gets_its_own_program(tmp_path):
             result = g(TABLE, jax.device_put(LABELS, second))
         assert result.devices() == {second}
         np.testing.assert_array_equal(result, TABLE[LABELS])
+
+
+def test_a_stage_is_traced_for_the_platform_of_its_arguments(monkeypatch):
+    class Noting(jl.Op):
+        pass
+
+    seen = []
+    jl.jax_funcify.register(Noting)(lambda op: lambda x: seen.append(platform()) or x + 1)
+    f, cpu = jl.function([table], Noting()(table)), jax.devices("cpu")[0]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for n in (5, 6, 7):  # The last is traced with symbolic sizes.
+        with jax.enable_x64(True):
+            np.testing.assert_array_equal(f(jax.device_put(np.zeros(n), cpu)), np.ones(n))
+    np.testing.assert_array_equal(f(spread(np.zeros(6), "rows")), np.ones(6))
+    assert seen == ["cpu"] * 4 and platform() == "gpu"
 
 
 def test_two_processes_agree_with_one():

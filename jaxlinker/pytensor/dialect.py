@@ -1,7 +1,5 @@
 """The `Dialect` through which the linker reads PyTensor's nodes, without converting them."""
 
-from __future__ import annotations
-
 import os
 import sysconfig
 from collections import deque

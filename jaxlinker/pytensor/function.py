@@ -1,7 +1,5 @@
 """`link`: a PyTensor graph as a `jl.Function`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from types import SimpleNamespace
@@ -9,13 +7,16 @@ from typing import Any
 
 import jax
 import pytensor
+from pytensor.compile import SharedVariable
 from pytensor.compile.mode import Mode
+from pytensor.graph import Variable
+from pytensor.graph.op import StorageMapType
 from pytensor.tensor.type import DenseTensorType
 
-from jaxlinker.graph import TensorType
+from jaxlinker.graph import Port, TensorType
 from jaxlinker.linker.function import Function, GraphFunction, state_names
 from jaxlinker.linker.run.stateful import StatefulGraph
-from jaxlinker.lowering.values import is_traced
+from jaxlinker.lowering.values import Value, is_traced
 from jaxlinker.ops.arguments import coerce
 from jaxlinker.pickles import Portable
 from jaxlinker.pytensor import rewrites
@@ -28,37 +29,38 @@ from jaxlinker.pytensor.values import from_update, from_value, is_dense, is_xten
 class SharedCell(Portable):
     """State that lives in a PyTensor shared variable."""
 
-    def __init__(self, variable: Any) -> None:
+    def __init__(self, variable: SharedVariable) -> None:
         self.variable = variable
         dense = isinstance(variable.type, DenseTensorType)
         self.resident = Resident(variable.container.storage) if dense else None
 
-    def get_value(self) -> Any:
+    def get_value(self) -> Value:
         if self.resident is not None:
             return self.resident.read()
         return to_value(self.variable.type, self.variable.get_value(borrow=True))
 
-    def set_value(self, value: Any) -> None:
+    def set_value(self, value: Value) -> None:
         variable = self.variable
         if is_dense(variable.type):
             with jax.enable_x64(True):
                 value = _coerce(value, variable, f"shared variable {variable}")
-        spread = isinstance(value, jax.Array) and len(value.devices()) > 1
-        # No process can hold the whole of an array that is spread over several.
-        if whole := not spread or value.is_fully_addressable or value.is_fully_replicated:
+        sharded = isinstance(value, jax.Array) and len(value.devices()) > 1
+        # An array that is sharded over several processes cannot be fetched as a NumPy array.
+        whole = not sharded or value.is_fully_addressable or value.is_fully_replicated
+        if whole:
             previous = variable.get_value(borrow=True)
             variable.set_value(from_update(variable.type, value, previous), borrow=True)
-        else:  # JAX refuses to read this, where an earlier array would pass for the current one.
+        else:  # Reading this raises, whereas keeping the old array would give stale values.
             variable.container.storage[0] = value
         if self.resident is not None:
-            self.resident.sharding = value.sharding if spread else None
-            if spread and whole:
-                self.resident.stand_for(value)
+            self.resident.sharding = value.sharding if sharded else None
+            if sharded and whole:
+                self.resident.remember(value)
 
 
-def _coerce(value: Any, variable: Any, label: str) -> Any:
+def _coerce(value: Value, variable: Port, label: str) -> Value:
     declared = variable.type
-    if is_xtensor(declared) and hasattr(value, "dims"):  # An xarray, whose axes go by name.
+    if is_xtensor(declared) and hasattr(value, "dims"):  # An xarray, whose axes are named.
         value = value.transpose(*declared.dims).values
     if is_dense(declared):
         return coerce(value, TensorType(declared.dtype, getattr(declared, "shape", ())), label)
@@ -73,11 +75,11 @@ def _coerce(value: Any, variable: Any, label: str) -> Any:
 class PyTensorFunction(GraphFunction):
     """Returns JAX arrays for tensors, and PyTensor's own forms for values of other Types."""
 
-    def _coerce(self, value: Any, variable: Any, label: str) -> Any:
+    def _coerce(self, value: Value, variable: Port, label: str) -> Value:
         return _coerce(value, variable, label)
 
     @cached_property
-    def _restructure(self) -> Callable[[list[Any]], Any]:
+    def _restructure(self) -> Callable[[list[Value]], object]:
         types = [variable.type for variable in self._stateful.graph.outputs]
         if all(map(is_dense, types)):
             return self._structure.unflatten
@@ -87,14 +89,14 @@ class PyTensorFunction(GraphFunction):
 
 
 class _RewritingOnly(JaxlinkerLinker):
-    """Lets ``pytensor.function`` gather shared variables and rewrite, and links nothing."""
+    """A linker that links nothing, so that ``pytensor.function`` only builds and rewrites."""
 
-    def machine(self, storage_map: dict[Any, Any]) -> Any:
+    def make_vm(self, storage_map: StorageMapType) -> object:
         return SimpleNamespace()
 
 
 def link(
-    inputs: Sequence[Any],
+    inputs: Sequence[Variable],
     outputs: Any,
     *,
     updates: Any = None,
@@ -107,7 +109,7 @@ def link(
     Its shared variables are the function's state, and keep their values in PyTensor's own cells.
     """
     flat, structure = jax.tree.flatten(outputs)
-    # That rewrite would remove zero_grad and its kin, which jax.grad should still obey.
+    # That rewrite would remove Ops such as zero_grad, which jax.grad should still obey.
     mode = Mode(_RewritingOnly(), rewrites.QUERY.excluding("local_view_op"))
     maker = pytensor.function(
         inputs, flat, updates=updates, mode=mode, on_unused_input="ignore"

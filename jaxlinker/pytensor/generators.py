@@ -1,4 +1,4 @@
-"""Between NumPy generators, which PyTensor keeps, and the key data that a graph computes with."""
+"""Conversions between NumPy generators, which PyTensor stores, and JAX's raw key data."""
 
 import hashlib
 from typing import Any
@@ -12,7 +12,7 @@ from jaxlinker.pickles import Portable
 
 
 def to_key(generator: Generator) -> np.ndarray:
-    """Two uint32 words that follow from the whole state of `generator`, which is not advanced."""
+    """Hash the whole state of `generator` into two uint32 words, without advancing it."""
     digest = hashlib.blake2b(_serialize(generator.bit_generator.state), digest_size=8).digest()
     return np.frombuffer(digest, "<u4").astype(np.uint32)
 
@@ -23,14 +23,14 @@ def from_key(key_data: ArrayLike, like: Generator | None = None) -> Generator:
     return Generator(kind(_KeySeed(np.asarray(key_data, "<u4").tobytes())))
 
 
-def _serialize(state: Any) -> bytes:
+def _serialize(state: object) -> bytes:
     if isinstance(state, dict):
         return b",".join(map(_serialize, state.values()))
     return state.tobytes() if isinstance(state, np.ndarray) else str(state).encode()
 
 
 class _KeySeed(Portable, ISpawnableSeedSequence):
-    """Seeds a bit generator several times faster than a `SeedSequence`; each call makes one."""
+    """A seed sequence several times faster than `SeedSequence`, as every call needs a new one."""
 
     pickled_as = "seed of a key"
 

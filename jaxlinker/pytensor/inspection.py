@@ -1,8 +1,9 @@
-"""`explain`, for what was compiled through PyTensor or PyMC and so is no `jl.Function`."""
+"""`explain` for PyTensor functions and PyMC models, which lack `jl.Function.explain`."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import pytensor.tensor as pt
 
@@ -10,37 +11,41 @@ from jaxlinker.linker.explain.explanation import Explanation
 from jaxlinker.linker.explain.survey import survey
 from jaxlinker.linker.function import Function
 from jaxlinker.pytensor.function import link
-from jaxlinker.pytensor.linker import Machine
+from jaxlinker.pytensor.linker import VM
 from jaxlinker.pytensor.values import to_value
+
+if TYPE_CHECKING:
+    from pymc import Model
 
 
 def explain(function_or_model: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Return `jl.Function.explain` of a PyTensor function with its arguments, or of a PyMC model.
 
-    Of a model it explains the log density and its gradient, at the point given (a dict) or else at
-    the initial one. Nothing is updated.
+    For a model it explains the log density and its gradient, at the given point (a dict) or else at
+    the initial point. No shared variable is updated.
     """
     if isinstance(function_or_model, Function):
         return function_or_model.explain(*args, **kwargs)
     if hasattr(function_or_model, "value_vars"):
-        return _of_model(function_or_model, *args, **kwargs)
-    if hasattr(function_or_model, "f"):  # What a model's compile_logp returns takes a point.
-        return _of_function(function_or_model.f, (), dict(*args, **kwargs))
-    return _of_function(function_or_model, args, kwargs)
+        return _explain_model(function_or_model, *args, **kwargs)
+    if hasattr(function_or_model, "f"):  # `Model.compile_logp` wraps a function as `f`.
+        return _explain_function(function_or_model.f, (), dict(*args, **kwargs))
+    return _explain_function(function_or_model, args, kwargs)
 
 
-def _of_model(model: Any, point: dict[str, Any] | None = None) -> Explanation:
+def _explain_model(model: Model, point: Mapping[str, object] | None = None) -> Explanation:
     point = model.initial_point(random_seed=0) if point is None else point
-    logp = model.logp()
-    gradients = pt.grad(logp, model.continuous_value_vars, disconnected_inputs="ignore")
-    return link(model.value_vars, [logp, *gradients]).explain(
-        *(point[variable.name] for variable in model.value_vars)
-    )
+    logp: Any = model.logp()
+    gradients: Any = pt.grad(logp, model.continuous_value_vars, disconnected_inputs="ignore")
+    function = link(model.value_vars, [logp, *gradients])
+    return function.explain(*(point[variable.name] for variable in model.value_vars))
 
 
-def _of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
-    machine = getattr(function, "vm", None)
-    if not isinstance(machine, Machine):
+def _explain_function(
+    function: Any, args: Sequence[object], kwargs: dict[str, object]
+) -> Explanation:
+    vm = getattr(function, "vm", None)
+    if not isinstance(vm, VM):
         raise TypeError(
             'expected a PyMC model, or a PyTensor function compiled with mode="JAXLINKER", '
             f"got a {type(function).__name__} that jaxlinker did not link"
@@ -53,11 +58,10 @@ def _of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if missing or len(given) != len(args) + len(kwargs):
         names = ", ".join(str(entry.variable) for entry in explicit)
         raise TypeError(f"expected the arguments ({names}), got {len(args) + len(kwargs)}")
-    values = [
-        to_value(
-            kind, kind.filter(given[e], allow_downcast=e.allow_downcast) if e in given else cell[0]
-        )
-        for e, kind, cell in zip(inputs, machine.jit_fn.types, machine.cells)
-    ]
-    stateful = machine.stateful
-    return Explanation(survey(stateful, values, len(explicit), stateful.history))
+    values = []
+    for entry, kind, cell in zip(inputs, vm.jit_fn.types, vm.cells):
+        data = cell[0]
+        if entry in given:
+            data = kind.filter(given[entry], allow_downcast=entry.allow_downcast)
+        values.append(to_value(kind, data))
+    return Explanation(survey(vm.stateful, values, len(explicit), vm.stateful.history))

@@ -1,30 +1,29 @@
-"""Finding the lowering of a PyTensor Op, on our registry or on PyTensor's own."""
-
-from __future__ import annotations
+"""Finds the lowering of a PyTensor Op, in our registry or in PyTensor's own JAX registries."""
 
 import functools
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any
 
-from pytensor.graph import Apply
+from pytensor.graph import Apply, Op
 
-from jaxlinker.lowering.registry import call_factory, is_builtin, jax_funcify
+from jaxlinker.lowering.registry import Factory, call_factory, is_builtin, jax_funcify
+from jaxlinker.lowering.values import Value
 from jaxlinker.pytensor.dispatch.random.base import lower_with_sample_fn
 
 # Modules that lower PyMC's Ops. They import PyMC, so they wait until the user has.
 PYMC_MODULES = [
     "jaxlinker.pytensor.dispatch.pymc_ops",
-    "jaxlinker.pytensor.dispatch.random.pymc_laws",
+    "jaxlinker.pytensor.dispatch.random.pymc_distributions",
 ]
-# PyMC's pass-throughs for Assert and CheckParameterValue would drop checks.
+# Lowerings from these modules are ignored. PyMC's drop the checks of Assert and its subclasses.
 _STOCK = ("pytensor.", "pymc.sampling.jax")
-_BEHAVIOUR = ("perform", "impl", "make_thunk", "rng_fn", "rng_fn_scipy")
+_COMPUTING_METHODS = ("perform", "impl", "make_thunk", "rng_fn", "rng_fn_scipy")
 
 
 @functools.cache
 def _register_pymc() -> None:
+    """Register the lowerings of PyMC's Ops, but keep any that the user has registered."""
     users = {cls: f for cls, f in jax_funcify.registry.items() if not is_builtin(f)}
     for name in PYMC_MODULES:
         importlib.import_module(name)
@@ -32,7 +31,7 @@ def _register_pymc() -> None:
         jax_funcify.register(cls, factory)
 
 
-def _added_to_stock(module: str, registry: str, cls: type) -> Any:
+def _added_to_stock(module: str, registry: str, cls: type) -> Factory | None:
     """Return what a user or another package put on a registry of PyTensor's for exactly `cls`."""
     # Importing that module would turn 64 bits on for the whole process.
     stock = sys.modules.get(f"pytensor.link.jax.dispatch.{module}")
@@ -47,7 +46,7 @@ def registered_by_others() -> list[type]:
     return [*theirs, *(cls for cls, f in jax_funcify.registry.items() if not is_builtin(f))]
 
 
-def _third_party(cls: type) -> Callable[..., Any] | None:
+def _third_party(cls: type) -> Factory | None:
     """Return the lowering that PyTensor's own registries give for exactly `cls`, if any."""
     if sampler := _added_to_stock("random", "jax_sample_fn", cls):
         return functools.partial(lower_with_sample_fn, sampler)
@@ -55,18 +54,18 @@ def _third_party(cls: type) -> Callable[..., Any] | None:
     if theirs is None:
         return None
 
-    def factory(op: Any, node: Apply, output_storage: Any) -> Any:
+    def factory(op: Op, node: Apply, output_storage: object) -> Callable[..., Value]:
         return call_factory(theirs, op, node=node, output_storage=output_storage, storage_map={})
 
     factory.__module__ = getattr(theirs, "__module__", None) or ""
     return factory
 
 
-def find(op_class: type) -> Callable[..., Any] | None:
+def find(op_class: type) -> Factory | None:
     """Return the function that lowers Ops of a class, from the nearest base that has one.
 
-    A foreign subclass with Python code of its own does not inherit one of our lowerings, which
-    would compute what its base means.
+    A third-party subclass that overrides `perform` or a like method does not inherit our lowering,
+    which would compute the base class's result and not its own.
     """
     if "pymc" in sys.modules:
         _register_pymc()
@@ -80,7 +79,7 @@ def find(op_class: type) -> Callable[..., Any] | None:
         if ours is not None:
             return None if redefined else ours
         if not cls.__module__.startswith(("pytensor.", "pymc.")):
-            redefined |= any(method in vars(cls) for method in _BEHAVIOUR)
+            redefined |= any(method in vars(cls) for method in _COMPUTING_METHODS)
     return None
 
 

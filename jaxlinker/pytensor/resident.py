@@ -1,9 +1,8 @@
-"""Large shared variables without a copy in each call. Their cells still hold NumPy arrays."""
-
-from __future__ import annotations
+"""Reads large shared variables without copying them in each call."""
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,26 +11,29 @@ import numpy as np
 from jaxlinker.linker.compile.placement import runs_on_cpu
 from jaxlinker.linker.compile.transfer import ALIGNMENT, aligned_zeros, is_cheap_to_copy
 from jaxlinker.linker.trace.settings import standard
+from jaxlinker.lowering.values import Array
 from jaxlinker.pickles import Portable
 
 
 class Resident(Portable):
-    """Reads the cell of a dense shared variable in the form that is cheapest to compute with.
+    """Reads the storage cell of a dense shared variable, which keeps holding a NumPy array.
 
-    On the CPU that is the cell's own array, so edits in place are seen. On another device, or over
-    a mesh, it is a copy that lasts until the cell's contents change. Other modes update them in
-    place and leave no trace, so each read compares them, unless the array is read-only.
+    On the CPU it returns the cell's own array, so edits in place are seen. On another device, or
+    over a mesh, it returns a cached device copy. Other modes update the array in place without
+    notice, so each read compares it with a snapshot of its bytes, unless it is read-only.
     """
 
     def __init__(self, cell: list[Any]) -> None:
         self.cell = cell
-        self.sharding: Any = None
-        self._latest: tuple[Any, jax.Array | None, bytearray | None] = (lambda: None), None, None
+        self.sharding: jax.sharding.Sharding | None = None
+        # A weak reference to the array last read, its device copy, and the snapshot.
+        self._latest: tuple[Callable[[], Any], jax.Array | None, bytearray | None]
+        self._latest = (lambda: None), None, None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Resident, (self.cell,)
 
-    def read(self) -> Any:
+    def read(self) -> Array:
         """Return the current value."""
         source, copy, contents = self._latest
         if source() is self.cell[0] and (contents is None or contents == _bytes(self.cell[0])):
@@ -40,20 +42,21 @@ class Resident(Portable):
             return self.cell[0]
         if self.sharding is None and (is_cheap_to_copy(self.cell[0]) or runs_on_cpu(())):
             self._align()
-            self.stand_for(None)
+            self.remember(None)
             return self.cell[0]
         with jax.enable_x64(True), jax.core.eval_context(), standard():
-            self.stand_for(copy := jax.device_put(self.cell[0].copy(), self.sharding))
+            copy = jax.device_put(self.cell[0].copy(), self.sharding)
+        self.remember(copy)
         return copy
 
-    def stand_for(self, copy: jax.Array | None) -> None:
-        """Let `copy` take the place of the array that the cell holds now."""
+    def remember(self, copy: jax.Array | None) -> None:
+        """Record `copy` as the device copy of the cell's array, or None to use the array itself."""
         data = self.cell[0]
         is_fixed = copy is None or (data.flags.owndata and not data.flags.writeable)
         self._latest = weakref.ref(data), copy, None if is_fixed else bytearray(_bytes(data))
 
     def _align(self) -> None:
-        """Move the array to where XLA can read it in place, if no one else could tell."""
+        """Move the array to aligned memory, which XLA reads in place, if only the cell holds it."""
         alone = sys.getrefcount(self.cell[0]) == 2  # The cell and this call.
         data = self.cell[0]
         misplaced = data.ctypes.data % ALIGNMENT or not data.flags.c_contiguous
@@ -64,5 +67,5 @@ class Resident(Portable):
 
 
 def _bytes(array: np.ndarray) -> memoryview:
-    """Return an array's memory, which a ``bytearray`` compares itself to with ``memcmp``."""
+    """Return a view of an array's bytes. Comparing a ``bytearray`` with it uses ``memcmp``."""
     return array.ravel("K").view(np.uint8).data

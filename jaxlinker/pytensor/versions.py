@@ -1,20 +1,20 @@
-"""How the supported versions of PyTensor differ. Other modules see the newest version's form.
+"""Hides the differences between PyTensor 3.3 and 3.4, so that other modules see only the newest.
 
-Each difference names the release that ends it, so it can go when the lower bound gets there.
+Each workaround names the release that makes it needless, so it can go when we require that one.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from importlib import import_module
 from typing import Any
 
+import jax
 import numpy as np
 from pytensor import config
 from pytensor.compile import optdb
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph import Apply, Constant, FunctionGraph, Op
+from pytensor.graph import Apply, Constant, FunctionGraph, Op, Type, Variable
+from pytensor.graph.op import OutputStorageType
 from pytensor.graph.rewriting.basic import (
     copy_stack_trace,
     dfs_rewriter,
@@ -23,7 +23,7 @@ from pytensor.graph.rewriting.basic import (
     node_rewriter,
 )
 from pytensor.raise_op import CheckAndRaise
-from pytensor.scalar.basic import ScalarOp, get_scalar_type
+from pytensor.scalar.basic import ScalarOp, ScalarType, get_scalar_type
 from pytensor.scan.rewriting.db import scan_inner_graph
 from pytensor.sparse import math as sparse_math
 from pytensor.tensor import symbolic
@@ -39,41 +39,43 @@ from jaxlinker.pickles import Portable
 
 
 class _Absent(Op):
-    """Stands for an Op that this version lacks. No graph holds one."""
+    """A placeholder for an Op class that this version lacks. No graph holds one."""
 
 
 # New in 3.4.
-Sqrtm: Any = getattr(products, "Sqrtm", _Absent)
+Sqrtm: type[Op] = getattr(products, "Sqrtm", _Absent)
 
 
 class ResolvesDtypes(Portable):
-    """A first base for our scalar Ops, which define only `resolve_dtypes`, as 3.4 asks."""
+    """A mixin that lets a scalar Op define only `resolve_dtypes`, as in 3.4. List it first."""
 
-    name = None
-    resolve_dtypes: Callable[..., Any]
+    name: Any = None
+    resolve_dtypes: Callable[[tuple[str, ...]], tuple[tuple[str, ...], tuple[str, ...]]]
 
     if not hasattr(ScalarOp, "resolve_dtypes"):
 
-        def output_types(self, types: Any) -> list[Any]:
+        def output_types(self, types: Sequence[ScalarType]) -> list[ScalarType]:
             _, dtypes = self.resolve_dtypes(tuple(t.dtype for t in types))
             return list(map(get_scalar_type, dtypes))
 
 
 @node_rewriter([Eigh, Blockwise])
-def _refuse_complex_eigenvectors(fgraph: FunctionGraph, node: Apply) -> Any:
+def _refuse_complex_eigenvectors(
+    fgraph: FunctionGraph, node: Apply
+) -> dict[Variable, object] | None:
     """Before 3.4 these are declared real, so their imaginary parts would be dropped silently."""
     if not isinstance(getattr(node.op, "core_op", node.op), Eigh):
         return None
     vectors = node.outputs[1]
-    if vectors.dtype.startswith("complex") or not fgraph.clients[vectors]:
+    if vectors.type.dtype.startswith("complex") or not fgraph.clients[vectors]:
         return None
-    if not any(x.dtype.startswith("complex") for x in node.inputs):
+    if not any(x.type.dtype.startswith("complex") for x in node.inputs):
         return None
     refuse = CheckAndRaise(NotImplementedError, "complex eigenvectors from eigh need PyTensor 3.4")
     return {vectors: refuse(node.clone().outputs[1], np.False_)}
 
 
-if Eigh()(np.eye(2, dtype=complex))[1].dtype != "complex128":
+if Eigh().make_node(np.eye(2, dtype=complex)).outputs[1].type.dtype != "complex128":
     optdb.register(
         "jaxlinker_complex_eigenvectors",
         dfs_rewriter(_refuse_complex_eigenvectors, ignore_newtrees=True),
@@ -95,7 +97,7 @@ if optdb.__position__["scan_inner_graph"] > 99.9:
 def _fold_allocs(fgraph: FunctionGraph) -> None:
     """Before 3.4 a stack of constant masks is not folded, and the tunings look for a constant."""
 
-    def is_fixed(x: Any) -> bool:
+    def is_fixed(x: Variable) -> bool:
         operands = x.owner.inputs if isinstance(x.owner_op, Alloc) else [x]
         return all(isinstance(operand, Constant) for operand in operands)
 
@@ -114,11 +116,11 @@ if not hasattr(basic_rewrites, "local_alloc_constant_folding"):
     optdb.register("jaxlinker_fold_allocs", _fold_allocs, "jaxlinker", position=3.1)
 
 
-def is_derivative(op: Any, node: Apply) -> bool:
+def is_derivative(op: Op | None, node: Apply) -> bool:
     """Whether `op` is the derivative of a node of a symbolic Op, given that it reads that node."""
     if hasattr(symbolic, "FusibleSymbolicOpDerivative"):
         return isinstance(op, symbolic.FusibleSymbolicOpDerivative)
-    # Before 3.3.8 that is a plain OpFromGraph, which only its inner graph tells from a user's.
+    # Before 3.3.8 that is a plain OpFromGraph, so compare its inner graph to the derivative's.
     if type(op) is not OpFromGraph:
         return False
     cotangents = [y.type() for y in node.outputs]
@@ -145,7 +147,7 @@ class _SparseMath:
 sparse_ops = _SparseMath()
 
 
-def along_axis(op: Any, function: Callable[[Any, int], Any]) -> Lowering:
+def along_axis(op: Op, function: Callable[[jax.Array, int], jax.Array]) -> Lowering:
     """Lower an Op that sorts. Before 3.3.4 its axis is an input."""
     if hasattr(op, "axis"):
         return Lowering(lambda x: function(x, op.axis))
@@ -167,23 +169,26 @@ class _LazyIfElse(Portable, Op):
 
     __props__ = ("true_branch", "false_branch", "output_types")
 
-    def __init__(self, true_branch: Any, false_branch: Any, output_types: Iterable[Any]) -> None:
+    def __init__(
+        self, true_branch: OpFromGraph, false_branch: OpFromGraph, output_types: Iterable[Type]
+    ) -> None:
         self.true_branch, self.false_branch = true_branch, false_branch
         self.output_types = tuple(output_types)
 
-    def make_node(self, *inputs: Any) -> Any:
+    def make_node(self, *inputs: Variable) -> Apply:
         return Apply(self, list(inputs), [kind() for kind in self.output_types])
 
-    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        (self.true_branch if inputs[0] else self.false_branch).perform(None, inputs[1:], outputs)
+    def perform(self, node: Apply, inputs: Sequence[object], outputs: OutputStorageType) -> None:
+        branch = self.true_branch if inputs[0] else self.false_branch
+        branch.perform(None, inputs[1:], outputs)
 
 
-IfElse: Any = _conditional.IfElse
+IfElse = _conditional.IfElse
 LazyIfElse: Any = getattr(_conditional, "LazyIfElse", _LazyIfElse)
 
 
-def _needed(variables: Iterable[Any], in_branches: bool = False) -> set[Any]:
-    """Return the nodes that the variables always need, or also those that they may need."""
+def _needed(variables: Iterable[Variable], in_branches: bool = False) -> set[Apply]:
+    """Return the nodes that `variables` always need, or with `in_branches` all they may need."""
     nodes, stack = set(), list(variables)
     while stack:
         if (node := stack.pop().owner) is not None and node not in nodes:
@@ -193,22 +198,22 @@ def _needed(variables: Iterable[Any], in_branches: bool = False) -> set[Any]:
     return nodes
 
 
-def _branch(fgraph: FunctionGraph, inputs: list[Any], outputs: list[Any]) -> Any:
-    """Return an OpFromGraph that has had all the rewrites of the graph that it is cut from."""
+def _branch(fgraph: FunctionGraph, inputs: list[Variable], outputs: list[Variable]) -> OpFromGraph:
+    """Wrap a part of `fgraph` in an OpFromGraph, and run the active mode's rewrites on it."""
     op = OpFromGraph(inputs, outputs, on_unused_input="ignore")
     inner = op.fgraph.unfreeze()
     mode = get_active_mode(fgraph)
-    with config.change_flags(mode=mode):  # Where the rewrites of graphs inside it find their mode.
+    with config.change_flags(mode=mode):  # Rewrites of nested graphs read `config.mode`.
         mode.optimizer.rewrite(inner)
     return op.clone_with_inner_graph(inner)
 
 
-def _make_lazy(fgraph: FunctionGraph, order: list[Any], group: list[Any]) -> None:
-    """Replace IfElse nodes of one condition by one node, which holds what only they need."""
+def _make_lazy(fgraph: FunctionGraph, order: list[Apply], group: list[Apply]) -> None:
+    """Replace IfElse nodes of one condition by a LazyIfElse that holds their branches' work."""
     first = [x for node in group for x in node.inputs[1 : 1 + node.op.n_outs]]
     second = [x for node in group for x in node.inputs[1 + node.op.n_outs :]]
     both = _needed(first) & _needed(second)
-    inside: dict[Any, None] = {}
+    inside: dict[Apply, None] = {}
     for node in reversed(order):
         uses = (use for y in node.outputs for use in fgraph.clients[y])
         if node not in both and all(c in inside or (c in group and i > 0) for c, i in uses):
@@ -226,8 +231,8 @@ def _make_lazy(fgraph: FunctionGraph, order: list[Any], group: list[Any]) -> Non
 
 @graph_rewriter
 def _make_branches_lazy(fgraph: FunctionGraph) -> None:
-    """Work from the outputs, so that a nested IfElse is rewritten within its branch."""
-    seen: set[Any] = set()
+    """Make each IfElse lazy, last first, so that a nested one is rewritten within its branch."""
+    seen: set[Apply] = set()
     while pending := {node for node in fgraph.apply_nodes if isinstance(node.op, IfElse)} - seen:
         order, always = fgraph.toposort(), _needed(fgraph.outputs)
         last, *others = (node for node in reversed(order) if node in pending)

@@ -12,7 +12,7 @@ from tests.linker.pad.padding import padding_early, poisoned
 
 pytestmark = pytest.mark.filterwarnings("ignore:RandomVariable Ops")
 x, random = pt.dvector("x"), pt.random
-LAWS = {
+DISTRIBUTIONS = {
     "normal": lambda rng: random.normal(x, 1, size=(3, x.shape[0]), rng=rng),
     "poisson": lambda rng: random.poisson(8 * x, rng=rng),
     "beta": lambda rng: random.beta(x, 2, rng=rng),
@@ -24,10 +24,14 @@ SLOW = ("beta", "binomial", "dirichlet")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in LAWS]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in DISTRIBUTIONS],
 )
 def test_a_seed_gives_the_same_draws_whatever_came_before(name):
-    y, last = LAWS[name](pytensor.shared(np.random.default_rng(0))), np.linspace(0.5, 2.5, 300)
+    y, last = (
+        DISTRIBUTIONS[name](pytensor.shared(np.random.default_rng(0))),
+        np.linspace(0.5, 2.5, 300),
+    )
     f, expected = link([x], y), link([x], y, pad=False)(last)
     with padding_early(), poisoned():
         f(np.ones(310))

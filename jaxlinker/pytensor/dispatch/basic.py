@@ -1,7 +1,5 @@
 """Lowerings of the Ops in ``pytensor.tensor.basic``."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +12,8 @@ from jaxlinker.dispatch.shape import concatenate
 from jaxlinker.lowering import subscripts
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, from_position, jax_funcify, pack
 from jaxlinker.lowering.scope import require
-from jaxlinker.lowering.values import as_new_shape, canonical, cast
+from jaxlinker.lowering.values import Array, Known, Value, as_new_shape, canonical, cast
+from jaxlinker.pytensor.dispatch.elemwise import runtime_broadcast_error
 
 jax_funcify.register(ptb.Eye, lower_eye)
 jax_funcify.register(ptb.ARange, lower_arange)
@@ -28,14 +27,11 @@ def lower_identity(op: ptb.TensorFromScalar | ptb.ScalarFromTensor) -> Lowering:
 
 @jax_funcify.register(ptb.Alloc)
 def lower_alloc(op: ptb.Alloc, node: Apply) -> Lowering:
-    def alloc(value: jax.Array, *lengths: Any) -> jax.Array:
+    def alloc(value: jax.Array, *lengths: Known) -> jax.Array:
         shape = as_new_shape(lengths)
         axes = zip(node.inputs[0].type.shape[::-1], value.shape[::-1], shape[::-1])
         if any(declared is None and n == 1 and m != 1 for declared, n, m in axes):
-            raise ValueError(
-                f"Runtime broadcasting not allowed: shape {value.shape} would stretch to {shape}. "
-                "If that is meant, use `specify_broadcastable`."
-            )
+            raise runtime_broadcast_error(value.shape, shape)
         return jnp.broadcast_to(value, shape)
 
     return Lowering(alloc, static=from_position(1), grows=True)
@@ -43,7 +39,7 @@ def lower_alloc(op: ptb.Alloc, node: Apply) -> Lowering:
 
 @jax_funcify.register(ptb.AllocEmpty)
 def lower_alloc_empty(op: ptb.AllocEmpty) -> Lowering:
-    def alloc_empty(*lengths: Any) -> jax.Array:
+    def alloc_empty(*lengths: Known) -> jax.Array:
         return jnp.zeros(as_new_shape(lengths), canonical(op.dtype))
 
     return Lowering(alloc_empty, static=EVERY_INPUT, grows=True)
@@ -65,7 +61,7 @@ def lower_join(op: ptb.Join, node: Apply) -> Lowering:
 
 @jax_funcify.register(ptb.Split)
 def lower_split(op: ptb.Split) -> Lowering:
-    def split(x: jax.Array, sizes: np.ndarray) -> Any:
+    def split(x: jax.Array, sizes: np.ndarray) -> Value:
         if len(sizes) != op.len_splits:
             raise ValueError("Length of splits is not equal to n_splits")
         if sizes.sum() != x.shape[op.axis]:
@@ -91,13 +87,13 @@ def lower_extract_diag(op: ptb.ExtractDiag) -> Lowering:
 def lower_permute_row_elements(op: ptb.PermuteRowElements) -> Lowering:
     def permute(x: jax.Array, order: jax.Array) -> jax.Array:
         x, order = jnp.broadcast_arrays(x, order)
-        key = [*np.indices(x.shape, sparse=True)[:-1], order]
+        key: list[Array] = [*np.indices(x.shape, sparse=True)[:-1], order]
         return subscripts.put(jnp.zeros_like(x), key, x) if op.inverse else subscripts.take(x, key)
 
     return Lowering(permute)
 
 
-def bounded(index: Any, size: Any, mode: str, message: str) -> Any:
+def bounded(index: Array, size: Array | int, mode: str, message: str) -> Array:
     """Bring indices into ``range(size)`` by NumPy's mode "raise", "wrap" or "clip"."""
     index = cast(index, "int64")
     if mode == "raise":
@@ -106,8 +102,8 @@ def bounded(index: Any, size: Any, mode: str, message: str) -> Any:
 
 
 @jax_funcify.register(ptb.Choose)
-def lower_choose(op: ptb.Choose, node: Apply) -> Lowering:
-    def choose(index: Any, choices: Any) -> jax.Array:
+def lower_choose(op: ptb.Choose) -> Lowering:
+    def choose(index: Array, choices: jax.Array) -> jax.Array:
         index = bounded(index, len(choices), op.mode, "invalid entry {value} in choice array")
         return jnp.choose(index, choices, mode="clip")
 

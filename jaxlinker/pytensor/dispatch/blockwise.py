@@ -1,8 +1,8 @@
 """The lowering of Blockwise: its core Op under ``vmap``."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytensor.tensor as pt
@@ -12,25 +12,25 @@ from pytensor.tensor.math import Dot
 
 from jaxlinker.lowering import control, loops
 from jaxlinker.lowering.control import around
-from jaxlinker.lowering.registry import Lowering, jax_funcify, pack
+from jaxlinker.lowering.registry import Link, Linked, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import NeedsValue, is_concrete
-from jaxlinker.lowering.values import is_known, to_device, to_host
+from jaxlinker.lowering.values import Array, Value, is_known, to_device, to_host
 from jaxlinker.pytensor import lookup
 from jaxlinker.pytensor.dispatch.elemwise import common_shape
 from jaxlinker.pytensor.dispatch.math import lower_dot
 
 
 @jax_funcify.register(Blockwise)
-def lower_blockwise(op: Blockwise, node: Apply, link: Any) -> Lowering:
+def lower_blockwise(op: Blockwise, node: Apply, link: Link) -> Lowering:
     rank = op.batch_ndim(node)
 
-    def batch_shape(inputs: Sequence[Any]) -> tuple[int, ...]:
+    def batch_shape(inputs: Sequence[Array]) -> tuple[int, ...]:
         return common_shape([x.shape[:rank] for x in inputs], node.inputs)
 
     if isinstance(op.core_op, Dot) and lookup.find(type(op.core_op)) == lower_dot:
         dot = lower_dot(op, node)
 
-        def matmul(*inputs: Any) -> Any:
+        def matmul(*inputs: jax.Array) -> jax.Array:
             batch_shape(inputs)
             return dot(*inputs)
 
@@ -39,7 +39,7 @@ def lower_blockwise(op: Blockwise, node: Apply, link: Any) -> Lowering:
     core_inputs = [pt.tensor(dtype=v.type.dtype, shape=v.type.shape[rank:]) for v in node.inputs]
     core = link(core_inputs, op.core_op.make_node(*core_inputs).outputs)
 
-    def blockwise(*inputs: Any) -> Any:
+    def blockwise(*inputs: Array) -> Value:
         shape = batch_shape(inputs)
         if not (is_concrete() and all(shape)):
             try:
@@ -53,13 +53,13 @@ def lower_blockwise(op: Blockwise, node: Apply, link: Any) -> Lowering:
     return around(blockwise, core)
 
 
-def _mapped(core: Any, inputs: Sequence[Any], shape: Sequence[int]) -> list[Any]:
-    """Map over one batch axis at a time. An input that is alike along it is not mapped."""
+def _mapped(core: Linked, inputs: Sequence[Array], shape: Sequence[int]) -> list[Array]:
+    """Apply ``vmap`` to one batch axis at a time, except for inputs that broadcast along it."""
     if not shape:
         return core.trace(inputs)
     mapped = [i for i, x in enumerate(inputs) if x.shape[0] != 1]
 
-    def inner(*rows: Any) -> list[Any]:
+    def inner(*rows: jax.Array) -> list[Array]:
         given = dict(zip(mapped, rows))
         rest = [given[i] if i in given else x.reshape(x.shape[1:]) for i, x in enumerate(inputs)]
         return _mapped(core, rest, shape[1:])
@@ -69,7 +69,8 @@ def _mapped(core: Any, inputs: Sequence[Any], shape: Sequence[int]) -> list[Any]
     return control.vmap(inner)(*(to_device(inputs[i]) for i in mapped))
 
 
-def _looped(core: Any, inputs: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
+def _looped(core: Linked, inputs: Sequence[Array], shape: tuple[int, ...]) -> list[jax.Array]:
+    """Run the core once for each batch element, and stack the results."""
     rows = [
         core(*(x[(*(i % n for i, n in zip(index, x.shape)), ...)] for x in inputs))
         for index in np.ndindex(shape)

@@ -17,12 +17,12 @@ from jaxlinker.lowering import control
 from jaxlinker.lowering.control import around, truth
 from jaxlinker.lowering.fallback import with_checked_pullback
 from jaxlinker.lowering.masked import Masked, NoFixedShape
-from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify, pack
+from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import current_scope, is_concrete, require
-from jaxlinker.lowering.values import cast, is_known, to_device
+from jaxlinker.lowering.values import Array, Value, cast, is_known, to_device
 from jaxlinker.ops.control import Cond
 from jaxlinker.pytensor.dispatch.basic import lower_identity
-from jaxlinker.pytensor.foreign import Foreign
+from jaxlinker.pytensor.foreign import SymbolicMethods
 from jaxlinker.pytensor.versions import IfElse, LazyIfElse
 
 jax_funcify.register(DeepCopyOp, lower_identity)
@@ -53,11 +53,11 @@ def lower_grad_scale(op: gradient.GradScale) -> Lowering:
 
 @jax_funcify.register(CheckAndRaise)
 def lower_check(op: CheckAndRaise) -> Lowering:
-    def check(value: Any, *conditions: Any) -> Any:
+    def check(value: Value, *conditions: Array) -> Value:
         for condition in conditions:
             condition = cast(condition, bool)
             require(condition, op.exc_type, op.msg)
-            # Where nothing can be raised, a bad parameter gives the log density that PyMC gives.
+            # With checks off, a bad parameter gives a log density of -inf, as in PyMC.
             silent = not (is_known(condition) or current_scope().checking)
             if silent and getattr(op, "can_be_replaced_by_ninf", False):
                 if isinstance(value, Masked):
@@ -69,37 +69,36 @@ def lower_check(op: CheckAndRaise) -> Lowering:
 
 
 @jax_funcify.register(IfElse)
-def lower_if_else(op: IfElse) -> Lowering:
-    # A rewrite has moved all that only one branch needs into a LazyIfElse.
-    def if_else(condition: Any, *values: Any) -> Any:
+def lower_if_else(op: Any) -> Lowering:
+    # A rewrite has moved the work that only one branch needs into a LazyIfElse.
+    def if_else(condition: Array, *values: Value) -> Value:
         first, second = list(values[: op.n_outs]), list(values[op.n_outs :])
         if is_known(condition):
             return pack(first if condition else second)
-        return pack(
-            control.cond(truth(condition), lambda: to_device(first), lambda: to_device(second))
-        )
+        branches = (lambda: to_device(first)), (lambda: to_device(second))
+        return pack(control.cond(truth(condition), *branches))
 
     return control.Branch(if_else, peek=EVERY_INPUT)
 
 
 @jax_funcify.register(LazyIfElse)
-def lower_lazy_if_else(op: LazyIfElse, link: Any) -> Lowering:
+def lower_lazy_if_else(op: LazyIfElse, link: Link) -> Callable[..., Value]:
     return lower_cond(Cond(op.true_branch.fgraph, op.false_branch.fgraph), link)
 
 
-def has_own_gradient(op: Any) -> bool:
+def has_own_gradient(op: OpFromGraph) -> bool:
     """Whether the user gave an OpFromGraph a gradient other than that of its inner graph."""
     return op.pullback_overrides is not None
 
 
 @jax_funcify.register(OpFromGraph)
-def lower_op_from_graph(op: OpFromGraph, node: Apply, link: Any) -> Lowering:
+def lower_op_from_graph(op: OpFromGraph, node: Apply, link: Link) -> Lowering:
     inner = link(op.fgraph.inputs, op.fgraph.outputs)
-    foreign = Foreign(node, link) if has_own_gradient(op) else None
+    symbolic = SymbolicMethods(node, link) if has_own_gradient(op) else None
 
-    def op_from_graph(*inputs: Any) -> Any:
-        if foreign and not (current_scope().direct or is_concrete()):
-            return pack(with_checked_pullback(lambda xs: inner(*xs), foreign.pullback, [*inputs]))
+    def op_from_graph(*inputs: Value) -> Value:
+        if symbolic and not (current_scope().direct or is_concrete()):
+            return pack(with_checked_pullback(lambda xs: inner(*xs), symbolic.pullback, [*inputs]))
         return pack(inner(*inputs))
 
     return around(op_from_graph, inner)

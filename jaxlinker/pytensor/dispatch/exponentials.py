@@ -1,19 +1,23 @@
-"""The Ops that `tunings.exponentials` brings in, with several results from one exponential."""
+"""Ops that compute several results from one exponential. `tunings.exponentials` inserts them."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
 import scipy.special
-from pytensor.graph import Apply, Op
+from pytensor.graph import Apply, Op, Variable
+from pytensor.graph.op import OutputStorageType
 from pytensor.scalar import basic as ps
 
 from jaxlinker.lowering import masked
 from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.values import Known
 from jaxlinker.numerics import exponentials
 from jaxlinker.pickles import Portable
 from jaxlinker.pytensor.versions import ResolvesDtypes
+
+Length = TypeVar("Length")  # Static in `make_node`, and symbolic in `infer_shape`.
 
 
 class Logistics(ResolvesDtypes, ps.ScalarOp):
@@ -21,32 +25,33 @@ class Logistics(ResolvesDtypes, ps.ScalarOp):
 
     nin, nout = 1, 4
 
-    def resolve_dtypes(self, dtypes: Any) -> Any:
+    def resolve_dtypes(self, dtypes: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return dtypes, dtypes * 4
 
-    def impl(self, x: Any) -> Any:
+    def impl(self, x: float) -> tuple[float, ...]:
         return np.logaddexp(0, x), np.logaddexp(0, -x), *scipy.special.expit([x, -x])
 
 
 class AlongAxes(Portable, Op):
-    """A function of `numerics.exponentials` with two results."""
+    """Applies `function`, which has two results, along the axes `axis` of its one input."""
 
     __props__ = ("axis",)
-    function: Callable[..., Any]
+    function: Callable[..., tuple[jax.Array, jax.Array]]
 
     def __init__(self, axis: tuple[int, ...]) -> None:
         self.axis = axis
 
-    def _shapes(self, shape: Any) -> list[Any]:
+    def _shapes(self, shape: Sequence[Length]) -> list[Sequence[Length]]:
         return [shape, shape]
 
-    def make_node(self, x: Any) -> Any:
+    def make_node(self, *inputs: Variable) -> Apply:
+        [x] = inputs
         return Apply(self, [x], [x.type.clone(shape=s)() for s in self._shapes(x.type.shape)])
 
-    def infer_shape(self, node: Apply, shapes: Any) -> Any:
+    def infer_shape(self, node: Apply, shapes: list[Sequence[Length]]) -> list[Sequence[Length]]:
         return self._shapes(shapes[0])
 
-    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+    def perform(self, node: Apply, inputs: Sequence[Known], outputs: OutputStorageType) -> None:
         with jax.core.eval_context(), jax.enable_x64(True):
             results = self.function(jax.numpy.asarray(inputs[0]), self.axis)
         for cell, result in zip(outputs, results):
@@ -58,7 +63,7 @@ class WeightedLogSumExp(AlongAxes):
 
     function = staticmethod(exponentials.logsumexp)
 
-    def _shapes(self, shape: Any) -> list[Any]:
+    def _shapes(self, shape: Sequence[Length]) -> list[Sequence[Length]]:
         return [tuple(n for i, n in enumerate(shape) if i not in self.axis), shape]
 
 
@@ -80,7 +85,7 @@ def lower_logistics(op: Logistics) -> Lowering:
 
 @jax_funcify.register(WeightedLogSumExp)
 def lower_weighted_logsumexp(op: WeightedLogSumExp) -> Lowering:
-    def of_masked(x: masked.Masked) -> tuple[Any, Any]:
+    def of_masked(x: masked.Masked) -> tuple[jax.Array | masked.Masked, masked.Masked]:
         if x.axis not in op.axis:
             value, weights = exponentials.logsumexp(x.data, op.axis)
             axis = x.axis - sum(i < x.axis for i in op.axis)

@@ -1,6 +1,7 @@
 """Lowerings of the Ops in ``pytensor.tensor.extra_ops``."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from pytensor.tensor import extra_ops
 from jaxlinker.dispatch.indexing import unique
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import read_size, require
-from jaxlinker.lowering.values import cast
+from jaxlinker.lowering.values import Array, Value, cast
 from jaxlinker.pytensor.dispatch.basic import bounded, lower_identity
+
+T = TypeVar("T")
 
 jax_funcify.register(extra_ops.CpuContiguous, lower_identity)
 
@@ -21,7 +24,7 @@ jax_funcify.register(extra_ops.CpuContiguous, lower_identity)
 def lower_searchsorted(op: extra_ops.SearchsortedOp, node: Apply) -> Lowering:
     dtype = np.result_type(*(v.type.dtype for v in node.inputs[:2]))
 
-    def searchsorted(x: jax.Array, values: jax.Array, sorter: Any = None) -> jax.Array:
+    def searchsorted(x: jax.Array, values: jax.Array, sorter: jax.Array | None = None) -> jax.Array:
         if sorter is not None:
             if sorter.shape != x.shape:
                 raise ValueError("sorter.size must equal a.size")
@@ -39,7 +42,7 @@ def lower_cumulative(op: extra_ops.CumOp, node: Apply) -> Lowering:
 
 @jax_funcify.register(extra_ops.Repeat)
 def lower_repeat(op: extra_ops.Repeat) -> Lowering:
-    def repeat(x: jax.Array, counts: Any) -> jax.Array:
+    def repeat(x: jax.Array, counts: Array) -> jax.Array:
         length = x.shape[op.axis]
         if counts.size not in (1, length):
             raise ValueError(f"cannot repeat {length} elements by {counts.size} counts")
@@ -59,7 +62,7 @@ def lower_bartlett(op: extra_ops.Bartlett) -> Lowering:
 @jax_funcify.register(extra_ops.FillDiagonal)
 @jax_funcify.register(extra_ops.FillDiagonalOffset)
 def lower_fill_diagonal(op: extra_ops.FillDiagonal | extra_ops.FillDiagonalOffset) -> Lowering:
-    def fill_diagonal(x: jax.Array, value: jax.Array, offset: Any = 0) -> jax.Array:
+    def fill_diagonal(x: jax.Array, value: jax.Array, offset: jax.Array | int = 0) -> jax.Array:
         if x.ndim > 2 and len(set(x.shape)) > 1:
             raise ValueError("All dimensions of input must be of equal length")
         first, *others = jnp.indices(x.shape, int, sparse=True)
@@ -75,22 +78,21 @@ def lower_fill_diagonal(op: extra_ops.FillDiagonal | extra_ops.FillDiagonalOffse
 def lower_unique(op: extra_ops.Unique) -> Lowering:
     wanted = True, op.return_index, op.return_inverse, op.return_counts
 
-    def selected(x: Any) -> Any:
+    def selected(x: Array) -> Value:
         values, first, inverse, counts = unique(x, op.axis)
-        return pack(
-            [y for y, flag in zip((values, first, inverse.ravel(), counts), wanted) if flag]
-        )
+        results = values, first, inverse.ravel(), counts
+        return pack([y for y, flag in zip(results, wanted) if flag])
 
     return Lowering(selected, peek=[0])
 
 
-def _fastest_first(items: Any, order: str) -> list[Any]:
+def _fastest_first(items: Iterable[T], order: str) -> list[T]:
     return list(items)[:: -1 if order == "C" else 1]
 
 
 @jax_funcify.register(extra_ops.UnravelIndex)
 def lower_unravel_index(op: extra_ops.UnravelIndex) -> Lowering:
-    def unravel_index(index: Any, dims: Any) -> Any:
+    def unravel_index(index: Array, dims: Array) -> Value:
         dims = cast(dims, "int64")
         rest = bounded(index, dims.prod(), "raise", "index {value} is out of bounds for the array")
         result = []
@@ -104,12 +106,13 @@ def lower_unravel_index(op: extra_ops.UnravelIndex) -> Lowering:
 
 @jax_funcify.register(extra_ops.RavelMultiIndex)
 def lower_ravel_multi_index(op: extra_ops.RavelMultiIndex) -> Lowering:
-    def ravel_multi_index(*inputs: Any) -> Any:
+    def ravel_multi_index(*inputs: Array) -> Array | int:
         *indices, dims = inputs
         if len(dims) != len(indices):
             raise ValueError(f"parameter multi_index must be a sequence of length {len(dims)}")
         modes = [op.mode] * len(dims) if isinstance(op.mode, str) else op.mode
-        result, stride = 0, 1
+        result: Array | int = 0
+        stride: Array | int = 1
         for index, n, mode in _fastest_first(zip(indices, cast(dims, "int64"), modes), op.order):
             position = bounded(index, n, mode, "invalid entry {value} in coordinates array")
             result, stride = result + stride * position, stride * n

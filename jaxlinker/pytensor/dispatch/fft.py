@@ -9,7 +9,7 @@ from jax import Array, lax
 from pytensor.tensor.fft import IRFFTOp, RFFTOp
 from pytensor.tensor.fourier import Fourier
 
-from jaxlinker.dispatch import Lowering, jax_funcify
+from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.values import cast
 
 
@@ -48,14 +48,8 @@ def _irfft(a: Array, shape: np.ndarray) -> Array:
     return jnp.fft.irfft(spectrum, last) * math.prod(shape.tolist())
 
 
-@jax_funcify.register(RFFTOp)
-def lower_rfft(op: RFFTOp) -> Lowering:
-    return Lowering(_rfft, static=[1])
-
-
-@jax_funcify.register(IRFFTOp)
-def lower_irfft(op: IRFFTOp) -> Lowering:
-    return Lowering(_irfft, static=[1])
+jax_funcify.register(RFFTOp, lambda op: Lowering(_rfft, static=[1]))
+jax_funcify.register(IRFFTOp, lambda op: Lowering(_irfft, static=[1]))
 
 
 @jax_funcify.register(Fourier)

@@ -47,11 +47,5 @@ def lower_argmax(op: Argmax) -> Lowering:
     return Lowering(argmax)
 
 
-@jax_funcify.register(SortOp)
-def lower_sort(op: SortOp) -> Lowering:
-    return along_axis(op, jnp.sort)
-
-
-@jax_funcify.register(ArgSortOp)
-def lower_argsort(op: ArgSortOp) -> Lowering:
-    return along_axis(op, jnp.argsort)
+jax_funcify.register(SortOp, lambda op: along_axis(op, jnp.sort))
+jax_funcify.register(ArgSortOp, lambda op: along_axis(op, jnp.argsort))

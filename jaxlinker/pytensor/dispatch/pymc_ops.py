@@ -1,7 +1,6 @@
 """Lowerings of PyMC's own tensor Ops."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,9 @@ from pymc.math import BatchedDiag
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.scope import require
 from jaxlinker.numerics import special
-from jaxlinker.pytensor.dispatch.special import register_real_function
+from jaxlinker.pytensor.dispatch.scalar import register_functions
 
-register_real_function(I0e, special.i0e)
-register_real_function(I1e, special.i1e)
+register_functions({I0e: special.i0e, I1e: special.i1e}, real_only=True)
 
 
 @jax_funcify.register(BatchedDiag)
@@ -24,7 +22,7 @@ def lower_batched_diag(op: BatchedDiag) -> Lowering:
 
 
 @jax_funcify.register(SplineWrapper)
-def lower_spline(op: SplineWrapper) -> Any:
+def lower_spline(op: SplineWrapper) -> Lowering:
     spline = op.spline
     if not hasattr(spline, "get_knots"):
         return NotImplemented

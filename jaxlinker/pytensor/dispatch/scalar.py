@@ -1,27 +1,29 @@
-"""Lowerings of scalar Ops. Each is a function of arrays that broadcasts, so Elemwise reuses it."""
-
-from __future__ import annotations
+"""Lowerings of scalar Ops. Each broadcasts over arrays, so Elemwise uses it as it is."""
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pytensor.graph import Apply
+from pytensor.graph import Apply, Op
 from pytensor.scalar import basic as ps
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.math import MulWithoutZeros
 
 from jaxlinker.dispatch.elementwise import power
 from jaxlinker.lowering import control, loops
-from jaxlinker.lowering.registry import Lowering, jax_funcify, pack
+from jaxlinker.lowering.registry import Link, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import require
-from jaxlinker.lowering.values import cast, is_known
+from jaxlinker.lowering.values import Array, Value, cast, is_known
 from jaxlinker.numerics import arithmetic
 from jaxlinker.numerics.elementwise import FUNCTIONS
+
+Pair = tuple[jax.Array, jax.Array]
+Binary = Callable[[jax.Array, jax.Array], jax.Array]
+# Of a ScalarLoop: the step count, the carried values, and which elements have stopped.
+LoopState = tuple[jax.Array, list[jax.Array], jax.Array]
 
 
 def working_dtype(node: Apply) -> np.dtype:
@@ -31,39 +33,44 @@ def working_dtype(node: Apply) -> np.dtype:
     return common if result.kind == "b" or (common.kind == "c" != result.kind) else result
 
 
-def register_functions(table: Mapping[type, Callable[..., Any]], **declared: Any) -> None:
+def register_functions(
+    table: Mapping[type, Callable[..., Array]], peek: Collection[int] = (), real_only: bool = False
+) -> None:
     """Lower each class of scalar Op to a function, whose inputs get the node's working dtype."""
     for cls, function in table.items():
 
-        def lower(op: Any, node: Apply, function: Callable[..., Any] = function) -> Lowering:
+        def lower(op: Op, node: Apply, function: Callable[..., Array] = function) -> Lowering:
             dtype = working_dtype(node)
-            return Lowering(lambda *xs: function(*(cast(x, dtype) for x in xs)), **declared)
+            if real_only and dtype.kind == "c":
+                return NotImplemented
+            return Lowering(lambda *xs: function(*(cast(x, dtype) for x in xs)), peek=peek)
 
         jax_funcify.register(cls, lower)
 
 
-def _chain(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _variadic(function: Binary) -> Callable[..., jax.Array]:
     return lambda *inputs: functools.reduce(function, inputs)
 
 
-def _divide(x: jax.Array, y: Any) -> jax.Array:
+def _divide(x: jax.Array, y: Array) -> jax.Array:
     # From jax 0.12 on, only a constant divisor loses a digit, and the exact form is slower.
-    exact = is_known(y) or jax.__version_info__ < (0, 12)
-    return arithmetic.divide(x, y) if exact else arithmetic.quotient(x, y)
+    if isinstance(y, jax.Array) and jax.__version_info__ >= (0, 12):
+        return arithmetic.quotient(x, y)
+    return arithmetic.divide(x, y)
 
 
 def _round_half_away(x: jax.Array) -> jax.Array:
     return jnp.where(x < 0, jnp.ceil(x - 0.5), jnp.floor(x + 0.5))
 
 
-def _extreme(function: Any, first_wins: Any) -> Callable[[Any, Any], jax.Array]:
+def _extreme(function: Binary, first_wins: Binary) -> Binary:
     """Return a maximum or minimum with PyTensor's gradient, which at a tie is its first input's.
 
     JAX's own looks for the input that equals the result, and finds none if XLA has computed that
     input again with another rounding.
     """
 
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: Pair, tangents: Pair) -> Pair:
         return extreme(*primals), jnp.where(first_wins(*primals), *tangents)
 
     extreme = jax.custom_jvp(lambda x, y: function(x, y))
@@ -87,13 +94,13 @@ register_functions({getattr(ps, name): FUNCTIONS[name.lower()] for name in _SAME
 register_functions({ps.Pow: power, ps.TrueDiv: _divide}, peek=[1])
 register_functions(
     {
-        ps.OR: _chain(operator.or_),
-        ps.XOR: _chain(operator.xor),
-        ps.AND: _chain(operator.and_),
-        ps.Add: _chain(operator.add),
-        ps.Mul: _chain(operator.mul),
-        ps.Maximum: _chain(_extreme(jnp.maximum, operator.ge)),
-        ps.Minimum: _chain(_extreme(jnp.minimum, operator.le)),
+        ps.OR: _variadic(operator.or_),
+        ps.XOR: _variadic(operator.xor),
+        ps.AND: _variadic(operator.and_),
+        ps.Add: _variadic(operator.add),
+        ps.Mul: _variadic(operator.mul),
+        ps.Maximum: _variadic(_extreme(jnp.maximum, operator.ge)),
+        ps.Minimum: _variadic(_extreme(jnp.minimum, operator.le)),
         ps.Abs: lambda x: _real_abs(x) if x.dtype.kind == "f" else jnp.abs(x),
         ps.Sub: operator.sub,
         ps.IntDiv: FUNCTIONS["floor_divide"],
@@ -121,7 +128,7 @@ _COMPARISONS = {
 }
 
 
-def lower_comparison(op: Any, node: Apply) -> Lowering:
+def lower_comparison(op: ps.LogicalComparison, node: Apply) -> Lowering:
     compare = next(function for cls, function in _COMPARISONS.items() if isinstance(op, cls))
     dtype = working_dtype(node)
     # The common dtype of uint64 and a signed integer is a float, which would round them.
@@ -158,26 +165,30 @@ def lower_switch(op: ps.Switch, node: Apply) -> Lowering:
 
 
 @jax_funcify.register(ps.Composite)
-def lower_composite(op: ps.Composite, link: Any) -> Lowering:
+def lower_composite(op: ps.Composite, link: Link) -> Lowering:
     inner = link(op.fgraph.inputs, op.fgraph.outputs)
     return Lowering(lambda *inputs: pack(inner.trace(inputs)))
 
 
 @jax_funcify.register(ScalarLoop)
-def lower_scalar_loop(op: ScalarLoop, link: Any) -> Lowering:
+def lower_scalar_loop(op: ScalarLoop, link: Link) -> Lowering:
     inner = link(op.fgraph.inputs, op.fgraph.outputs)
     n_carries = len(op.fgraph.outputs) - op.is_while
 
-    def loop(n_steps: Any, *inputs: jax.Array) -> list[jax.Array]:
+    def scalar_loop(n_steps: Array, *inputs: jax.Array) -> Value:
         """Step all elements together; those that are done keep their values."""
+        if not op.is_while:
+            require(n_steps >= 0, ValueError, "ScalarLoop does not have a termination condition.")
         shape = jnp.broadcast_shapes(n_steps.shape, *(x.shape for x in inputs))
 
-        def active(state: Any) -> jax.Array:
-            return (state[0] < n_steps) & ~state[2]
+        def active(state: LoopState) -> jax.Array:
+            i, _, done = state
+            return (i < n_steps) & ~done
 
-        def step(state: Any) -> Any:
+        def step(state: LoopState) -> LoopState:
             i, carry, done = state
-            results, moves = inner.trace([*carry, *inputs[n_carries:]]), active(state)
+            results = inner.trace([*carry, *inputs[n_carries:]])
+            moves = active(state)
             carry = [jnp.where(moves, new, old) for new, old in zip(results, carry)]
             return i + 1, carry, done | (moves & cast(results[-1], bool)) if op.is_while else done
 
@@ -188,11 +199,6 @@ def lower_scalar_loop(op: ScalarLoop, link: Any) -> Lowering:
         start = jnp.zeros((), int), carry, jnp.zeros(shape, bool)
         limit = int(np.max(n_steps, initial=0)) if is_known(n_steps) else loops.MOST_STEPS
         _, carry, done = control.while_loop(lambda state: active(state).any(), step, start, limit)
-        return [*carry, done] if op.is_while else carry
-
-    def scalar_loop(n_steps: Any, *inputs: jax.Array) -> Any:
-        if not op.is_while:
-            require(n_steps >= 0, ValueError, "ScalarLoop does not have a termination condition.")
-        return pack(loop(n_steps, *inputs))
+        return pack([*carry, done] if op.is_while else carry)
 
     return Lowering(scalar_loop, peek=[0])

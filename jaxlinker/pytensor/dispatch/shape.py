@@ -1,7 +1,6 @@
 """Lowerings of Ops that read, assert or change shapes."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,13 +11,14 @@ from jaxlinker.dispatch.shape import lower_shape, reshape, shape_of
 from jaxlinker.lowering.masked import Masked, NoFixedShape
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify
 from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import Array
 
 jax_funcify.register(Shape, lower_shape)
 
 
 @jax_funcify.register(Shape_i)
 def lower_shape_i(op: Shape_i) -> Lowering:
-    def length(x: Any) -> Any:
+    def length(x: Array | Masked) -> Array:
         n = x.shape[op.i]
         return np.array(n, "int64") if isinstance(n, int) else shape_of(x)[op.i]
 
@@ -27,7 +27,7 @@ def lower_shape_i(op: Shape_i) -> Lowering:
 
 @jax_funcify.register(SpecifyShape)
 def lower_specify_shape(op: SpecifyShape) -> Lowering:
-    def specify_shape(x: Any, *lengths: Any) -> Any:
+    def specify_shape(x: Array | Masked, *lengths: Array | Masked | None) -> Array | Masked:
         for axis, (n, expected) in enumerate(zip(shape_of(x), lengths)):
             if isinstance(expected, Masked):
                 raise NoFixedShape

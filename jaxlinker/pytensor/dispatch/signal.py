@@ -18,12 +18,12 @@ _MIN_FFT_SIZE = 400
 @jax_funcify.register(Convolve1d)
 @jax_funcify.register(Convolve2d)
 def lower_convolve(op: Convolve1d | Convolve2d, node: Apply) -> Lowering:
-    method, dtype = getattr(op, "method", "direct"), np.dtype(node.outputs[0].dtype)
+    method = getattr(op, "method", "direct")
+    dtype = np.dtype(node.outputs[0].type.dtype)
 
     def run(x: Array, kernel: Array, full: np.ndarray) -> Array:
-        results = (
-            x.size if full else math.prod(abs(n - k) + 1 for n, k in zip(x.shape, kernel.shape))
-        )
+        valid_lengths = (abs(n - k) + 1 for n, k in zip(x.shape, kernel.shape))
+        results = x.size if full else math.prod(valid_lengths)
         large = min(x.size, kernel.size, results) >= _MIN_FFT_SIZE
         fft = method == "fft" or (method == "auto" and large and dtype.kind in "fc")
         return convolve(cast(x, dtype), cast(kernel, dtype), full=bool(full), fft=fft)

@@ -1,29 +1,11 @@
 """Lowerings of the special functions in `pytensor.scalar.math`."""
 
-from collections.abc import Callable
-from typing import Any
+import pytensor.scalar.math as ops
 
-from pytensor.graph import Apply
-from pytensor.scalar import math as ops
-
-from jaxlinker.lowering.registry import Lowering, jax_funcify
-from jaxlinker.lowering.values import cast
 from jaxlinker.numerics.elementwise import FUNCTIONS
-from jaxlinker.pytensor.dispatch.scalar import working_dtype
+from jaxlinker.pytensor.dispatch.scalar import register_functions
 
-
-def register_real_function(cls: type, function: Callable[..., Any]) -> None:
-    """Lower a class of scalar Op to a function of real arrays. Complex nodes are declined."""
-
-    @jax_funcify.register(cls)
-    def lower(op: Any, node: Apply) -> Any:
-        dtype = working_dtype(node)
-        if dtype.kind == "c":
-            return NotImplemented
-        return Lowering(lambda *inputs: function(*(cast(x, dtype) for x in inputs)))
-
-
-# Each Op's row in the shared table.
+# The name of each Op's function in `FUNCTIONS`.
 NAMES = {
     ops.Sigmoid: "expit",
     ops.Softplus: "softplus",
@@ -56,5 +38,4 @@ NAMES = {
     ops.Kve: "kve",
 }
 
-for cls, name in NAMES.items():
-    register_real_function(cls, FUNCTIONS[name])
+register_functions({cls: FUNCTIONS[name] for cls, name in NAMES.items()}, real_only=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,20 +20,24 @@ from jaxlinker.lowering import subscripts
 from jaxlinker.lowering.bounds import Slicing
 from jaxlinker.lowering.masked import Masked, NoFixedShape
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, from_position, jax_funcify
-from jaxlinker.lowering.values import cast
+from jaxlinker.lowering.values import Array, cast
+from jaxlinker.pytensor.dispatch.elemwise import runtime_broadcast_error
+
+IndexingOp = Subtensor | AdvancedSubtensor | IncSubtensor | AdvancedIncSubtensor
 
 
-def _bounds(entry: slice) -> tuple[Any, ...]:
+def _bounds(entry: slice) -> tuple[int | None, ...]:
     return entry.start, entry.stop, entry.step
 
 
-def _static(op: Any, offset: int) -> list[int]:
+def _static(op: IndexingOp, offset: int) -> list[int]:
     """Return the positions of the inputs that are bounds of slices."""
     slices = [entry for entry in op.idx_list if isinstance(entry, slice)]
     return [offset + i for entry in slices for i in _bounds(entry) if i is not None]
 
 
-def _key(op: Any, indices: Sequence[Any]) -> list[Any]:
+def _key(op: IndexingOp, indices: Sequence[Array]) -> list[Array | slice]:
+    """Return the NumPy index. The entries of `idx_list` are positions in `indices`."""
     return [
         subscripts.make_slice(*(None if i is None else indices[i] for i in _bounds(entry)))
         if isinstance(entry, slice)
@@ -46,10 +49,10 @@ def _key(op: Any, indices: Sequence[Any]) -> list[Any]:
 @jax_funcify.register(Subtensor)
 @jax_funcify.register(AdvancedSubtensor)
 def lower_subtensor(op: Subtensor | AdvancedSubtensor) -> Lowering:
-    def subtensor(x: Any, *indices: Any) -> Any:
+    def subtensor(x: Array, *indices: Array) -> Array | Masked:
         return subscripts.take(x, _key(op, indices))
 
-    def of_masked(x: Any, *indices: Any) -> Any:
+    def of_masked(x: Masked, *indices: Array) -> Array | Masked:
         if any(isinstance(index, Masked) for index in indices):
             raise NoFixedShape
         return subscripts.take_masked(x, _key(op, indices))
@@ -58,21 +61,16 @@ def lower_subtensor(op: Subtensor | AdvancedSubtensor) -> Lowering:
     return Slicing(subtensor, static=_static(op, 1), peek=EVERY_INPUT, masked=masked)
 
 
-def _refuse_runtime_broadcast(node: Apply, x: Any, y: Any, index: Any) -> None:
-    """For one vector of indices, PyTensor lets values stretch only along declared axes."""
+def _refuse_runtime_broadcast(node: Apply, x: Array, y: Array, index: Array) -> None:
+    """For one vector of indices, PyTensor broadcasts `y` only along axes declared as length 1."""
     if node.op.idx_list == (0,) and index.ndim == 1 and index.dtype != bool:
-        axes = zip(
-            node.inputs[1].type.shape[::-1], y.shape[::-1], (index.shape[0], *x.shape[1:])[::-1]
-        )
+        target = (index.shape[0], *x.shape[1:])
+        axes = zip(node.inputs[1].type.shape[::-1], y.shape[::-1], target[::-1])
         if any(declared != 1 and n == 1 and m != 1 for declared, n, m in axes):
-            raise ValueError(
-                f"Runtime broadcasting not allowed: values of shape {y.shape} would stretch along "
-                "an axis that is not declared to have length 1. If that is meant, use "
-                "`specify_broadcastable`."
-            )
+            raise runtime_broadcast_error(y.shape, target)
 
 
-def _added_in_turn(x: jax.Array, key: list[Any], y: Any, dtype: str) -> jax.Array:
+def _add_at(x: jax.Array, key: list[Array | slice], y: Array | Masked, dtype: str) -> jax.Array:
     """``np.add.at`` into an array of `dtype`, which truncates each sum before the next term."""
     if isinstance(y, Masked):
         raise NoFixedShape
@@ -97,7 +95,7 @@ def lower_inc_subtensor(op: IncSubtensor | AdvancedIncSubtensor, node: Apply) ->
     working = np.result_type(dtype, values_dtype) if adds else dtype
     truncates = adds and np.dtype(dtype).kind in "biu" and np.dtype(dtype).kind != working.kind
 
-    def inc_subtensor(x: jax.Array, y: Any, *indices: Any) -> jax.Array:
+    def inc_subtensor(x: jax.Array, y: Array | Masked, *indices: Array) -> jax.Array:
         if isinstance(op, AdvancedIncSubtensor) and not isinstance(y, Masked):
             _refuse_runtime_broadcast(node, x, y, indices[0])
         key, x = _key(op, indices), cast(x, working)
@@ -106,7 +104,7 @@ def lower_inc_subtensor(op: IncSubtensor | AdvancedIncSubtensor, node: Apply) ->
             # Where a position is named twice, only its last value is added.
             return x + subscripts.put(jnp.zeros_like(x), key, y)
         if truncates and any(np.ndim(i) and i.dtype != bool for i in indices):
-            return _added_in_turn(x, key, y, dtype)
+            return _add_at(x, key, y, dtype)
         return subscripts.put(x, key, y, adds)
 
     return Slicing(

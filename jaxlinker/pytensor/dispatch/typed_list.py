@@ -6,7 +6,6 @@ A list's length and the shapes of its items are fixed at compile time.
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +14,23 @@ from pytensor.typed_list import basic
 
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, jax_funcify
 from jaxlinker.lowering.scope import NeedsValue, read_size, require
-from jaxlinker.lowering.values import is_traced, namespace
+from jaxlinker.lowering.values import Array, Value, is_traced, namespace
 from jaxlinker.numerics import sparse
 
 
-def _stacked(items: list[Any]) -> Any:
-    """Return items of one layout as one with a further axis, so that an index may be traced."""
+def _stacked(items: list[Value]) -> Value:
+    """Stack items of one shape and dtype along a new axis, so that an index may be traced."""
     layouts = [jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), item) for item in items]
     if not items or any(layout != layouts[0] for layout in layouts):
         raise NeedsValue([1], "the items of the list have different shapes")
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *items)
 
 
-def _item(stacked: Any, position: Any) -> Any:
+def _item(stacked: Value, position: Array) -> Value:
     return jax.tree.map(lambda leaf: leaf[position], stacked)
 
 
-def get_item(items: list[Any], index: Any) -> Any:
+def get_item(items: list[Value], index: Array | slice) -> Value:
     if isinstance(index, slice):
         return items[index]
     n = len(items)
@@ -40,7 +39,7 @@ def get_item(items: list[Any], index: Any) -> Any:
     return _item(_stacked(items), index) if is_traced(index) else items[int(index)]
 
 
-def insert(items: list[Any], index: Any, item: Any) -> list[Any]:
+def insert(items: list[Value], index: Array, item: Value) -> list[Value]:
     if not is_traced(index):
         return [*items[: int(index)], item, *items[int(index) :]]
     n, stacked = len(items), _stacked([*items, item])
@@ -48,7 +47,7 @@ def insert(items: list[Any], index: Any, item: Any) -> list[Any]:
     return [_item(stacked, jnp.where(i == at, n, i - (i > at))) for i in range(n + 1)]
 
 
-def _equal(a: Any, b: Any) -> Any:
+def _equal(a: Value, b: Value) -> Array | bool:
     """PyTensor's ``values_eq``."""
     if isinstance(a, list):
         return len(a) == len(b) and reduce(operator.and_, map(_equal, a, b), True)
@@ -61,24 +60,24 @@ def _equal(a: Any, b: Any) -> Any:
     return (a == b).all() | (missing.any() & (missing == (b != b)).all())
 
 
-def _matches(items: list[Any], item: Any) -> Any:
-    """Return for each item whether it is equal, and then True."""
+def _matches(items: list[Value], item: Value) -> Array:
+    """Return whether each of `items` equals `item`, followed by one True as a sentinel."""
     flags = [*(_equal(x, item) for x in items), True]
     return namespace(flags).asarray(flags)
 
 
-def index_of(items: list[Any], item: Any) -> Any:
+def index_of(items: list[Value], item: Value) -> Array | np.integer:
     position = _matches(items, item).argmax()
     require(position < len(items), ValueError, "the item is not in the list")
     return position
 
 
-def remove(items: list[Any], item: Any) -> list[Any]:
+def remove(items: list[Value], item: Value) -> list[Value]:
     position = read_size(jnp.argmax, _matches(items, item))
     return [*items[:position], *items[position + 1 :]]
 
 
-_FUNCTIONS: dict[type, Callable[..., Any]] = {
+_FUNCTIONS: dict[type, Callable[..., object]] = {
     basic.Append: lambda items, item: [*items, item],
     basic.Count: lambda items, item: _matches(items, item).sum() - 1,
     basic.Extend: lambda items, more: [*items, *more],
@@ -91,12 +90,8 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
 }
 
 
-def _register(cls: type, function: Callable[..., Any]) -> None:
-    jax_funcify.register(cls, lambda op: Lowering(function, peek=EVERY_INPUT))
-
-
-for _row in _FUNCTIONS.items():
-    _register(*_row)
+for _cls, _function in _FUNCTIONS.items():
+    jax_funcify.register(_cls, lambda op, fn=_function: Lowering(fn, peek=EVERY_INPUT))
 
 
 @jax_funcify.register(basic.Length)

@@ -1,23 +1,20 @@
-"""Which of PyTensor's rewrites run before linking, and our own, which carry the tag "jaxlinker".
+"""Selects the rewrites that run before linking: PyTensor's, and ours, tagged "jaxlinker".
 
-Those tagged "jax" are chosen one by one: some import the stock lowerings, which changes JAX's
-precision, and some work around limits that the linker does not have.
+Of PyTensor's, those tagged "jax" are chosen one by one: some import the stock lowerings, which
+changes JAX's precision, and some work around limits that our linker does not have.
 """
 
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
 from jaxlinker.pytensor import versions
 from jaxlinker.pytensor.rewrites import (  # noqa: F401  (importing registers them)
-    diagonals,
     inline,
     kinks,
-    slices,
     sparse,
     switch_gradient,
-    traces,
-    triangles,
     widths,
     windows,
+    workarounds,
 )
 
 REQUIRED = ("minimum_compile", "lazy_ifelse", "jaxlinker_sparse_shape", *versions.REQUIRED)
@@ -43,7 +40,7 @@ EXCLUDED = (
     "scan_reduce_nsteps",
     # This reads the wrong row of a slice of length one with a negative step.
     "local_dimshuffle_subtensor",
-    # A mask has forms of fixed shape, and its positions have none.
+    # Indexing by a mask can be compiled with fixed shapes, and `nonzero` cannot.
     "bool_idx_to_nonzero",
     # For a mode that asks for the tag "jax".
     "jax_boolean_indexing_set_or_inc",

@@ -1,16 +1,17 @@
-"""Giving variables the dtypes that their values have in the Python mode.
+"""Gives variables the dtypes that their values really have in PyTensor's Python mode.
 
-A few Ops return a wider dtype than they declare, so that the running sum of a mask counts. Most of
-their readers pass that on, until an elementwise Op or a reduction casts to its declared dtype.
+A few Ops return a wider dtype than they declare: `cumsum` of booleans returns integers. Most of
+their clients keep the wider dtype, until an Elemwise or a reduction casts to its declared one.
 """
 
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from numpy.typing import DTypeLike
 from pytensor import sparse
 from pytensor.compile import optdb
-from pytensor.graph import Apply, FunctionGraph, Op
+from pytensor.graph import Apply, FunctionGraph, Op, Variable
 from pytensor.graph.fg import Output
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.rewriting.basic import copy_stack_trace, graph_rewriter
@@ -28,15 +29,15 @@ from jaxlinker.pytensor.rewrites.patterns import op_of
 _SOURCES = CumOp, SpSum, SamplingDot, TensorInv, TensorSolve, Wider
 
 
-def _astype(x: Any, dtype: Any) -> Any:
+def _astype(x: Any, dtype: DTypeLike) -> Variable:
     name = np.dtype(dtype).name
     if x.type.dtype == name:
         return x
     return sparse.cast(x, name) if isinstance(x.type, sparse.SparseTensorType) else x.astype(name)
 
 
-def _operands(op: Op, inputs: list[Any]) -> list[Any]:
-    """Return an Op's inputs, cast so that it declares what it returns."""
+def _operands(op: Op, inputs: list[Variable]) -> list[Variable]:
+    """Cast an Op's inputs so that the dtype it declares is the one that it returns."""
     if isinstance(op, CumOp | SpSum):
         (x,) = inputs
         return [_astype(x, np.zeros(0, x.type.dtype).sum().dtype)]
@@ -47,8 +48,8 @@ def _operands(op: Op, inputs: list[Any]) -> list[Any]:
     return inputs
 
 
-def _narrowed(wide: Any, dtype: str) -> Any:
-    """Cast a value for a reader that cannot take it as it is, and refuse to change it."""
+def _narrowed(wide: Variable, dtype: str) -> Any:
+    """Cast a value back to its declared dtype, with a run-time check that integers fit."""
     narrow = _astype(wide, dtype)
     if np.dtype(dtype).kind not in "biu":
         return narrow
@@ -58,8 +59,8 @@ def _narrowed(wide: Any, dtype: str) -> Any:
     return CheckAndRaise(OverflowError, message)(narrow, pt.eq(values.astype(dtype), values).all())
 
 
-def _remade(node: Apply, inputs: list[Any]) -> list[Any] | None:
-    """Return the outputs of a node for other inputs, if its Op takes them."""
+def _remade(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
+    """Return the outputs of the node rebuilt on `inputs`, or None if its Op refuses them."""
     if isinstance(node.op, HasInnerGraph):
         return None
     try:
@@ -74,28 +75,29 @@ def _remade(node: Apply, inputs: list[Any]) -> list[Any] | None:
     return outputs
 
 
-def _pass_on(fgraph: FunctionGraph, old: Any, new: Any) -> None:
-    """Put `new` in the place of `old`. If it is wider, it goes by the name of a `Wider` node."""
+def _replace(fgraph: FunctionGraph, old: Variable, new: Variable) -> None:
+    """Replace `old` by `new`. If `new` is wider, a `Wider` node gives it the old Type."""
     if getattr(old.type, "dtype", None) != getattr(new.type, "dtype", None):
         new = Wider().make_node(new, old.type.dtype).outputs[0]
     fgraph.replace(old, copy_stack_trace(old, new), reason="jaxlinker_widths")
 
 
-def _wide(x: Any) -> Any:
+def _unwrapped(x: Variable) -> Variable:
     return x.owner.inputs[0] if isinstance(op_of(x), Wider) else x
 
 
 def widen(fgraph: FunctionGraph) -> None:
-    """Remake the nodes that wide values reach. A `Wider` node remains only for an output."""
+    """Rebuild the nodes that wide values reach. A `Wider` node remains only at an output."""
     if not any(isinstance(node.op, _SOURCES) for node in fgraph.apply_nodes):
         return
     for node in fgraph.toposort():
-        inputs = _operands(node.op, [*map(_wide, node.inputs)])
+        inputs = _operands(node.op, [*map(_unwrapped, node.inputs)])
         if node in fgraph.apply_nodes and inputs != node.inputs:
             for old, new in zip(node.outputs, _remade(node, inputs) or ()):
-                _pass_on(fgraph, old, new)
+                _replace(fgraph, old, new)
     for node in [node for node in fgraph.toposort() if isinstance(node.op, Wider)]:
-        (wide,), dtype = node.inputs, node.outputs[0].type.dtype
+        [wide] = node.inputs
+        dtype = node.outputs[0].type.dtype
         for client, position in list(fgraph.clients[node.outputs[0]]):
             if not isinstance(client.op, Output) or client.op.idx in (fgraph.update_mapping or {}):
                 new = _narrowed(wide, dtype)

@@ -1,10 +1,11 @@
-"""Slices that slide along an array in a Scan, such as ``x[t - 7:t]``, without unrolling the loop.
+"""Compiles slices that slide along an array in a Scan, such as ``x[t - 7:t]``, without unrolling.
 
-A slice's bounds decide a shape, so they must be known at compile time. If they come from
-sequences, then all of them are, and where they give one length only the position need be traced.
+A slice's bounds decide a shape, so they must be known at compile time. If they come from the Scan's
+sequences, those of all steps are known. If the length is constant, only the position is traced.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile import optdb
-from pytensor.graph import Apply, Constant, FunctionGraph, Op
+from pytensor.graph import Apply, Constant, FunctionGraph, Op, Variable
+from pytensor.graph.op import OutputStorageType
 from pytensor.graph.rewriting.basic import copy_stack_trace, dfs_rewriter, node_rewriter
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import ScalarFromTensor
@@ -20,25 +22,27 @@ from pytensor.tensor.subtensor import IncSubtensor, Subtensor, basic_subtensor, 
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.scope import NeedsValue
-from jaxlinker.lowering.values import is_known
+from jaxlinker.lowering.values import Array, Known, is_known
 from jaxlinker.pickles import Portable
 
 
 class Window(Portable, Op):
-    """``x[starts[i]:stops[i]:step]`` along an axis, or with `values`, x with them put there."""
+    """Reads ``x[starts[i]:stops[i]:step]`` along `axis`, or sets it to a fifth input if given."""
 
     __props__ = ("axis", "step")
 
     def __init__(self, axis: int, step: int) -> None:
         self.axis, self.step = axis, step
 
-    def make_node(self, x: Any, i: Any, starts: Any, stops: Any, *values: Any) -> Any:
+    def make_node(self, *inputs: Variable) -> Apply:
+        x, _, _, _, *values = inputs
         shape = [None if k == self.axis and not values else n for k, n in enumerate(x.type.shape)]
-        return Apply(self, [x, i, starts, stops, *values], [x.type.clone(shape=shape)()])
+        return Apply(self, inputs, [x.type.clone(shape=shape)()])
 
-    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+    def perform(self, node: Apply, inputs: Sequence[Known], outputs: OutputStorageType) -> None:
         x, i, starts, stops, *values = inputs
-        x, key = x.copy(), (*[slice(None)] * self.axis, slice(starts[i], stops[i], self.step))
+        x = x.copy()
+        key = (*[slice(None)] * self.axis, slice(starts[i], stops[i], self.step))
         if values:
             x[key] = values[0]
         outputs[0][0] = x if values else x[key]
@@ -46,7 +50,9 @@ class Window(Portable, Op):
 
 @jax_funcify.register(Window)
 def lower_window(op: Window) -> Lowering:
-    def window(x: jax.Array, i: Any, starts: np.ndarray, stops: np.ndarray, *values: Any) -> Any:
+    def window(
+        x: jax.Array, i: Array, starts: Known, stops: Known, *values: jax.Array
+    ) -> jax.Array:
         positions = range(x.shape[op.axis])
         bounds = [(starts[i], stops[i])] if is_known(i) else zip(starts, stops)
         spans = [positions[start : stop : op.step][:: op.step] for start, stop in bounds]
@@ -57,16 +63,15 @@ def lower_window(op: Window) -> Lowering:
         first = firsts[0] if is_known(i) else jnp.asarray(firsts)[i]
         flipped = () if op.step == 1 else op.axis
         if values:
-            return jax.lax.dynamic_update_slice_in_dim(
-                x, jnp.flip(values[0], flipped), first, op.axis
-            )
+            update = jnp.flip(values[0], flipped)
+            return jax.lax.dynamic_update_slice_in_dim(x, update, first, op.axis)
         return jnp.flip(jax.lax.dynamic_slice_in_dim(x, first, length, op.axis), flipped)
 
     return Lowering(window, static=[2, 3], peek=[1])
 
 
-def _sliding(entry: Any, sequences: list[Any]) -> tuple[list[int], int] | None:
-    """Return the numbers of the sequences that bound a slice, and its step, if it may slide."""
+def _sliding(entry: object, sequences: list[Variable]) -> tuple[list[int], int] | None:
+    """If a slice's start and stop are both sequences, return their positions and its step."""
     if not isinstance(entry, slice):
         return None
     step = 1 if entry.step is None else isinstance(entry.step, Constant) and int(entry.step.data)
@@ -79,8 +84,13 @@ def _sliding(entry: Any, sequences: list[Any]) -> tuple[list[int], int] | None:
     return (numbers, step) if len(numbers) == 2 and step in (1, -1) else None
 
 
-def _through_windows(node: Apply, x: Any, key: list[Any], windows: list[Any]) -> Any:
-    """Return what a node reads or writes, where `key` applies inside all of the `windows`."""
+def _through_windows(
+    node: Apply,
+    x: Any,
+    key: list[Variable | slice],
+    windows: list[tuple[Window, list[Variable]]],
+) -> Any:
+    """Rebuild an indexing node, so that it applies `key` inside all of the `windows` of `x`."""
     writes = isinstance(node.op, IncSubtensor)
     if windows:
         (window, where), *rest = windows
@@ -93,23 +103,27 @@ def _through_windows(node: Apply, x: Any, key: list[Any], windows: list[Any]) ->
 
 
 @node_rewriter([Scan])
-def slide_windows(fgraph: FunctionGraph, loop: Any) -> Any:
-    op, body = loop.op, loop.op.fgraph.unfreeze()
+def slide_windows(fgraph: FunctionGraph, loop: Apply) -> Variable | list[Variable] | None:
+    op = loop.op
+    body = op.fgraph.unfreeze()
     inner, outer = list(op.inner_seqs(body.inputs)), op.outer_seqs(loop.inputs)
     body = FunctionGraph(body.inputs, body.outputs, clone=False)
-    counter, wholes = pt.lscalar("step"), dict[int, Any]()
+    counter = pt.lscalar("step")
+    wholes: dict[int, Variable] = {}  # New inputs of the body, each a whole sequence of bounds.
     for node in body.toposort():
         if not isinstance(node.op, Subtensor | IncSubtensor):
             continue
         indices = node.inputs[2 if isinstance(node.op, IncSubtensor) else 1 :]
-        key, windows = list(get_idx_list([node.inputs[0], *indices], node.op.idx_list)), []
+        key = list(get_idx_list([node.inputs[0], *indices], node.op.idx_list))
+        windows = []
         for axis, entry in enumerate(key):
             if found := _sliding(entry, inner):
                 bounds = [wholes.setdefault(k, outer[k].type()) for k in found[0]]
                 windows.append((Window(axis, found[1]), [counter, *bounds]))
                 key[axis] = slice(None)
         if windows:
-            old, new = node.outputs[0], _through_windows(node, node.inputs[0], key, windows)
+            [old] = node.outputs
+            new = _through_windows(node, node.inputs[0], key, windows)
             body.replace(old, copy_stack_trace(old, new), import_missing=True)
     if not wholes:
         return None
@@ -123,7 +137,7 @@ def slide_windows(fgraph: FunctionGraph, loop: Any) -> Any:
         name=op.name,
     )
     bounds = [outer[k] for k in wholes]
-    steps = pt.arange(bounds[0].shape[0])
+    steps = pt.arange(pt.as_tensor(bounds[0]).shape[0])
     return sliding(loop.inputs[0], steps, *loop.inputs[1:], *bounds, return_list=True)
 
 

@@ -150,14 +150,14 @@ class Renamed(ptr.NormalRV):
 
 
 @pytest.mark.parametrize(
-    "op, law", [(Doubled(), stats.norm(2, 6)), (Renamed(), stats.uniform(1, 2))]
+    "op, distribution", [(Doubled(), stats.norm(2, 6)), (Renamed(), stats.uniform(1, 2))]
 )
-def test_a_subclass_that_draws_otherwise_runs_its_own_code(op, law):
+def test_a_subclass_that_draws_otherwise_runs_its_own_code(op, distribution):
     with pytest.warns(jl.FallbackWarning):
         f = in_a_loop(op, 1.0, 3.0, steps=300)
     x = np.concatenate([f(), f()])
     assert np.unique(x).size == x.size
-    assert stats.kstest(x, law.cdf).pvalue > 1e-5
+    assert stats.kstest(x, distribution.cdf).pvalue > 1e-5
 
 
 def test_custom_dist_with_a_random_function():

@@ -18,12 +18,12 @@ from jaxlinker.pytensor.dispatch.linalg.inputs import floats, require_finite
 
 
 @jax_funcify.register(Cholesky)
-def lower_cholesky(op: Cholesky) -> Callable:
+def lower_cholesky(op: Cholesky) -> Callable[[Array], Array]:
     return lambda a: linalg.cholesky(*floats(a), lower=op.lower)
 
 
 @jax_funcify.register(LU)
-def lower_lu(op: LU) -> Callable:
+def lower_lu(op: LU) -> Callable[[Array], tuple[Array, ...]]:
     def lu(a: Array) -> tuple[Array, ...]:
         [a] = floats(a)
         require_finite(a)
@@ -39,7 +39,7 @@ def lower_lu(op: LU) -> Callable:
 
 
 @jax_funcify.register(LUFactor)
-def lower_lu_factor(op: LUFactor) -> Callable:
+def lower_lu_factor(op: LUFactor) -> Callable[[Array], tuple[Array, Array]]:
     def lu_factor(a: Array) -> tuple[Array, Array]:
         packed, pivots, _ = lax.linalg.lu(*floats(a))
         return nan_where((jnp.diagonal(packed) == 0).any(), packed), pivots
@@ -48,7 +48,7 @@ def lower_lu_factor(op: LUFactor) -> Callable:
 
 
 @jax_funcify.register(PivotToPermutations)
-def lower_pivot_to_permutations(op: PivotToPermutations) -> Callable:
+def lower_pivot_to_permutations(op: PivotToPermutations) -> Callable[[Array], Array]:
     def permutation(pivots: Array) -> Array:
         n = len(pivots)
         message = f"pivot {{value}} is out of bounds for {n} rows"
@@ -60,7 +60,7 @@ def lower_pivot_to_permutations(op: PivotToPermutations) -> Callable:
 
 
 @jax_funcify.register(QR)
-def lower_qr(op: QR) -> Callable:
+def lower_qr(op: QR) -> Callable[[Array], Array | list[Array]]:
     def qr(a: Array) -> Array | list[Array]:
         [a] = floats(a)
         m, n = a.shape

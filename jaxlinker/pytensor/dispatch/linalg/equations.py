@@ -14,19 +14,20 @@ from jaxlinker.pytensor.dispatch.linalg.inputs import floats, has_schur
 
 
 def _can_solve(node: Apply) -> bool:
+    """Whether JAX has the Schur form here, or the system is small enough to solve densely."""
     rows, columns = node.inputs[2].type.shape
     return has_schur() or bool(rows and columns and rows * columns <= equations.MAX_DENSE_UNKNOWNS)
 
 
 @jax_funcify.register(SolveSylvester)
-def lower_solve_sylvester(op: SolveSylvester, node: Apply) -> Callable:
+def lower_solve_sylvester(op: SolveSylvester, node: Apply) -> Callable[..., Array]:
     if not _can_solve(node):
         return NotImplemented
     return lambda *matrices: equations.solve_sylvester(*floats(*matrices))
 
 
 @jax_funcify.register(TRSYL)
-def lower_trsyl(op: TRSYL, node: Apply) -> Callable:
+def lower_trsyl(op: TRSYL, node: Apply) -> Callable[..., Array]:
     def trsyl(*matrices: Array) -> Array:
         a, b, c = floats(*matrices)
         # A real Schur form has blocks of two rows on its diagonal.
@@ -37,7 +38,7 @@ def lower_trsyl(op: TRSYL, node: Apply) -> Callable:
 
 
 @jax_funcify.register(SolveDiscreteARE)
-def lower_solve_discrete_are(op: SolveDiscreteARE, node: Apply) -> Callable:
+def lower_solve_discrete_are(op: SolveDiscreteARE, node: Apply) -> Callable[..., Array]:
     if not _can_solve(node):
         return NotImplemented
     return lambda *matrices: solve_discrete_riccati(*floats(*matrices))

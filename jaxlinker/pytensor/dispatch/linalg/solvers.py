@@ -29,7 +29,7 @@ def _solve_tridiagonal(a: Array, b: Array) -> Array:
 
 
 @jax_funcify.register(Solve)
-def lower_solve(op: Solve) -> Callable:
+def lower_solve(op: Solve) -> Callable[..., Array]:
     def solve(a: Array, b: Array) -> Array:
         a, b = floats(a, b)
         require_square(a, ValueError)
@@ -46,12 +46,12 @@ def lower_solve(op: Solve) -> Callable:
 
 
 def _is_cholesky_factor(variable: Variable) -> bool:
-    op = variable.owner and variable.owner.op
+    op = None if variable.owner is None else variable.owner.op
     return isinstance(getattr(op, "core_op", op), Cholesky)
 
 
 @jax_funcify.register(SolveTriangular)
-def lower_solve_triangular(op: SolveTriangular, node: Apply) -> Callable:
+def lower_solve_triangular(op: SolveTriangular, node: Apply) -> Callable[..., Array]:
     may_be_singular = not (op.unit_diagonal or _is_cholesky_factor(node.inputs[0]))
 
     def solve_triangular(a: Array, b: Array) -> Array:
@@ -65,17 +65,17 @@ def lower_solve_triangular(op: SolveTriangular, node: Apply) -> Callable:
 
 
 @jax_funcify.register(CholeskySolve)
-def lower_cholesky_solve(op: CholeskySolve) -> Callable:
+def lower_cholesky_solve(op: CholeskySolve) -> Callable[..., Array]:
     return lambda factor, b: linalg.cho_solve(*floats(factor, b), lower=op.lower)
 
 
 @jax_funcify.register(LUFactorTridiagonal)
-def lower_lu_factor_tridiagonal(op: LUFactorTridiagonal) -> Callable:
+def lower_lu_factor_tridiagonal(op: LUFactorTridiagonal) -> Callable[..., tridiagonal.Factors]:
     return lambda *diagonals: tridiagonal.factor(*floats(*diagonals))
 
 
 @jax_funcify.register(SolveLUFactorTridiagonal)
-def lower_solve_lu_factor_tridiagonal(op: SolveLUFactorTridiagonal) -> Callable:
+def lower_solve_lu_factor_tridiagonal(op: SolveLUFactorTridiagonal) -> Callable[..., Array]:
     def solve(*inputs: Array) -> Array:
         *bands, pivots, b = inputs
         multipliers, main, first, second, b = floats(*bands, b)
@@ -90,8 +90,8 @@ def _solve_or_raise(a: Array, b: Array) -> Array:
     a, b = floats(a, b)
     x = linalg.solve(a, b)
     if x.size:
-        explained = ~(jnp.isfinite(a).all() & jnp.isfinite(b).all())
-        require(explained | ~jnp.isnan(x).all(), LinAlgError, "Singular matrix")
+        has_bad_input = ~(jnp.isfinite(a).all() & jnp.isfinite(b).all())
+        require(has_bad_input | ~jnp.isnan(x).all(), LinAlgError, "Singular matrix")
     return x
 
 
@@ -99,13 +99,11 @@ def _inverse(a: Array) -> Array:
     return _solve_or_raise(a, jnp.eye(a.shape[0], dtype=a.dtype))
 
 
-@jax_funcify.register(MatrixInverse)
-def lower_matrix_inverse(op: MatrixInverse) -> Callable:
-    return _inverse
+jax_funcify.register(MatrixInverse, lambda op: _inverse)
 
 
 @jax_funcify.register(TensorInv)
-def lower_tensor_inv(op: TensorInv) -> Callable:
+def lower_tensor_inv(op: TensorInv) -> Callable[..., Array]:
     def tensorinv(a: Array) -> Array:
         if op.ind <= 0:
             raise ValueError(f"ind must be positive, got {op.ind}")
@@ -116,7 +114,7 @@ def lower_tensor_inv(op: TensorInv) -> Callable:
 
 
 @jax_funcify.register(TensorSolve)
-def lower_tensor_solve(op: TensorSolve) -> Callable:
+def lower_tensor_solve(op: TensorSolve) -> Callable[..., Array]:
     def tensorsolve(a: Array, b: Array) -> Array:
         axes = () if op.axes is None else tuple(op.axes)
         a = jnp.moveaxis(a, axes, tuple(np.arange(-len(axes), 0)))

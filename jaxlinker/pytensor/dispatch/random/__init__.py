@@ -1,7 +1,3 @@
-"""Lowerings of random variables. Those of PyMC's own, in `pymc_laws`, wait for PyMC's import."""
+"""Lowerings of random variables. `pymc_distributions` is imported only once PyMC has been."""
 
-from jaxlinker.pytensor.dispatch.random import (  # noqa: F401  (importing registers them)
-    choice,
-    laws,
-    seeding,
-)
+from jaxlinker.pytensor.dispatch.random import choice, distributions  # noqa: F401  (they register)

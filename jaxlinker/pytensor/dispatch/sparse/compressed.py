@@ -1,5 +1,6 @@
 """Lowerings of Ops that take or return a matrix as SciPy's arrays: data, indices and indptr."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,23 +14,30 @@ from jaxlinker.lowering import masked
 from jaxlinker.lowering.masked import Masked, NoFixedShape
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.scope import current_step, read_size, require
-from jaxlinker.lowering.values import cast, is_known, is_traced
+from jaxlinker.lowering.values import Array, Known, cast, is_known, is_traced, namespace
 from jaxlinker.numerics import sparse
 from jaxlinker.numerics.sparse import SparseMatrix
 from jaxlinker.numerics.sparse.matrix import oriented
-from jaxlinker.pytensor.dispatch.sparse.values import check_shapes, lowering, room, typed
+from jaxlinker.pytensor.dispatch.sparse.values import (
+    capacity,
+    cast_data,
+    check_shapes,
+    as_lowering,
+)
+
+Vector = Array | Masked
 
 
 @dataclass(frozen=True, eq=False)
 class _Indices(Masked):
-    """The indices of a matrix with spare entries, which remember it and the indptr given out."""
+    """Masked indices from CSMProperties. `source` holds its matrix, indices and indptr."""
 
     source: Any = None
 
 
 @jax_funcify.register(CSMProperties)
 def lower_properties(op: CSMProperties) -> Lowering:
-    def properties(x: SparseMatrix) -> list[Any]:
+    def properties(x: SparseMatrix) -> list[Vector]:
         indptr, shape = cast(x.indptr, "int32"), np.array(x.shape, "int32")
         if is_traced(x.kept) and x.data.size and current_step().may_mask:
             data, minor = (
@@ -41,11 +49,11 @@ def lower_properties(op: CSMProperties) -> Lowering:
             x = x.compacted(read_size(jnp.sum, x.kept))
         return [x.data, x.minor, indptr, shape]
 
-    return lowering(properties)
+    return as_lowering(properties)
 
 
-def _structure(indices: Any, indptr: Any, shape: tuple[int, int], format: str) -> SparseMatrix:
-    """Return a matrix of the checked structure, whose data means nothing."""
+def _structure(indices: Vector, indptr: Array, shape: tuple[int, int], format: str) -> SparseMatrix:
+    """Check `indices` and `indptr`, and return their matrix with placeholder data."""
     n_major, n_minor = oriented(shape, format)
     if min(shape) < 0:
         raise ValueError(f"the shape of a sparse matrix cannot be negative, got {shape}")
@@ -74,7 +82,7 @@ def _structure(indices: Any, indptr: Any, shape: tuple[int, int], format: str) -
 
 
 def _filled(structure: SparseMatrix, data: Any, indices: Any) -> SparseMatrix:
-    """Return a structure with the data that goes with its indices."""
+    """Return `structure` with `data`, which has one element for each of `indices`."""
     if isinstance(data, Masked) or isinstance(indices, Masked):
         if getattr(data, "mask", None) is not getattr(indices, "mask", None):
             raise NoFixedShape
@@ -83,11 +91,11 @@ def _filled(structure: SparseMatrix, data: Any, indices: Any) -> SparseMatrix:
     return structure.with_data(data[: len(structure.major)]).keep(structure.kept)
 
 
-def _per_index(values: Any, structure: SparseMatrix, indices: Any) -> Any:
-    """Return a value for each entry of a structure as one for each of its indices."""
+def _per_index(values: Array, structure: SparseMatrix, indices: Vector) -> Vector:
+    """Turn one value for each entry of `structure` into one for each of `indices`."""
     if isinstance(indices, Masked):
         return masked.select(jnp.asarray(values), indices.mask, 0)
-    xp = np if is_known((values, structure.kept)) else jnp
+    xp = namespace(values, structure.kept)
     return xp.pad(xp.where(structure.present, values, 0), (0, len(indices) - len(values)))
 
 
@@ -97,23 +105,23 @@ def _read_shape(shape: np.ndarray) -> tuple[int, int]:
     return int(shape[0]), int(shape[1])
 
 
-def _either_form(function: Any, **fields: Any) -> Lowering:
+def _also_masked(function: Callable[..., object], static: Collection[int] = ()) -> Lowering:
     """Return a lowering whose function takes `Masked` inputs as well."""
-    found = lowering(function, **fields)
-    return replace(found, masked=found.fn)
+    lowering = as_lowering(function, static)
+    return replace(lowering, masked=lowering.fn)
 
 
 @jax_funcify.register(CSM)
 def lower_csm(op: CSM) -> Lowering:
-    def csm(data: Any, indices: Any, indptr: Any, shape: Any) -> SparseMatrix:
+    def csm(data: Vector, indices: Vector, indptr: Array, shape: Known) -> SparseMatrix:
         return _filled(_structure(indices, indptr, _read_shape(shape), op.format), data, indices)
 
-    return _either_form(csm, static=[3])
+    return _also_masked(csm, static=[3])
 
 
 @jax_funcify.register(CSMGrad)
 def lower_csm_grad(op: CSMGrad) -> Lowering:
-    def csm_grad(_: Any, indices: Any, indptr: Any, shape: Any, *gradient: Any) -> Any:
+    def csm_grad(_: Vector, indices: Vector, indptr: Array, shape: Known, *gradient: Any) -> Vector:
         size = _read_shape(shape)
         # The Op is not told the format, and it matters only to masked indices of a square matrix.
         format = "csr" if len(indptr) - 1 == size[0] else "csc"
@@ -123,7 +131,7 @@ def lower_csm_grad(op: CSMGrad) -> Lowering:
         g = _filled(_structure(gradient[1], gradient[2], size, format), *gradient[:2])
         return _per_index(sparse.lookup(g, *x.coordinates), x, indices)
 
-    return _either_form(csm_grad, static=[3])
+    return _also_masked(csm_grad, static=[3])
 
 
 @jax_funcify.register(StructuredDotGradCSC)
@@ -134,12 +142,15 @@ def lower_structured_dot_grad(
     format = "csc" if isinstance(op, StructuredDotGradCSC) else "csr"
     dtype = np.result_type(*(v.type.dtype for v in node.inputs[2:]))
 
-    def structured_dot_grad(indices: Any, indptr: Any, b: Any, g: Any) -> Any:
+    def structured_dot_grad(
+        indices: Vector, indptr: Array, b: Array | Masked, g: Array | Masked
+    ) -> Vector:
         if isinstance(b, Masked) or isinstance(g, Masked):
             raise NoFixedShape
         check_shapes(ValueError, "the gradient's number of columns", g.shape[1], b.shape[1])
         a = _structure(indices, indptr, (g.shape[0], b.shape[0]), format)
-        values = sparse.sampled_product(typed(g, dtype), typed(b, dtype), *a.coordinates, room)
+        g, b = cast_data(g, dtype), cast_data(b, dtype)
+        values = sparse.sampled_product(g, b, *a.coordinates, capacity)
         return _per_index(values, a, indices)
 
-    return _either_form(structured_dot_grad)
+    return _also_masked(structured_dot_grad)

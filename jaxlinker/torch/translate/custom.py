@@ -1,8 +1,6 @@
-"""A user's translation, held to what its operator declares: its shapes and its backward pass."""
+"""Checking the shapes of a user's translation, and giving it its operator's backward pass."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -10,35 +8,39 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from jaxlinker import ops
 from jaxlinker.dispatch.elementwise import broadcasting
 from jaxlinker.lowering.registry import Lowering, jax_funcify
+from jaxlinker.lowering.values import Array
 from jaxlinker.ops import Op, Tensor
 from jaxlinker.ops.gradients import RefuseGradient, with_backward
 from jaxlinker.torch.capture.decompose import pullback
 from jaxlinker.torch.capture.modes import can_move
 from jaxlinker.torch.translate import types
-from jaxlinker.torch.translate.effects import assert_that, within
-from jaxlinker.torch.translate.fallback import operator_of
+from jaxlinker.torch.translate.effects import Subgraph, assert_that, in_subgraph
+from jaxlinker.torch.translate.fx import Values, operator_of
+from jaxlinker.torch.translate.registry import Numeric
 from jaxlinker.torch.upstream import pytree
 
 _ARITHMETIC = {"Add": ops.add, "Mul": ops.multiply, "FloorDiv": ops.floor_divide}
 
 
 @dataclass(frozen=True)
-class ResultOf(Op):
-    """Its input, which the translation of `operator` made, if that has the declared shape."""
+class CheckShape(Op):
+    """Returns its input, a result of the translation of `operator`, or raises for its shape."""
+
+    pickled_as = "ResultOf"
 
     operator: str
     shape: tuple[int | None, ...]
 
 
-@jax_funcify.register(ResultOf)
-def lower_result_of(op: ResultOf) -> Lowering:
-    def require(x: Any) -> Any:
+@jax_funcify.register(CheckShape)
+def lower_check_shape(op: CheckShape) -> Lowering:
+    def require(x: Array) -> Array:
         found = np.shape(x)
         if len(found) != len(op.shape) or any(n not in (None, m) for n, m in zip(op.shape, found)):
             raise ValueError(
@@ -50,11 +52,11 @@ def lower_result_of(op: ResultOf) -> Lowering:
     return broadcasting(require)
 
 
-def checked(node: Node, result: Any, values: Mapping[Node, Any]) -> Any:
+def with_checked_shapes(node: Node, result: Any, values: Values) -> Any:
     """Return the result of a call's translation, which must have the shapes that export found."""
-    name, lengths = str(operator_of(node)), _lengths(node, values)
+    name, lengths = str(operator_of(node)), _dynamic_lengths(node, values)
 
-    def check(y: Any, example: Any) -> Any:
+    def check(y: Any, example: object) -> Any:
         if isinstance(example, list | tuple):
             if not isinstance(y, list | tuple) or len(y) != len(example):
                 raise TypeError(f"the translation of {name} must return {len(example)} values")
@@ -63,11 +65,12 @@ def checked(node: Node, result: Any, values: Mapping[Node, Any]) -> Any:
             return y
         if y is None or isinstance(y, list | tuple):
             raise TypeError(f"the translation of {name} must return a tensor, got {y!r}")
-        y = ResultOf(name, types.type_of(example).shape)(y)
+        y = CheckShape(name, types.type_of(example).shape)(y)
         for dim, n in enumerate(example.shape):
-            if isinstance(n, torch.SymInt) and (n := _value(n.node.expr, lengths)) is not None:
+            declared = _evaluate(n.node.expr, lengths) if isinstance(n, torch.SymInt) else None
+            if declared is not None:
                 message = f"the translation of {name} gives axis {dim} another length than declared"
-                assert_that(ops.equal(ops.shape_of(y)[dim], n), message)
+                assert_that(ops.equal(ops.shape_of(y)[dim], declared), message)
         return y
 
     if node.target is torch.ops.higher_order.with_effects:
@@ -75,46 +78,50 @@ def checked(node: Node, result: Any, values: Mapping[Node, Any]) -> Any:
     return check(result, node.meta.get("val"))
 
 
-def _lengths(node: Node, values: Mapping[Node, Any]) -> dict[sympy.Expr, Any]:
+def _dynamic_lengths(node: Node, values: Values) -> dict[sympy.Expr, Numeric]:
     """Return the dynamic lengths of a call's arguments that do not depend on data."""
-    found: list[tuple[Any, Any]] = []
+    found: list[tuple[object, Numeric]] = []
     for source in node.all_input_nodes:
         example, x = source.meta.get("val"), values[source]
-        is_tensor = isinstance(example, torch.Tensor) and isinstance(x, Tensor)
-        found += zip(example.shape, types.sizes(x)) if is_tensor else [(example, x)]
+        if isinstance(example, torch.Tensor) and isinstance(x, Tensor):
+            found += zip(example.shape, types.sizes(x))
+        else:
+            found.append((example, x))
     dynamic = [(n, x) for n, x in found if isinstance(n, torch.SymInt)]
     return {n.node.expr: x for n, x in dynamic if not has_free_unbacked_symbols(n)}
 
 
-def _value(length: sympy.Expr, known: Mapping[sympy.Expr, Any]) -> Any:
-    """Return a length, or None unless sums, products and quotients give it from the known ones."""
-    if length in known or length.is_Integer:
-        return known[length] if length in known else int(length)
-    parts = [_value(part, known) for part in length.args]
+def _evaluate(length: sympy.Expr, known: Mapping[sympy.Expr, Numeric]) -> Numeric | None:
+    """Compute a length from the known ones. Return None if that takes more than +, * and //."""
+    if length in known:
+        return known[length]
+    if length.is_Integer:
+        return int(length)
     rule = _ARITHMETIC.get(type(length).__name__)
-    if rule is None or any(part is None for part in parts):
-        return None
-    return reduce(rule, parts)
+    parts = [_evaluate(part, known) for part in length.args]
+    found = [part for part in parts if part is not None]
+    return reduce(rule, found) if rule and len(found) == len(parts) else None
 
 
-def with_its_backward(
-    node: Node, result: Any, values: Mapping[Node, Any], run: Callable[..., list[Any]] | None
-) -> Any:
+def with_registered_backward(
+    node: Node, result: object, values: Values, run: Subgraph | None
+) -> object:
     """Return the typed result of a call's translation, with the operator's own backward pass.
 
-    ``run(graph, *inputs)`` translates that pass. Without it, a derivative is refused.
+    ``run(graph, *inputs)`` translates that pass. If `run` is None, a derivative raises.
     """
     leaves, spec = pytree.tree_flatten(result)
-    moving = [i for i, y in enumerate(pytree.tree_leaves(node.meta["val"])) if can_move(y)]
+    positions = [i for i, y in enumerate(pytree.tree_leaves(node.meta["val"])) if can_move(y)]
     primals = [values[x] for x in node.all_input_nodes if can_move(x.meta.get("val"))]
-    if not (moving and primals):
+    results = [leaves[i] for i in positions]
+    if not (positions and primals):
         return result
 
-    def replaced(outputs: list[Tensor]) -> Any:
-        new = dict(zip(moving, outputs))
+    def replaced(outputs: list[Tensor]) -> object:
+        new = dict(zip(positions, outputs))
         return spec.unflatten([new.get(i, y) for i, y in enumerate(leaves)])
 
-    def refused(reason: str) -> Any:
+    def refused(reason: str) -> object:
         refuse = RefuseGradient(
             f"JAX cannot differentiate {operator_of(node)} as autograd would, for its registered "
             f"backward pass cannot be traced ({reason}). Leave it without a translation, or use "
@@ -122,16 +129,15 @@ def with_its_backward(
         )
         return replaced(with_backward(lambda *_: primals, results, list(map(refuse, primals))))
 
-    results = [leaves[i] for i in moving]
     if run is None:
         return refused("it calls the operator, and this is a third derivative")
     try:
-        graph: GraphModule = pullback(node)
-    except Exception as error:  # Only a derivative needs it.
+        graph = pullback(node)
+    except Exception as error:  # The forward pass still works, so only a derivative raises.
         return refused(str(error).partition("\n")[0])
 
-    def pull(cotangents: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+    def backward(cotangents: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         read = [values[x] for x in node.all_input_nodes]
-        return within(0, run, graph, replaced(outputs), *cotangents, *read)
+        return in_subgraph(0, run, graph, replaced(outputs), *cotangents, *read)
 
-    return replaced(with_backward(pull, results, primals))
+    return replaced(with_backward(backward, results, primals))

@@ -1,11 +1,8 @@
-"""What a translation does besides returning values: it draws random keys and asserts."""
-
-from __future__ import annotations
+"""The side effects of translations: drawing random keys and adding run-time assertions."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from jaxlinker import ops
 from jaxlinker.graph import Apply
@@ -13,12 +10,16 @@ from jaxlinker.ops import Tensor
 from jaxlinker.ops.base import as_tensor
 from jaxlinker.ops.seeds import FoldIn
 from jaxlinker.pickles import Portable
+from jaxlinker.torch.translate.registry import Integer, Numeric
+
+# Translates an inner FX graph: it takes the graph's inputs and returns its flat outputs.
+Subgraph = Callable[..., list[Tensor]]
 
 
 class Effects:
     """The random key of one graph, the number of keys drawn from it, and its assertions.
 
-    `lengths` holds those that depend on data, in the order of their marks.
+    `lengths` holds the lengths that depend on data, one for each call of ``marks.measured``.
     """
 
     def __init__(self, key: Tensor) -> None:
@@ -31,15 +32,14 @@ class Effects:
         """Return the key for the next call, or for the next step of a loop."""
         return FoldIn()(self.key, 0)
 
-    def guarded(self, outputs: list[Any]) -> list[Any]:
-        """Return the outputs, of which the first now depends on every assertion."""
+    def guarded(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Make the first output depend on every assertion, which the graph would otherwise lack."""
         if not (outputs and self.assertions):
             return outputs
         first = as_tensor(outputs[0])
         for node in self.assertions:
             condition = node.inputs[1]
-            made = Tensor(first.type)
-            first = Apply(node.op, [first, condition], [made], node.source).outputs[0]
+            first = Apply(node.op, [first, condition], [Tensor(first.type)], node.source).outputs[0]
         return [first, *outputs[1:]]
 
 
@@ -73,8 +73,8 @@ def fresh_key() -> Tensor:
     return FoldIn()(effects.key, effects.draws)
 
 
-def within(step: Any, body: Callable[..., list[Any]], *inputs: Any) -> list[Any]:
-    """Translate a branch or the body of a loop, which draws other keys at each `step`."""
+def in_subgraph(step: Integer, body: Subgraph, *inputs: object) -> list[Tensor]:
+    """Translate a branch or a loop's body, with its own assertions and keys for each `step`."""
     outer = _effects.get()
     with recording(FoldIn()(FoldIn()(outer.key, outer.draws + 1), step)) as inner:
         outputs = inner.guarded(body(*inputs))
@@ -82,18 +82,18 @@ def within(step: Any, body: Callable[..., list[Any]], *inputs: Any) -> list[Any]
     return outputs
 
 
-def note_length(length: Tensor) -> None:
-    """Keep a length that depends on data."""
+def record_length(length: Tensor) -> None:
+    """Record a length that depends on data, so that a call can compute it."""
     _effects.get().lengths.append(length)
 
 
 class InvalidValue(Portable, ValueError):
-    """A ValueError of PyTorch's Python code, which unlike a node's stays one."""
+    """A ValueError of ``torch.distributions``. Those of Ops reach the user as RuntimeError."""
 
     pickled_as = "invalid value"
 
 
-def assert_that(condition: Any, message: str, error: type[Exception] = RuntimeError) -> None:
+def assert_that(condition: Numeric, message: str, error: type[Exception] = RuntimeError) -> None:
     """Make a call raise `error` unless all of `condition` is true."""
     node = ops.check(0, condition, message, error).owner
     assert node is not None

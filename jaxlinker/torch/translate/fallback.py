@@ -1,14 +1,12 @@
-"""What has no translation runs in PyTorch, through a callback. Its gradient is autograd's."""
+"""Running an operator without a translation in PyTorch, by a callback, with autograd's gradient."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
+from torch.fx import Node
 
 from jaxlinker.graph import TensorType
 from jaxlinker.lowering.fallback import PythonCode, fallback
@@ -19,12 +17,13 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.run.calls import TorchCall
 from jaxlinker.torch.translate import types
 from jaxlinker.torch.translate.effects import fresh_key
+from jaxlinker.torch.translate.fx import Values, first_argument, has_tag, operator_of
 from jaxlinker.torch.upstream import pytree
 
 
 @dataclass(frozen=True, repr=False)
 class InPyTorch(Op):
-    """Makes `call`, for results of the types `results`."""
+    """Runs `call` in PyTorch. `results` holds the types of its outputs."""
 
     name: str
     call: TorchCall
@@ -38,63 +37,60 @@ class InPyTorch(Op):
         return self.name
 
 
+def _is_inexact(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
 @jax_funcify.register(InPyTorch)
 def lower_in_pytorch(op: InPyTorch) -> Lowering:
-    def layouts(inputs: list[Any]) -> list[Any]:
+    def layouts(inputs: object) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(y.shape, canonical(y.dtype)) for y in op.results]
 
-    def pullback(inputs: Any, outputs: Any, cotangents: Any, wanted: Any) -> list[Any]:
-        def moves(x: Any) -> bool:
-            return jnp.issubdtype(x.dtype, jnp.inexact)
-
-        moving = [i for i, x in enumerate(inputs) if wanted[i] and moves(x)]
-        given = [i for i, g in enumerate(cotangents) if g is not None and moves(outputs[i])]
-        if not (moving and given):
+    def pullback(
+        inputs: list[jax.Array],
+        outputs: list[jax.Array],
+        cotangents: list[jax.Array | None],
+        wanted: list[bool],
+    ) -> list[jax.Array | None]:
+        primals = [i for i, x in enumerate(inputs) if wanted[i] and _is_inexact(x)]
+        given = [i for i, g in enumerate(cotangents) if g is not None and _is_inexact(outputs[i])]
+        if not (primals and given):
             return [None] * len(inputs)
-        shapes = [jax.ShapeDtypeStruct(inputs[i].shape, inputs[i].dtype) for i in moving]
-        backward = fallback(PythonCode(op.call.pullback(moving, given), lambda _: shapes))
+        shapes = [jax.ShapeDtypeStruct(inputs[i].shape, inputs[i].dtype) for i in primals]
+        backward = fallback(PythonCode(op.call.pullback(primals, given), lambda _: shapes))
         found = backward(*inputs, *(cotangents[i] for i in given))
-        gradients = dict(zip(moving, found if len(moving) > 1 else [found]))
+        gradients = dict(zip(primals, found if len(primals) > 1 else [found]))
         return [gradients.get(i) for i in range(len(inputs))]
 
     is_static = all(None not in y.shape for y in op.results)
     return fallback(PythonCode(op.call.run, layouts if is_static else None, pullback))
 
 
-def operator_of(node: torch.fx.Node) -> Any:
-    """Return the operator that a node calls, which export may have wrapped."""
-    if str(node.target).startswith(("auto_functionalized", "with_effects")):
-        return next(x for x in node.args if not isinstance(x, torch.fx.Node))
-    return node.target
-
-
-def in_pytorch(node: torch.fx.Node, values: dict[torch.fx.Node, Any]) -> Any:
-    """Return the results of a call that PyTorch makes, or NotImplemented if it cannot."""
-    operator, example = operator_of(node), node.meta.get("val")
+def in_pytorch(node: Node, values: Values) -> Any:
+    """Return the results of a call that PyTorch runs, or NotImplemented if it cannot."""
+    operator, example = operator_of(node), node.meta.get("val", ())
     function, args = node.target, node.args
-    if has_token := str(node.target) == "with_effects":
+    has_token = str(node.target) == "with_effects"
+    if has_token:
         function, args, example = operator, args[2:], example[1:]
-    read = [x for x in pytree.tree_leaves((args, node.kwargs)) if isinstance(x, torch.fx.Node)]
+    read = [x for x in pytree.tree_leaves((args, node.kwargs)) if isinstance(x, Node)]
     examples = [y for y in pytree.tree_leaves(example) if y is not None]
     results = types.type_of(examples)
     is_dense = all(getattr(y, "layout", torch.strided) is torch.strided for y in examples)
     has_values = all(isinstance(values[x], (Tensor, *types.NUMBERS)) for x in read)
-    if upstream.schema(operator) is None or not (results and all(results)):
+    schema = upstream.schema(operator)
+    if schema is None or not (results and all(results) and is_dense and has_values):
         return NotImplemented
-    # PyTorch gets copies, which lie otherwise in memory, and a write to which would be lost.
-    writes = function is operator and upstream.schema(operator).is_mutable
-    if not (is_dense and has_values) or writes or upstream.reads_memory(operator):
+    # PyTorch gets copies: their strides differ from eager's, and a write to one would be lost.
+    if (function is operator and schema.is_mutable) or upstream.reads_memory(operator):
         return NotImplemented
 
-    draws = torch.Tag.nondeterministic_seeded in operator.tags
-    inputs = [values[x] for x in read] + ([fresh_key()] if draws else [])
-    state = (types.type_of(torch.get_rng_state()),) if draws else ()
-    call = TorchCall.of(function, args, node.kwargs, torch.fx.Node, draws)
-    rest = iter(apply(str(operator), call, inputs, (*results, *state)))
-    found = pytree.tree_map(lambda y: None if y is None else next(rest), example)
-    return [values[node.args[0]], *found] if has_token else found
-
-
-def apply(name: str, call: TorchCall, inputs: Sequence[Any], results: Any) -> list[Tensor]:
-    """Return the outputs of a node that makes `call`."""
-    return InPyTorch(name, call, tuple(results)).make_node(*inputs).outputs
+    is_random = has_tag(operator, torch.Tag.nondeterministic_seeded)
+    inputs = [values[x] for x in read]
+    if is_random:
+        inputs.append(fresh_key())
+        results += (types.type_of(torch.get_rng_state()),)
+    call = TorchCall.of(function, args, node.kwargs, Node, is_random)
+    outputs = iter(InPyTorch(str(operator), call, results).make_node(*inputs).outputs)
+    found = pytree.tree_map(lambda y: None if y is None else next(outputs), example)
+    return [values[first_argument(node)], *found] if has_token else found

@@ -1,28 +1,39 @@
 """The registry that maps a PyTorch operator to its translation into native Ops."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.fx.node import Target
 
+from jaxlinker.graph import TensorType
+from jaxlinker.ops import Tensor
 from jaxlinker.torch import upstream
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+# Where an operator's schema has a number, export may put a symbolic one, which arrives as a Tensor.
+Integer = int | Tensor
+Real = float | Tensor
+Numeric = complex | Tensor
+Sizes = Sequence[Integer]
+# The keyword `out` for an operator with several results.
+Types = tuple[TensorType, ...]
 
 Translation = Callable[..., Any]
 F = TypeVar("F", bound=Translation)
 
-TRANSLATIONS: dict[Any, Translation] = {}
-# Those that come with jaxlinker.
-BUILT_IN: dict[Any, Translation] = {}
+TRANSLATIONS: dict[Target, Translation] = {}
+# The translations that come with jaxlinker, before a user adds or replaces any.
+BUILT_IN: dict[Target, Translation] = {}
 
-# Keywords about storage, and the dtype, which every result is cast to anyway.
+# A translation need not take these: they are about storage, and results are cast to their dtype.
 _IGNORABLE = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
 
 
-def translates(*operators: Any) -> Callable[[F], F]:
+def translates(*operators: Target) -> Callable[[F], F]:
     """Register a function of native tensors as the translation of PyTorch operators.
 
     An operator is an overload (``aten.add.Tensor``), all overloads of a name (``aten.add``), a
@@ -40,7 +51,7 @@ def translates(*operators: Any) -> Callable[[F], F]:
     return register
 
 
-def _overloads(operator: Any) -> list[Any]:
+def _overloads(operator: Target) -> list[Target]:
     if isinstance(operator, torch.library.CustomOpDef):
         return [upstream.operator_of(operator)]
     if isinstance(operator, str):
@@ -55,7 +66,7 @@ def _overloads(operator: Any) -> list[Any]:
 
 @functools.lru_cache(maxsize=4096)
 def _keywords(translation: Translation, n_positional: int) -> tuple[frozenset[str], bool]:
-    """Return the parameters that so many arguments leave open, and whether any keyword will do."""
+    """Return the parameters left after `n_positional` arguments, and whether one is ``**kw``."""
     parameters = inspect.signature(translation).parameters.values()
     names = (
         p.name for i, p in enumerate(parameters) if i >= n_positional or p.kind is p.KEYWORD_ONLY
@@ -63,19 +74,22 @@ def _keywords(translation: Translation, n_positional: int) -> tuple[frozenset[st
     return frozenset(names), any(p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _find(operator: Any, table: Mapping[Any, Translation]) -> Translation | None:
+def _find(operator: Target, table: Mapping[Target, Translation]) -> Translation | None:
     return table.get(operator) or table.get(str(operator))
 
 
-def is_users(operator: Any) -> bool:
+def is_user_defined(operator: Target) -> bool:
     """Whether the translation of an operator is one that did not come with jaxlinker."""
     return _find(operator, TRANSLATIONS) is not _find(operator, BUILT_IN)
 
 
-def translate(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **offered: Any) -> Any:
-    """Call the translation of `operator`, with those offered keywords that it names.
+def translate(
+    operator: Target, args: Sequence[object], kwargs: Mapping[str, object], **context: object
+) -> Any:
+    """Call the translation of `operator`, with the defaults of its schema filled in.
 
-    Return NotImplemented if there is none for this call.
+    It gets each keyword of `context`, such as `out` or `node`, that it names as a parameter.
+    Return NotImplemented if there is no translation, or if the call sets a keyword that it lacks.
     """
     translation = _find(operator, TRANSLATIONS)
     if translation is None:
@@ -94,5 +108,5 @@ def translate(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **o
             keywords[name] = value
         elif name not in _IGNORABLE and (type(value) is not type(default) or value != default):
             return NotImplemented
-    keywords.update({name: value for name, value in offered.items() if name in names})
+    keywords.update({name: value for name, value in context.items() if name in names})
     return translation(*positional, **keywords)

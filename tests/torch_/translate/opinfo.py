@@ -5,8 +5,8 @@
 
 An entry agrees if every sample that exports gives eager's structure, shapes, dtypes and values.
 The command fails on a wrong answer, on an error that opinfo_gaps.py does not list, and on a listed
-gap that has closed. With --backend the way is ``torch.compile``. There, and with --grad, a gap may
-be closed.
+entry that no longer raises. --backend uses ``torch.compile`` in the place of export. With it, and
+with --grad, a listed entry may pass.
 """
 
 import argparse
@@ -196,7 +196,7 @@ def through_backend(case, backend):
 
 
 def judge_backend(case):
-    """What fails under PyTorch's own plain backend too counts as not exported."""
+    """What fails under PyTorch's "aot_eager" backend too counts as not exported."""
     try:
         through_backend(case, "jaxlinker")
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A user's translation keeps the operator's backward pass, and is held to its shapes."""
+"""A user's translation keeps the operator's backward pass, and its shapes are checked."""
 
 import itertools
 import pickle

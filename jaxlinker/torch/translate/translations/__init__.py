@@ -2,21 +2,18 @@
 
 from jaxlinker.torch.translate.registry import BUILT_IN, TRANSLATIONS
 from jaxlinker.torch.translate.translations import (  # noqa: F401  (importing registers them)
-    activations,
     casts,
     control,
     creation,
     dense,
     draws,
-    experts,
-    fourier,
+    elementwise,
     images,
     indexing,
+    linalg,
     losses,
     marked,
-    matrices,
     ordering,
-    pointwise,
     recurrent,
     reductions,
     symbolic,

@@ -1,7 +1,5 @@
 """Casts, with PyTorch's rounding and overflow."""
 
-from typing import Any
-
 import jax
 import torch
 
@@ -10,18 +8,16 @@ from jaxlinker.graph import Graph, TensorType, leaves
 from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.base import Constant
-from jaxlinker.torch.translate.registry import translates
-from jaxlinker.torch.translate.translations.operands import kernel
-from jaxlinker.torch.translate.types import cast, dtype, kind, sizes, with_type
-
-aten = torch.ops.aten
+from jaxlinker.torch.translate.operands import torch_fn
+from jaxlinker.torch.translate.registry import aten, prims, translates
+from jaxlinker.torch.translate.types import cast, declared_type, dtype, kind, sizes, with_type
 
 _DOUBLES = ("float64", "complex128")
 # Older versions of PyTorch overflow to NaN, as XLA does.
 _SATURATES = torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().item() == 448
 
 
-def _prepared(x: Any, name: str) -> Any:
+def _prepared(x: Tensor, name: str) -> Tensor:
     """Return `x` in a form from which XLA's cast to the dtype `name` gives what PyTorch's does."""
     names = {dtype(x), name}
     if name == "uint8" and kind(dtype(x)) in "fc":
@@ -30,16 +26,17 @@ def _prepared(x: Any, name: str) -> Any:
         return x
     x = cast(x, "float32")
     if name == "float8_e8m0fnu":
-        return with_type(kernel("to_exponent", x), TensorType(name, x.type.shape), fresh=True)
+        declared = TensorType(name, declared_type(x).shape)
+        return with_type(torch_fn("to_exponent", x), declared, fresh=True)
     if _SATURATES and "float8_e4m3fn" in names:
-        return with_type(kernel("saturate", x), x.type, fresh=True)
+        return with_type(torch_fn("saturate", x), declared_type(x), fresh=True)
     return x
 
 
-def _converted(x: Any, name: str) -> Tensor:
-    """Cast. A table that is built in doubles and then narrowed is computed now.
+def _converted(x: Tensor, name: str) -> Tensor:
+    """Cast `x`. If it is a float64 constant that is being narrowed, compute the result now.
 
-    Position embeddings often are, and the model can then be traced with JAX's 64 bits off.
+    Position embeddings are often built so, and the model then works with ``jax_enable_x64`` off.
     """
     result = cast(_prepared(x, name), name)
     narrows = dtype(x) in _DOUBLES and name not in _DOUBLES
@@ -49,11 +46,11 @@ def _converted(x: Any, name: str) -> Tensor:
         return ops.constant(StatefulGraph(Graph([], [result])).run([], to_numpy=True)[0], name)
 
 
-@translates(aten._to_copy, torch.ops.prims.convert_element_type)
-def to_copy(x: Tensor, *_: Any, out: TensorType) -> Tensor:
+@translates(aten._to_copy, prims.convert_element_type)
+def to_copy(x: Tensor, *_: object, out: TensorType) -> Tensor:
     return _converted(x, out.dtype)
 
 
 @translates(aten.copy.default)
-def copy(x: Tensor, source: Any, non_blocking: bool) -> Tensor:
+def copy(x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
     return ops.broadcast_to(_converted(source, dtype(x)), sizes(x))

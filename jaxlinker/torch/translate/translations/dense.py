@@ -1,38 +1,26 @@
-"""Matrix products, softmax, attention and normalisation."""
+"""Matrix products, also those of mixtures of experts; softmax, attention and normalisation."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from jaxlinker import ops
 from jaxlinker.graph import TensorType
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.gradients import stop_gradient
-from jaxlinker.ops.nn import Attention, Linear, Normalize, Softmax
+from jaxlinker.ops.nn import Attention, GroupedLinear, Linear, Normalize, Softmax
 from jaxlinker.torch.translate.effects import fresh_key
-from jaxlinker.torch.translate.registry import translates
-from jaxlinker.torch.translate.translations.operands import kernel, wide
+from jaxlinker.torch.translate.fx import allows_tf32
+from jaxlinker.torch.translate.operands import present, require_one_dtype, torch_fn, wide
+from jaxlinker.torch.translate.registry import Integer, Numeric, Sizes, Types, aten, translates
 from jaxlinker.torch.translate.types import axis, cast, dtype, ndim, size, sizes, widened
-
-aten = torch.ops.aten
-
-
-def allows_tf32(node: Any, settings: Any = torch.backends.cuda.matmul) -> bool:
-    """Whether PyTorch would multiply a node's first argument in TensorFloat-32."""
-    example = node.args[0].meta["val"]
-    return example.is_cuda and example.dtype == torch.float32 and settings.fp32_precision == "tf32"
-
-
-def require_one_dtype(*tensors: Any) -> None:
-    """Refuse what PyTorch's kernels refuse, and export does not always."""
-    names = list(dict.fromkeys(dtype(x) for x in tensors if x is not None))
-    if len(names) > 1:
-        raise RuntimeError(f"expected operands of one dtype, got {' and '.join(names)}")
 
 
 @translates(aten.mm.default, aten.bmm.default, aten.matmul.default, aten.mv, aten.dot)
-def matmul(a: Tensor, b: Tensor, *, node: Any) -> Tensor:
+def matmul(a: Tensor, b: Tensor, *, node: Node) -> Tensor:
     require_one_dtype(a, b)
     return Linear(tf32=allows_tf32(node))(a, b)
 
@@ -43,13 +31,13 @@ def wide_matmul(a: Tensor, b: Tensor, *_: str, out: TensorType) -> Tensor:
 
 
 @translates(aten.linear.default)
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, node: Any) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, node: Node) -> Tensor:
     require_one_dtype(x, weight, bias)
-    return Linear(True, allows_tf32(node))(x, weight, *[] if bias is None else [bias])
+    return Linear(True, allows_tf32(node))(x, weight, *present(bias))
 
 
 @translates(aten.bilinear)
-def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None, *, node: Any) -> Tensor:
+def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None, *, node: Node) -> Tensor:
     require_one_dtype(x, y, weight, bias)
     outputs, left, right = sizes(weight)
     product = Linear(True, allows_tf32(node))(y, weight.reshape(outputs * left, right))
@@ -57,28 +45,32 @@ def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None, *, node:
     return result if bias is None else result + bias
 
 
-def _is(number: Any, value: int) -> bool:
+def _is_constant(number: Numeric, value: int) -> bool:
     return not isinstance(number, Tensor) and number == value
 
 
-def _scaled_sum(start: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+def _scaled_sum(start: Tensor, product: Tensor, beta: Numeric, alpha: Numeric) -> Tensor:
     name = widened(dtype(start))
     total = cast(alpha, name) * product
     # With a beta of zero, NaN in the first term is ignored.
-    return total if _is(beta, 0) else total + cast(beta, name) * start
+    return total if _is_constant(beta, 0) else total + cast(beta, name) * start
 
 
 @translates(aten.addmm.default, aten.baddbmm.default, aten.addmv)
-def addmm(start: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any, node: Any) -> Tensor:
+def addmm(
+    start: Tensor, a: Tensor, b: Tensor, *, beta: Numeric, alpha: Numeric, node: Node
+) -> Tensor:
     require_one_dtype(start, a, b)
     product = Linear(tf32=allows_tf32(node))
-    if _is(beta, 1) and _is(alpha, 1):
+    if _is_constant(beta, 1) and _is_constant(alpha, 1):
         return product(a, b, start)
     return _scaled_sum(start, product(a, b), beta, alpha)
 
 
 @translates(aten.addbmm)
-def addbmm(start: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any, node: Any) -> Tensor:
+def addbmm(
+    start: Tensor, a: Tensor, b: Tensor, *, beta: Numeric, alpha: Numeric, node: Node
+) -> Tensor:
     require_one_dtype(start, a, b)
     depth = size(a, 0) * size(a, 2)
     left = ops.transpose(a, [1, 0, 2]).reshape(size(a, 1), depth)
@@ -86,16 +78,58 @@ def addbmm(start: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any, node: 
     return _scaled_sum(start, product, beta, alpha)
 
 
-def _softmax(**options: bool) -> Any:
-    def softmax(x: Tensor, dim: int, widening: Any, *, out: TensorType) -> Tensor:
-        return Softmax(dim, **options)(cast(x, out.dtype))
+def _by_experts(x: Tensor, stack: Tensor, ends: Tensor, node: Node, flip: bool = False) -> Tensor:
+    """Multiply each group of rows by its matrix in `stack`, or with `flip` by its transpose.
 
-    return softmax
+    If the stack is a transposed view, read it in its stored order. XLA would otherwise copy all
+    of it, the experts that no row has chosen too.
+    """
+    source = next(x for x in node.all_input_nodes if x.meta["val"].ndim == 3)
+    stride = source.meta["val"].stride(1)
+    is_view = isinstance(stride, int) and stride == 1
+    stored = ops.transpose(stack, [0, 2, 1]) if is_view else stack
+    return GroupedLinear(is_view != flip, allows_tf32(node))(x, stored, ends)
 
 
-translates(aten._softmax)(_softmax())
-translates(aten._log_softmax)(_softmax(log=True))
-translates(aten._safe_softmax)(_softmax(safe=True))
+@translates(aten._grouped_mm)
+def grouped_mm(
+    a: Tensor, b: Tensor, ends: Tensor, bias: object, dtype: object, *, node: Node
+) -> Tensor:
+    require_one_dtype(a, b)
+    if bias is not None:
+        raise RuntimeError("PyTorch's grouped product takes no bias")
+    if ndim(a) == ndim(b) == 3:
+        return Linear(tf32=allows_tf32(node))(a, b)
+    if ndim(a) == ndim(b):
+        return GroupedLinear(tf32=allows_tf32(node))(a.T, b, ends)
+    if ndim(b) == 3:
+        return _by_experts(a, b, ends, node)
+    return _by_experts(b.T, a, ends, node, flip=True).T
+
+
+@translates("transformers.grouped_mm_fallback.default")
+def transformers_grouped_mm(x: Tensor, stack: Tensor, ends: Tensor, *, node: Node) -> Tensor:
+    """What Hugging Face's models call where PyTorch's grouped product is not available."""
+    return grouped_mm(x, stack, ends, None, None, node=node)
+
+
+@translates("transformers.grouped_mm_fallback_backward.default")
+def transformers_backward(
+    x: Tensor, stack: Tensor, ends: Tensor, dy: Tensor, *, node: Node
+) -> list[Tensor]:
+    of_stack = GroupedLinear(tf32=allows_tf32(node))(x, dy, ends)
+    return [_by_experts(dy, stack, ends, node, flip=True), of_stack]
+
+
+@translates(aten._softmax)
+def softmax(
+    x: Tensor, dim: int, _: object, log: bool = False, safe: bool = False, *, out: TensorType
+) -> Tensor:
+    return Softmax(dim, log, safe)(cast(x, out.dtype))
+
+
+translates(aten._log_softmax)(partial(softmax, log=True))
+translates(aten._safe_softmax)(partial(softmax, safe=True))
 
 
 @translates(aten.scaled_dot_product_attention)
@@ -107,16 +141,15 @@ def attention(
     dropout: float,
     causal: bool,
     *,
-    scale: Any,
+    scale: float | Tensor | None,
     enable_gqa: bool,
-    node: Any,
+    node: Node,
 ) -> Tensor:
     require_one_dtype(query, key, value)
     if isinstance(scale, Tensor):
         query, scale = query * cast(scale, dtype(query)), 1.0
     op = Attention(mask is not None, causal, scale, dropout, allows_tf32(node))
-    rest = [x for x in (mask, fresh_key() if dropout else None) if x is not None]
-    return op(query, key, value, *rest)
+    return op(query, key, value, *present(mask, fresh_key() if dropout else None))
 
 
 @translates(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -128,12 +161,12 @@ def flash_attention(
     causal: bool,
     *,
     attn_mask: Tensor | None,
-    scale: Any,
-    node: Any,
+    scale: float | Tensor | None,
+    node: Node,
 ) -> list[Tensor]:
-    """PyTorch's decomposition returns the weights where the kernel gives their normalisers."""
-    options = {"scale": scale, "enable_gqa": True, "node": node}
-    result = attention(query, key, value, attn_mask, dropout, causal, **options)
+    """The second result is the scores' logsumexp, where the decomposition returns the weights."""
+    inputs = query, key, value, attn_mask
+    result = attention(*inputs, dropout, causal, scale=scale, enable_gqa=True, node=node)
     heads = ops.arange(size(query, 1)) * size(key, 1) // size(query, 1)
     scores = wide(query) @ ops.transpose(wide(key)[:, heads], [0, 1, 3, 2])
     scores *= cast(size(query, 3) ** -0.5 if scale is None else scale, widened(dtype(query)))
@@ -144,30 +177,28 @@ def flash_attention(
     return [result, stop_gradient(ops.where(totals == -math.inf, 0, totals))]
 
 
-def _affine(x: Tensor, weight: Any, bias: Any, trailing: int = 0) -> Tensor:
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
     """Scale and shift `x`, whose last `trailing` axes the weight and the bias lack."""
     key = (..., *[None] * trailing)
     x = x if weight is None else x * (weight[key] if trailing else weight)
     return x if bias is None else x + (bias[key] if trailing else bias)
 
 
-def _last_axes(shape: list[Any]) -> tuple[int, ...]:
-    return tuple(range(-len(shape), 0))
-
-
 @translates(aten.native_layer_norm)
-def layer_norm(x: Tensor, shape: list[Any], weight: Any, bias: Any, epsilon: float) -> list[Tensor]:
-    standard, mean, variance = Normalize(_last_axes(shape), epsilon)(x)
-    return [_affine(standard, weight, bias), mean, kernel("rsqrt", variance + epsilon)]
+def layer_norm(
+    x: Tensor, shape: Sizes, weight: Tensor | None, bias: Tensor | None, epsilon: float
+) -> list[Tensor]:
+    standard, mean, variance = Normalize(tuple(range(-len(shape), 0)), epsilon)(x)
+    return [_affine(standard, weight, bias), mean, torch_fn("rsqrt", variance + epsilon)]
 
 
 @translates(aten._fused_rms_norm)
-def rms_norm(x: Tensor, shape: list[Any], weight: Any, epsilon: float | None) -> Any:
+def rms_norm(x: Tensor, shape: Sizes, weight: Tensor | None, epsilon: float | None) -> list[Tensor]:
     if dtype(x).startswith("complex"):
         return NotImplemented
     epsilon = torch.finfo(getattr(torch, widened(dtype(x)))).eps if epsilon is None else epsilon
-    standard, _, variance = Normalize(_last_axes(shape), epsilon, centred=False)(x)
-    return [_affine(standard, weight, None), kernel("rsqrt", variance + epsilon)]
+    standard, _, variance = Normalize(tuple(range(-len(shape), 0)), epsilon, centred=False)(x)
+    return [_affine(standard, weight, None), torch_fn("rsqrt", variance + epsilon)]
 
 
 @translates(aten._weight_norm_interface_backward)
@@ -182,65 +213,69 @@ def weight_norm_backward(dw: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: i
 
 @translates(aten.native_group_norm)
 def group_norm(
-    x: Tensor, weight: Any, bias: Any, n: Any, channels: Any, area: Any, groups: int, epsilon: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    n: Integer,
+    channels: Integer,
+    area: Integer,
+    groups: int,
+    epsilon: float,
 ) -> list[Tensor]:
     grouped = x.reshape(n, groups, channels // groups * area)
     standard, mean, variance = Normalize((2,), epsilon)(grouped)
     result = _affine(standard.reshape(sizes(x)), weight, bias, ndim(x) - 2)
-    return [result, mean[..., 0], kernel("rsqrt", variance[..., 0] + epsilon)]
+    return [result, mean[..., 0], torch_fn("rsqrt", variance[..., 0] + epsilon)]
 
 
 @translates(aten._native_batch_norm_legit_functional)
 def batch_norm(
     x: Tensor,
-    weight: Any,
-    bias: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
     mean: Any,
     variance: Any,
     training: bool,
     momentum: float,
     epsilon: float,
     *,
-    out: tuple[TensorType, ...],
-) -> list[Any]:
+    out: Types,
+) -> list[Tensor]:
     """Outputs: the result, the mean and the inverse deviation, and the running statistics."""
-    name, trailing = widened(dtype(x)), ndim(x) - 2
+    name = widened(dtype(x))
+    trailing = ndim(x) - 2
     if not training:
-        # All per channel: each element then takes one multiplication and one addition.
-        centre, inverse = (
-            stop_gradient(mean),
-            kernel("rsqrt", stop_gradient(cast(variance, name)) + epsilon),
-        )
+        # Combine the terms of each channel first, so an element costs one product and one sum.
+        centre = stop_gradient(mean)
+        inverse = torch_fn("rsqrt", stop_gradient(cast(variance, name)) + epsilon)
         scale = _affine(inverse, weight, None)
         result = _affine(x, scale, _affine(-centre, scale, bias), trailing)
         saved = [y[: declared.shape[0]] for y, declared in zip((centre, inverse), out[1:])]
         return [result, *saved, mean, variance]
-    given = [(weight, 1), (bias, 0)]
-    affine = [cast(n, name) if y is None else y[..., *[None] * trailing] for y, n in given]
-    result, centre, spread = Normalize((0, *range(2, ndim(x))), epsilon)(x, *affine)
+    scale = cast(1, name) if weight is None else weight[..., *[None] * trailing]
+    shift = cast(0, name) if bias is None else bias[..., *[None] * trailing]
+    result, centre, spread = Normalize((0, *range(2, ndim(x))), epsilon)(x, scale, shift)
     centre, spread = centre.ravel(), spread.ravel()
-    outputs = [result, centre, kernel("rsqrt", spread + epsilon)]
+    outputs = [result, centre, torch_fn("rsqrt", spread + epsilon)]
     if mean is None:
         return outputs
     count = cast(size(x, 0) * math.prod(sizes(x)[2:]), name)
-    observed = centre, spread * (count / (count - 1))
-    running = [
-        (1 - momentum) * old + momentum * new for old, new in zip((mean, variance), observed)
-    ]
-    return [*outputs, *map(stop_gradient, running)]
+    unbiased = spread * (count / (count - 1))
+    new_mean = (1 - momentum) * mean + momentum * centre
+    new_variance = (1 - momentum) * variance + momentum * unbiased
+    return [*outputs, stop_gradient(new_mean), stop_gradient(new_variance)]
 
 
 @translates(aten._native_batch_norm_legit.default, aten.native_batch_norm.default)
-def batch_norm_without_update(*args: Any, out: tuple[TensorType, ...]) -> list[Any]:
+def batch_norm_without_update(*args: Any, out: Types) -> list[Tensor]:
     return batch_norm(*args, out=out)[:3]
 
 
 @translates(aten._native_batch_norm_legit.no_stats)
-def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *rest: Any, out: Any) -> Any:
-    return batch_norm(x, weight, bias, None, None, *rest, out=out)
+def batch_norm_without_statistics(*args: Any, out: Types) -> list[Tensor]:
+    return batch_norm_without_update(*args[:3], None, None, *args[3:], out=out)
 
 
 @translates(aten._native_batch_norm_legit_no_training)
-def frozen_batch_norm(*args: Any, out: tuple[TensorType, ...]) -> list[Any]:
-    inputs = [*args[:5], False, *args[5:]]
-    return batch_norm_without_update(*inputs, out=out)
+def frozen_batch_norm(*args: Any, out: Types) -> list[Tensor]:
+    return batch_norm_without_update(*args[:5], False, *args[5:], out=out)

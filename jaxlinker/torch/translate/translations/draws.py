@@ -1,52 +1,48 @@
 """Random operators. Each node has a key of its own, which changes from call to call."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 
 from jaxlinker import ops
+from jaxlinker.graph import TensorType
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.draws import Choice, Draw, Permutation
 from jaxlinker.torch.translate import types
 from jaxlinker.torch.translate.effects import fresh_key
-from jaxlinker.torch.translate.registry import translates
-from jaxlinker.torch.translate.translations.operands import kernel, wide
-
-aten = torch.ops.aten
-_PARTS = {"complex64": "float32", "complex128": "float64"}
+from jaxlinker.torch.translate.operands import torch_fn, wide
+from jaxlinker.torch.translate.registry import Integer, Numeric, Sizes, aten, translates
 
 
-def _draw(name: str, shape: list[Any], dtype: str, *parameters: Any) -> Tensor:
+def _draw(name: str, shape: Sizes, dtype: str, *parameters: Numeric) -> Tensor:
     return Draw(name, dtype)(fresh_key(), shape or np.zeros(0, "int64"), *parameters)
 
 
-def _uniform(shape: list[Any], dtype: str, low: float = 0.0, high: float = 1.0) -> Tensor:
-    if dtype in _PARTS:
-        return kernel("complex", *(_uniform(shape, _PARTS[dtype], low, high) for _ in "ri"))
+def _uniform(shape: Sizes, dtype: str, low: float = 0.0, high: float = 1.0) -> Tensor:
+    if dtype in types.REAL_DTYPES:
+        parts = (_uniform(shape, types.REAL_DTYPES[dtype], low, high) for _ in range(2))
+        return torch_fn("complex", *parts)
     return _draw("uniform", shape, dtype, low, high)
 
 
-def _normal(shape: list[Any], dtype: str, mean: Any = 0.0, std: Any = 1.0) -> Tensor:
-    if dtype in _PARTS:
-        parts = (_normal(shape, _PARTS[dtype], 0.0, std * 0.5**0.5) for _ in "ri")
-        return kernel("complex", *parts) + mean
+def _normal(shape: Sizes, dtype: str, mean: Numeric = 0.0, std: Numeric = 1.0) -> Tensor:
+    if dtype in types.REAL_DTYPES:
+        parts = (_normal(shape, types.REAL_DTYPES[dtype], 0.0, std * 0.5**0.5) for _ in range(2))
+        return torch_fn("complex", *parts) + mean
     # Autograd gives no gradient to the parameters.
-    return kernel("stop_gradient", _draw("normal", shape, dtype, mean, std))
+    return torch_fn("stop_gradient", _draw("normal", shape, dtype, mean, std))
 
 
-def _integers(shape: list[Any], dtype: str, *bounds: Any) -> Tensor:
-    return _draw("integers", shape, "int64", *(0, *bounds)[-2:])
+def _integers(shape: Sizes, dtype: str, *bounds: Integer) -> Tensor:
+    low, high = bounds if len(bounds) == 2 else (0, *bounds)
+    return _draw("integers", shape, "int64", low, high)
 
 
 def _like(sample: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Return the translation of an operator that reads only the shape of its first argument."""
     return lambda x, *parameters, out: sample(types.sizes(x), out.dtype, *parameters)
-
-
-def _named(name: str) -> Callable[..., Tensor]:
-    return lambda shape, dtype, *parameters: _draw(name, shape, dtype, *parameters)
 
 
 translates(aten.rand)(lambda shape, *, out: _uniform(shape, out.dtype))
@@ -56,44 +52,41 @@ translates(aten.randperm)(lambda n: Permutation()(fresh_key(), n))
 translates(aten.rand_like, aten.uniform)(_like(_uniform))
 translates(aten.randn_like, aten.normal_functional)(_like(_normal))
 translates(aten.randint_like)(_like(_integers))
-translates(aten.bernoulli.p, aten.bernoulli.Tensor)(_like(_named("bernoulli")))
+translates(aten.bernoulli.p, aten.bernoulli.Tensor)(_like(partial(_draw, "bernoulli")))
 for _name in ("cauchy", "exponential", "geometric", "log_normal"):
-    translates(getattr(aten, _name).default)(_like(_named(_name)))
+    translates(getattr(aten, _name).default)(_like(partial(_draw, _name)))
 
 
-def _from_parameter(name: str) -> Callable[..., Any]:
-    def translate(x: Tensor, generator: Any = None, *, out: Any) -> Any:
-        return _draw(name, types.sizes(x), out.dtype, x) if generator is None else NotImplemented
-
-    return translate
+def _with_parameter(name: str, x: Tensor, generator: object = None, *, out: TensorType) -> Tensor:
+    return _draw(name, types.sizes(x), out.dtype, x) if generator is None else NotImplemented
 
 
-translates(aten.bernoulli.default)(_from_parameter("bernoulli"))
-translates(aten.poisson)(_from_parameter("poisson"))
-translates(aten._standard_gamma)(_from_parameter("gamma"))
-translates(aten._sample_dirichlet)(_from_parameter("dirichlet"))
+translates(aten.bernoulli.default)(partial(_with_parameter, "bernoulli"))
+translates(aten.poisson)(partial(_with_parameter, "poisson"))
+translates(aten._standard_gamma)(partial(_with_parameter, "gamma"))
+translates(aten._sample_dirichlet)(partial(_with_parameter, "dirichlet"))
 
 
-def _broadcast_shape(x: Any, y: Any) -> list[Any]:
+def _broadcast_shape(x: Numeric, y: Numeric) -> Sizes:
     shape = ops.shape_of(ops.add(x, y))
     return [shape[i] for i in range(max(types.ndim(x), types.ndim(y)))]
 
 
 @translates(aten.normal)
-def normal(mean: Any, std: Any, shape: list[Any] | None = None, *, out: Any) -> Tensor:
+def normal(mean: Numeric, std: Numeric, shape: Sizes | None = None, *, out: TensorType) -> Tensor:
     return _normal(_broadcast_shape(mean, std) if shape is None else shape, out.dtype, mean, std)
 
 
 @translates(aten.binomial)
-def binomial(count: Tensor, p: Tensor, generator: Any, *, out: Any) -> Any:
+def binomial(count: Tensor, p: Tensor, generator: object, *, out: TensorType) -> Tensor:
     if generator is not None:
         return NotImplemented
     return _draw("binomial", _broadcast_shape(count, p), out.dtype, count, p)
 
 
 @translates(aten.random)
-def random_integers(x: Tensor, *bounds: Any, out: Any) -> Tensor:
-    """Without an end, the integers go as far as the dtype holds every one."""
+def random_integers(x: Tensor, *bounds: Integer | None, out: TensorType) -> Tensor:
+    """The default upper bound is where the dtype stops representing every integer exactly."""
     if out.dtype == "bool":
         end = 2
     elif types.kind(out.dtype) == "i":
@@ -104,7 +97,7 @@ def random_integers(x: Tensor, *bounds: Any, out: Any) -> Tensor:
 
 
 @translates(aten.multinomial)
-def multinomial(weights: Tensor, count: Any, replacement: bool) -> Tensor:
+def multinomial(weights: Tensor, count: Integer, replacement: bool) -> Tensor:
     return Choice(replacement)(fresh_key(), weights, count)
 
 
@@ -117,10 +110,12 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> list[Tensor]:
 
 
 @translates(aten.rrelu_with_noise_functional)
-def rrelu(x: Tensor, noise: Tensor, low: float, high: float, train: bool, generator: Any) -> Any:
+def rrelu(
+    x: Tensor, noise: Tensor, low: float, high: float, train: bool, generator: object
+) -> list[Tensor]:
     if generator is not None:
         return NotImplemented
     if not train:
-        return [kernel("leaky_relu", wide(x), (low + high) / 2), noise]
+        return [torch_fn("leaky_relu", wide(x), (low + high) / 2), noise]
     slopes = ops.where(x <= 0, _uniform(types.sizes(x), types.dtype(x), low, high), 1)
     return [x * slopes, slopes]

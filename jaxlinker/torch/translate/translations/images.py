@@ -3,64 +3,71 @@
 import math
 from typing import Any
 
-import torch
+from torch.fx import Node
+from torch.fx.node import Target
 
 from jaxlinker import ops
 from jaxlinker.numerics.nn.windows import Window
 from jaxlinker.ops import Tensor, nn
 from jaxlinker.ops.gradients import pullback
 from jaxlinker.ops.scatter import Scatter
-from jaxlinker.torch.translate.registry import translates
-from jaxlinker.torch.translate.translations.dense import allows_tf32, require_one_dtype
+from jaxlinker.torch.translate.fx import allows_tf32
+from jaxlinker.torch.translate.operands import present, require_one_dtype
+from jaxlinker.torch.translate.registry import Sizes, aten, translates
 from jaxlinker.torch.translate.types import cast, dtype, kind, ndim, sizes
 
-aten = torch.ops.aten
+# An option such as a stride: one value for all spatial axes, or one for each.
+Ints = int | list[int]
 
 
-def _each(values: Any, rank: int) -> tuple[int, ...]:
+def _per_axis(values: Ints, rank: int) -> tuple[int, ...]:
     """Return an option with one entry for each of `rank` axes."""
     entries = values if isinstance(values, list) else [values]
     return tuple(entries * rank if len(entries) == 1 else entries)
 
 
-def _convolution(weight: Tensor, node: Any, *options: Any) -> nn.Convolution:
+def _convolution(weight: Tensor, node: Node, *options: Any) -> nn.Convolution:
     stride, padding, dilation, transposed, output_padding, groups = options
     rank = ndim(weight) - 2
     return nn.Convolution(
-        _each(stride, rank),
-        _each(padding, rank),
-        _each(dilation, rank),
+        _per_axis(stride, rank),
+        _per_axis(padding, rank),
+        _per_axis(dilation, rank),
         groups,
-        _each(output_padding, rank) if transposed else None,
-        allows_tf32(node, torch.backends.cudnn.conv),
+        _per_axis(output_padding, rank) if transposed else None,
+        allows_tf32(node, "cudnn.conv"),
     )
 
 
 @translates(aten.convolution, aten._convolution.default)
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any, node: Any) -> Tensor:
+def convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any, node: Node
+) -> Tensor:
     require_one_dtype(x, weight, bias)
-    return _convolution(weight, node, *options[:6])(x, weight, *[] if bias is None else [bias])
+    return _convolution(weight, node, *options[:6])(x, weight, *present(bias))
 
 
 @translates(aten.convolution_backward)
 def convolution_backward(
-    gradient: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *options: Any, node: Any
-) -> list[Any]:
+    gradient: Tensor, x: Tensor, weight: Tensor, bias_shape: object, *options: Any, node: Node
+) -> list[Tensor]:
     found = pullback(_convolution(weight, node, *options[:6]), [x, weight], gradient)
     return [*found, gradient.sum([0, *range(2, ndim(x))])]
 
 
-def _windows(rank: int, ceil: bool, kernel: Any, stride: Any, *rest: Any) -> tuple[Window, ...]:
-    options = [_each(option, rank) for option in (kernel, stride or kernel, *rest)]
-    return tuple(Window(*row, ceil) for row in zip(*options))  # type: ignore[call-arg]
+def _windows(rank: int, ceil: bool, kernel: Ints, stride: Ints, *rest: Ints) -> tuple[Window, ...]:
+    options = [_per_axis(option, rank) for option in (kernel, stride or kernel, *rest)]
+    return tuple(Window._make((*row, ceil)) for row in zip(*options))
 
 
 def _register_pooling(rank: int) -> None:
-    def named(name: str) -> Any:
+    def named(name: str) -> Target:
         return getattr(aten, name.format(f"{rank}d")).default
 
     @translates(named("avg_pool{}"))
-    def average(x: Tensor, kernel: Any, stride: Any, padding: Any, ceil: bool, *rest: Any) -> Any:
+    def average(
+        x: Tensor, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, *rest: Any
+    ) -> Tensor:
         return nn.AveragePool(_windows(rank, ceil, kernel, stride, padding, 1), *rest)(x)
 
     @translates(named("avg_pool{}_backward"))
@@ -68,7 +75,7 @@ def _register_pooling(rank: int) -> None:
         return pullback(lambda x: average(x, *options), [x], gradient)[0]
 
     @translates(named("_adaptive_avg_pool{}"))
-    def adaptive_average(x: Tensor, counts: list[Any]) -> Tensor:
+    def adaptive_average(x: Tensor, counts: Sizes) -> Tensor:
         return nn.AdaptiveAveragePool()(x, *counts)
 
     @translates(named("_adaptive_avg_pool{}_backward"))
@@ -81,12 +88,12 @@ def _register_pooling(rank: int) -> None:
         return nn.MaxPool(_windows(rank, options[-1], *options[:-1]))(x)
 
     @translates(named("adaptive_max_pool{}"))
-    def adaptive_maximum(x: Tensor, counts: list[Any]) -> list[Tensor]:
+    def adaptive_maximum(x: Tensor, counts: Sizes) -> list[Tensor]:
         return nn.AdaptiveMaxPool()(x, *counts)
 
     @translates(named("fractional_max_pool{}"))
-    def fractional_maximum(x: Tensor, kernel: Any, lengths: Any, draws: Tensor) -> list[Tensor]:
-        return nn.FractionalMaxPool(_each(kernel, rank), _each(lengths, rank))(x, draws)
+    def fractional_maximum(x: Tensor, size: Ints, lengths: Ints, draws: Tensor) -> list[Tensor]:
+        return nn.FractionalMaxPool(_per_axis(size, rank), _per_axis(lengths, rank))(x, draws)
 
     @translates(
         named("max_pool{}_with_indices_backward"),
@@ -98,9 +105,8 @@ def _register_pooling(rank: int) -> None:
             return y.reshape(*sizes(y)[:-rank], math.prod(sizes(y)[-rank:]))
 
         zeros = ops.zeros(flat(x).shape, dtype(x))
-        return Scatter(ndim(x) - rank, "add")(zeros, flat(rest[-1]), flat(gradient)).reshape(
-            x.shape
-        )
+        indices = flat(rest[-1])
+        return Scatter(ndim(x) - rank, "add")(zeros, indices, flat(gradient)).reshape(x.shape)
 
 
 _register_pooling(2)
@@ -120,26 +126,29 @@ _RESIZES = {
 
 
 def _register_resize(name: str, method: str) -> None:
-    flags = 0 if method.startswith("nearest") else 1
+    interpolates = not method.startswith("nearest")
 
     def op(*options: Any) -> nn.Resize:
-        return nn.Resize(method, options[flags:], *options[:flags])
+        """The options are the scales, after `align_corners` for a method that interpolates."""
+        if interpolates:
+            return nn.Resize(method, options[1:], options[0])
+        return nn.Resize(method, options)
 
     @translates(getattr(aten, name).default)
-    def resize(x: Tensor, lengths: list[Any], *options: Any) -> Any:
-        if flags and kind(dtype(x)) != "f" and (dtype(x), len(lengths)) != ("uint8", 2):
+    def resize(x: Tensor, lengths: Sizes, *options: Any) -> Tensor:
+        if interpolates and kind(dtype(x)) != "f" and (dtype(x), len(lengths)) != ("uint8", 2):
             return NotImplemented
         return op(*options)(x, *lengths)
 
     @translates(getattr(aten, name).vec)
-    def resize_by_factors(x: Tensor, lengths: list[Any] | None, *options: Any) -> Any:
+    def resize_by_factors(x: Tensor, lengths: Sizes | None, *options: Any) -> Tensor:
         factors = options[-1] or [None] * (ndim(x) - 2)
         scaled = (n * factor for n, factor in zip(sizes(x)[2:], factors))
         lengths = lengths or [cast(n, "int64") for n in scaled]
         return resize(x, lengths, *options[:-1], *factors)
 
     @translates(getattr(aten, f"{name}_backward").default)
-    def resize_backward(gradient: Tensor, lengths: Any, shape: Any, *options: Any) -> Tensor:
+    def resize_backward(gradient: Tensor, lengths: Sizes, shape: Sizes, *options: Any) -> Tensor:
         zeros = ops.zeros(shape, dtype(gradient))
         return pullback(lambda x: op(*options)(x, *lengths), [zeros], gradient)[0]
 
@@ -170,7 +179,7 @@ def grid_sample_backward(gradient: Tensor, x: Tensor, grid: Tensor, *options: An
     aten.replication_pad2d_backward,
     aten.replication_pad3d_backward,
 )
-def replication_pad_backward(gradient: Tensor, x: Tensor, widths: list[Any]) -> Tensor:
+def replication_pad_backward(gradient: Tensor, x: Tensor, widths: Sizes) -> Tensor:
     rank = len(widths) // 2
     indices = []
     for back, length in enumerate(reversed(sizes(x)[-rank:])):

@@ -1,23 +1,28 @@
 """Operators that read and write at positions that tensors give."""
 
 import math
-from typing import Any
+from functools import partial
 
 import torch
+from torch.fx import Node
 
 from jaxlinker import ops
 from jaxlinker.graph import TensorType
 from jaxlinker.ops import Tensor
+from jaxlinker.ops.base import as_tensor
 from jaxlinker.ops.gradients import KeepGradient, stop_gradient
 from jaxlinker.ops.nn import Pad
 from jaxlinker.ops.scatter import Gather, InRange, Scatter
+from jaxlinker.torch.translate import types
 from jaxlinker.torch.translate.effects import assert_that
-from jaxlinker.torch.translate.registry import translates
+from jaxlinker.torch.translate.fx import Values, first_argument
+from jaxlinker.torch.translate.operands import present
+from jaxlinker.torch.translate.registry import Integer, Numeric, Sizes, Types, aten, translates
 from jaxlinker.torch.translate.translations.views import WHOLE, along, put_along
 from jaxlinker.torch.translate.types import axis, cast, dtype, is_number, kind, ndim, size, sizes
 
-aten = torch.ops.aten
-
+# The modes of an embedding bag.
+_SUM, _MEAN, _MAX = range(3)
 _COMBINE = {
     None: "set",
     "sum": "add",
@@ -30,26 +35,26 @@ _COMBINE = {
 }
 
 
-def _lines(x: Tensor) -> Tensor:
-    """Return a scalar as a vector, which is how these operators read it."""
+def _atleast_1d(x: Tensor) -> Tensor:
+    """These operators treat a scalar as a vector of one element."""
     return x if ndim(x) else x[None]
 
 
-def in_range(index: Tensor, x: Tensor, dim: int, error: type[Exception] = IndexError) -> Tensor:
-    """Return indices into `x`, checked for an operator that does not count from the end."""
+def _in_range(index: Tensor, x: Tensor, dim: int, error: type[Exception] = IndexError) -> Tensor:
+    """Return indices into `x` that raise `error` if they are negative or too large."""
     if index.type and 0 in index.type.shape:  # Eager takes an empty index of any dtype.
         index = cast(index, "int64")
     if dtype(index) not in ("int32", "int64"):
         raise RuntimeError(f"expected indices of dtype int32 or int64, got {dtype(index)}")
-    return InRange(axis(x, dim), error)(index, _lines(x))
+    return InRange(axis(x, dim), error)(index, _atleast_1d(x))
 
 
-def _require_same_dtype(x: Tensor, values: Any) -> None:
+def _require_same_dtype(x: Tensor, values: Numeric) -> None:
     if not is_number(values) and dtype(values) != dtype(x):
         raise RuntimeError(f"cannot write {dtype(values)} values into a {dtype(x)} tensor")
 
 
-def _as_key(indices: list[Any]) -> list[Any]:
+def _as_key(indices: list[Tensor | None]) -> list[Tensor | None]:
     for entry in indices:
         if entry is not None and dtype(entry) not in ("int64", "int32", "uint8", "bool"):
             raise IndexError(f"an index must be int64, int32, uint8 or bool, got {dtype(entry)}")
@@ -57,17 +62,19 @@ def _as_key(indices: list[Any]) -> list[Any]:
 
 
 @translates(aten.index.Tensor, aten._unsafe_index.Tensor)
-def index(x: Tensor, indices: list[Any]) -> Tensor:
+def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
     return x[tuple(WHOLE if entry is None else entry for entry in _as_key(indices))]
 
 
 @translates(aten.index_put.default, aten._unsafe_index_put, aten._index_put_impl)
-def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, *_: Any) -> Tensor:
+def index_put(
+    x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool, *_: bool
+) -> Tensor:
     key = _as_key(indices)
-    given = [entry for entry in indices if entry is not None]
-    # PyTorch makes one value under one mask a masked_fill, which converts it.
+    given = present(*indices)
+    # PyTorch runs ``x[mask] = one_value`` as masked_fill, which casts the value.
     is_mask = len(given) == 1 and dtype(given[0]) in ("bool", "uint8")
-    if accumulate or not (is_mask and all(n == 1 for n in values.type.shape)):  # type: ignore[union-attr]
+    if accumulate or not (is_mask and all(n == 1 for n in types.declared_type(values).shape)):
         _require_same_dtype(x, values)
     elif dtype(given[0]) == "uint8":
         raise RuntimeError("masked_fill_ only supports boolean masks, but got one of uint8")
@@ -76,32 +83,28 @@ def index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, *
 
 @translates(aten.index_select.default)
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    checked = in_range(index, x, dim).ravel()
+    checked = _in_range(index, x, dim).ravel()
     return along(x, dim, checked) if ndim(x) else x[None][checked].reshape([])
 
 
-def _put_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
-    _require_same_dtype(x, source)
-    key = [*[None] * axis(x, dim), in_range(index, x, dim).ravel()]
-    return ops.index_put(_lines(x), key, _lines(source), accumulate).reshape(sizes(x))
-
-
 @translates(aten.index_copy.default)
-def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return _put_slices(x, dim, index, source, False)
+def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor, add: bool = False) -> Tensor:
+    _require_same_dtype(x, source)
+    key = [*[None] * axis(x, dim), _in_range(index, x, dim).ravel()]
+    return ops.index_put(_atleast_1d(x), key, _atleast_1d(source), add).reshape(sizes(x))
 
 
 @translates(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Numeric) -> Tensor:
     key = [*[None] * axis(x, dim), index.ravel()]
-    return ops.index_put(_lines(x), key, cast(value, dtype(x))).reshape(sizes(x))
+    return ops.index_put(_atleast_1d(x), key, cast(value, dtype(x))).reshape(sizes(x))
 
 
 @translates(aten.index_add.default)
-def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Numeric) -> Tensor:
     scaled = source * cast(alpha, dtype(source))
     scaled.type = source.type
-    return _put_slices(x, dim, index, scaled, True)
+    return index_copy(x, dim, index, scaled, add=True)
 
 
 @translates(aten.put.default)
@@ -118,12 +121,13 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 @translates(aten.gather.default)
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool) -> Tensor:
-    checked = in_range(index, x, dim, RuntimeError)
-    lines = checked if ndim(index) else checked[None]
-    return Gather(axis(x, dim))(_lines(x), lines).reshape(sizes(index))
+    checked = _in_range(index, x, dim, RuntimeError)
+    positions = checked if ndim(index) else checked[None]
+    return Gather(axis(x, dim))(_atleast_1d(x), positions).reshape(sizes(index))
 
 
-def _identity(combine: str, name: str) -> Any:
+def _identity(combine: str, name: str) -> float:
+    """Return the value of the dtype `name` that the reduction `combine` starts from."""
     if combine in ("add", "multiply"):
         return int(combine == "multiply")
     if kind(name) == "i":
@@ -135,10 +139,11 @@ def _identity(combine: str, name: str) -> Any:
 
 
 def _scatter(
-    x: Tensor, dim: int, index: Tensor, values: Any, reduce: str | None, include_self: bool
+    x: Tensor, dim: int, index: Tensor, values: Numeric, reduce: str | None, include_self: bool
 ) -> Tensor:
-    """Scatter by checked indices of the rank of ``_lines(x)``."""
-    at, name, start = axis(x, dim), dtype(x), _lines(x)
+    """Scatter at indices that are already checked, and have the rank of ``_atleast_1d(x)``."""
+    at, name = axis(x, dim), dtype(x)
+    start = _atleast_1d(x)
     combine = _COMBINE[reduce]
     if not include_self:
         start = Scatter(at, "set")(start, index, cast(_identity(combine, name), name))
@@ -152,22 +157,16 @@ def _scatter(
 
 @translates(aten.scatter_reduce.two)
 def scatter_reduce(
-    x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None, *, include_self: bool
+    x: Tensor, dim: int, index: Tensor, source: Numeric, reduce: str | None, *, include_self: bool
 ) -> Tensor:
     _require_same_dtype(x, source)
-    checked = in_range(index, x, dim, RuntimeError)
-    values = cast(source, dtype(x)) if is_number(source) else _lines(source)
+    checked = _in_range(index, x, dim, RuntimeError)
+    values = cast(source, dtype(x)) if is_number(source) else _atleast_1d(as_tensor(source))
     return _scatter(x, dim, checked if ndim(index) else checked[None], values, reduce, include_self)
 
 
-@translates(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
-def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: Any = None) -> Tensor:
-    return scatter_reduce(x, dim, index, source, reduce, include_self=True)
-
-
-@translates(aten.scatter_add.default)
-def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return scatter_reduce(x, dim, index, source, "sum", include_self=True)
+translates(aten.scatter)(partial(scatter_reduce, reduce=None, include_self=True))
+translates(aten.scatter_add.default)(partial(scatter_reduce, reduce="sum", include_self=True))
 
 
 @translates(aten.index_reduce.default)
@@ -175,17 +174,18 @@ def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
 ) -> Tensor:
     _require_same_dtype(x, source)
-    column = in_range(index, x, dim).reshape(-1, *[1] * (ndim(x) - axis(x, dim) - 1))
-    values = _lines(source)
+    column = _in_range(index, x, dim).reshape(-1, *[1] * (ndim(x) - axis(x, dim) - 1))
+    values = _atleast_1d(source)
     return _scatter(x, dim, ops.broadcast_to(column, values.shape), values, reduce, include_self)
 
 
 @translates(aten.max_unpool2d.default, aten.max_unpool3d.default)
-def max_unpool(x: Tensor, indices: Tensor, lengths: list[Any], *_: Any) -> Tensor:
-    """Windows that overlap can name one place, and each of them then gets its gradient."""
+def max_unpool(x: Tensor, indices: Tensor, lengths: Sizes, *_: object) -> Tensor:
+    """Overlapping windows can write to one position, and each of them then gets its gradient."""
     outer, inner = sizes(x)[: -len(lengths)], sizes(x)[-len(lengths) :]
     values, places = (y.reshape([*outer, math.prod(inner)]) for y in (x, indices))
-    zeros, last = ops.zeros([*outer, math.prod(lengths)], dtype(x)), len(outer)
+    zeros = ops.zeros([*outer, math.prod(lengths)], dtype(x))
+    last = len(outer)
     places = InRange(last, RuntimeError)(places, zeros)
     written, added = (Scatter(last, how)(zeros, places, values) for how in ("set", "add"))
     return KeepGradient()(written, added).reshape([*outer, *lengths])
@@ -208,20 +208,18 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 
 @translates(aten.masked_scatter_backward)
-def masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: list[Any]) -> Tensor:
+def masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: Sizes) -> Tensor:
     hits, count = ops.broadcast_to(mask, sizes(gradient)).ravel(), math.prod(shape)
     spare = ops.zeros(count + 1, dtype(gradient))
     written = ops.index_put(spare, [ops.where(hits, hits.cumsum(), 0)], gradient.ravel())
     return written[1:].reshape(shape)
 
 
-@translates(aten.nonzero)
-def nonzero(x: Tensor) -> Tensor:
-    return ops.argwhere(x)
+translates(aten.nonzero)(ops.argwhere)
 
 
 @translates(aten.nonzero_static)
-def nonzero_static(x: Tensor, *, size: Any, fill_value: int) -> Tensor:
+def nonzero_static(x: Tensor, *, size: Integer, fill_value: int) -> Tensor:
     hits = (x != 0).ravel()
     slots = ops.where(hits, ops.minimum(hits.cumsum() - 1, size), size)
     flat = ops.index_put(ops.full(size + 1, -1), [slots], ops.arange(hits.size))[:-1, None]
@@ -230,27 +228,27 @@ def nonzero_static(x: Tensor, *, size: Any, fill_value: int) -> Tensor:
     return ops.where(flat < 0, fill_value, flat // strides % lengths)
 
 
-def runs(starts: Tensor, length: Any) -> Tensor:
-    """Return for each of `length` positions the number of the last run that starts by then."""
-    marks = ops.index_put(ops.zeros(length + 1, "int64"), [starts], 1, accumulate=True)
-    return marks[:-1].cumsum() - 1
+def _segment_ids(starts: Tensor, length: Integer) -> Tensor:
+    """Return the segment of each of `length` positions, given where each segment starts."""
+    begun = ops.index_put(ops.zeros(length + 1, "int64"), [starts], 1, accumulate=True)
+    return begun[:-1].cumsum() - 1
 
 
 @translates(aten.repeat_interleave.Tensor)
-def repeat_interleave(counts: Tensor, *, output_size: Any) -> Tensor:
+def repeat_interleave(counts: Tensor, *, output_size: Integer | None) -> Tensor:
     counts = ops.check(counts, counts >= 0, "repeats can not be negative", RuntimeError)
     total = counts.sum()
     if output_size is not None:
         assert_that(total == output_size, "output_size is not the sum of the repeats")
         total = output_size
-    return runs(ops.minimum(counts.cumsum() - counts, total), total)
+    return _segment_ids(ops.minimum(counts.cumsum() - counts, total), total)
 
 
 @translates(aten.embedding)
 def embedding(
-    weight: Tensor, indices: Tensor, padding: Any, by_frequency: bool, sparse: bool
+    weight: Tensor, indices: Tensor, padding: Integer, by_frequency: bool, sparse: bool
 ) -> Tensor:
-    checked = in_range(indices, weight, 0)
+    checked = _in_range(indices, weight, 0)
     rows = weight[checked]
     if by_frequency:
         counts = ops.index_put(ops.zeros(size(weight, 0), dtype(weight)), [checked], 1, True)
@@ -263,11 +261,11 @@ def embedding(
 
 @translates(aten.embedding_renorm)
 def embedding_renorm(
-    weight: Tensor, indices: Tensor, limit: float, order: float, *, node: Any, values: Any
+    weight: Tensor, indices: Tensor, limit: float, order: float, *, node: Node, values: Values
 ) -> Tensor:
     # Eager writes through a detached alias, and the weight itself keeps its gradient.
-    if node.args[0].target is aten.detach.default:
-        weight = values[node.args[0].args[0]]
+    if first_argument(node).target is aten.detach.default:
+        weight = values[first_argument(first_argument(node))]
     rows = stop_gradient(weight[indices.ravel()])
     norms = abs(rows).max(1) if order == math.inf else (abs(rows) ** order).sum(1) ** (1 / order)
     scales = ops.where(norms > limit, limit / (norms + 1e-7), 1)[:, None]
@@ -287,31 +285,34 @@ def embedding_bag(
     has_end: bool,
     padding: int,
     *,
-    out: tuple[TensorType, ...],
+    out: Types,
 ) -> list[Tensor]:
     assert_that(offsets[:1] == 0, "the first offset must be zero")
     assert_that(offsets <= size(indices, 0), "an offset is greater than the number of indices")
     assert_that(offsets[1:] >= offsets[:-1], "the offsets must not decrease")
-    name, n_bags = dtype(weight), size(offsets, 0) - has_end
-    bags = runs(offsets, size(indices, 0))
-    # What belongs to no bag goes to a spare one.
+    name = dtype(weight)
+    n_bags = size(offsets, 0) - has_end
+    bags = _segment_ids(offsets, size(indices, 0))
+    # Rows at the padding index go to one extra bag, which is dropped.
     slots = ops.where(indices == padding, n_bags, bags)
     counts = ops.index_put(ops.zeros(n_bags + 1, "int64"), [slots], 1, True)[:-1]
     rows = embedding(weight, indices, -1, by_frequency, sparse)
     rows = rows if factors is None else rows * factors[:, None]
-    shape, winners = [n_bags + 1, size(weight, 1)], counts
-    if mode == 2:
-        spread, last = ops.broadcast_to(slots[:, None], rows.shape), size(indices, 0)
+    shape = [n_bags + 1, size(weight, 1)]
+    if mode == _MAX:
+        spread = ops.broadcast_to(slots[:, None], rows.shape)
+        last = size(indices, 0)
         top = Scatter(0, "max")(ops.full(shape, -math.inf, name), spread, rows)
         places = ops.where(rows < top[slots], last, ops.arange(last)[:, None])
         first = Scatter(0, "min")(ops.full(shape, last, "int64"), spread, places)[:-1]
         result = Gather(0)(Pad()(rows, 0, 0, 1, 0, 0), first)
-        winners = Pad()(indices, 0, 0, 1)[first]
+        max_indices = Pad()(indices, 0, 0, 1)[first]
     else:
         result = ops.index_put(ops.zeros(shape, name), [slots], rows, True)[:-1]
-        result = result / cast(ops.maximum(counts, 1), name)[:, None] if mode else result
+        result = result / cast(ops.maximum(counts, 1), name)[:, None] if mode == _MEAN else result
+        max_indices = counts
     # Only the backward pass reads the others, whose lengths depend on PyTorch's choice of kernel.
-    return [result, *map(_with_length, (bags, counts, winners), out[1:])]
+    return [result, *map(_with_length, (bags, counts, max_indices), out[1:])]
 
 
 def _with_length(x: Tensor, declared: TensorType) -> Tensor:
@@ -326,22 +327,22 @@ def embedding_bag_backward(
     offsets: Tensor,
     bags: Tensor,
     counts: Tensor,
-    winners: Tensor,
-    n_rows: Any,
+    max_indices: Tensor,
+    n_rows: Integer,
     by_frequency: bool,
     mode: int,
     sparse: bool,
     factors: Tensor | None,
     padding: int,
-) -> Any:
+) -> Tensor:
     if by_frequency or sparse:
         return NotImplemented
     name = dtype(gradient)
     zeros = ops.zeros([n_rows, size(gradient, 1)], name)
     counts = cast(counts, name)[: size(gradient, 0), None]
-    if mode == 2:
-        return Scatter(0, "add")(zeros, winners, ops.where(counts > 0, gradient, 0))
-    shares = gradient / ops.maximum(counts, 1) if mode else gradient
-    rows = Pad()(shares, 0, 0, 1, 0, 0)[runs(offsets, size(indices, 0))]
+    if mode == _MAX:
+        return Scatter(0, "add")(zeros, max_indices, ops.where(counts > 0, gradient, 0))
+    shares = gradient / ops.maximum(counts, 1) if mode == _MEAN else gradient
+    rows = Pad()(shares, 0, 0, 1, 0, 0)[_segment_ids(offsets, size(indices, 0))]
     rows = rows if factors is None else rows * factors[:, None]
     return ops.index_put(zeros, [indices], ops.where((indices == padding)[:, None], 0, rows), True)

@@ -1,17 +1,12 @@
-"""The losses whose decompositions miss a check or a gradient."""
-
-from typing import Any
-
-import torch
+"""The losses whose decompositions in PyTorch lack a check or a gradient of eager's."""
 
 from jaxlinker import ops
 from jaxlinker.ops import Tensor
 from jaxlinker.torch.translate import types
 from jaxlinker.torch.translate.effects import assert_that
-from jaxlinker.torch.translate.registry import translates
-from jaxlinker.torch.translate.translations.operands import kernel, wide
+from jaxlinker.torch.translate.operands import torch_fn, wide
+from jaxlinker.torch.translate.registry import Integer, aten, translates
 
-aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
 
 
@@ -20,30 +15,36 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 
 
 @translates(aten.binary_cross_entropy)
-def binary_cross_entropy(p: Tensor, target: Tensor, weight: Any, reduction: int) -> Tensor:
+def binary_cross_entropy(
+    p: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
     for name, x in (("input", p), ("target", target)):
         assert_that((x >= 0) & (x <= 1), f"all elements of {name} should be between 0 and 1")
-    losses = kernel("binary_cross_entropy", wide(p), wide(target))
+    losses = torch_fn("binary_cross_entropy", wide(p), wide(target))
     return _reduced(losses if weight is None else losses * wide(weight), reduction)
 
 
 @translates(aten.nll_loss_forward, aten.nll_loss2d_forward)
-def nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: Any) -> list[Tensor]:
+def nll_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: Integer
+) -> list[Tensor]:
     rank = types.ndim(x)
     target = target.reshape(()) if rank == 1 else target
     target = target.astype("int64")
     counted = target != ignored
     chosen = ops.where(counted, target, 0)
-    classes = types.size(x, min(rank - 1, 1))
-    assert_that((chosen >= 0) & (chosen < classes), "a target is out of bounds", IndexError)
+    class_axis = min(rank - 1, 1)
+    n_classes = types.size(x, class_axis)
+    assert_that((chosen >= 0) & (chosen < n_classes), "a target is out of bounds", IndexError)
+    # An index for each other axis, shaped to broadcast against the targets.
     grid = [
         ops.arange(types.size(x, dim)).reshape(-1, *[1] * (rank - 1 - max(dim, 1)))
         for dim in range(rank)
-        if dim != min(rank - 1, 1)
+        if dim != class_axis
     ]
-    picked = types.cast(x[(*grid[:1], chosen, *grid[1:])], types.widened(types.dtype(x)))
-    weights = ops.where(counted, 1.0 if weight is None else wide(weight)[chosen], 0.0)
-    weights = weights.astype(types.widened(types.dtype(x)))
+    dtype = types.widened(types.dtype(x))
+    picked = types.cast(x[(*grid[:1], chosen, *grid[1:])], dtype)
+    weights = ops.where(counted, 1.0 if weight is None else wide(weight)[chosen], 0.0).astype(dtype)
     losses, total = ops.where(counted, -picked * weights, 0), weights.sum()
     if reduction == _NONE:
         return [losses, total if rank == 1 else ops.zeros(())]

@@ -2,98 +2,96 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
-
-import torch
+from functools import partial
 
 from jaxlinker import ops
+from jaxlinker.graph import TensorType
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.counting import XorReduce
 from jaxlinker.ops.ordering import RunningLogSumExp
 from jaxlinker.ops.reduction import Reduce
 from jaxlinker.torch.translate import types
-from jaxlinker.torch.translate.registry import translates
-from jaxlinker.torch.translate.translations.operands import kernel, real_square, wide
+from jaxlinker.torch.translate.operands import torch_fn, wide
+from jaxlinker.torch.translate.registry import Integer, Real, aten, translates
 
-aten = torch.ops.aten
 Dims = int | list[int] | None
 
 
-def axes_of(x: Tensor, dims: Dims) -> tuple[int, ...]:
-    """Return the axes to reduce, for which no dimension at all means every one."""
+def _axes(x: Tensor, dims: Dims) -> tuple[int, ...]:
+    """Return the axes to reduce. None and an empty list mean all axes."""
     dims = [dims] if isinstance(dims, int) else dims
     if not dims or not types.ndim(x):
         return tuple(range(types.ndim(x)))
     return tuple(types.axis(x, dim) for dim in dims)
 
 
-def _reduction(name: str, in_result_dtype: bool) -> Callable[..., Tensor]:
-    def reduce(x: Tensor, dims: Dims = None, keepdim: bool = False, *, out: Any) -> Tensor:
-        operand = wide(x, out.dtype) if in_result_dtype else x
-        return Reduce(name, axes_of(x, dims), keepdim)(operand)
+def _accumulate(
+    name: str, x: Tensor, dims: Dims = None, keepdim: bool = False, *, out: TensorType
+) -> Tensor:
+    return Reduce(name, _axes(x, dims), keepdim)(wide(x, out.dtype))
 
-    return reduce
+
+def _extremum(name: str, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return Reduce(name, _axes(x, dims), keepdim)(x)
+
+
+def _logical(name: str, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return Reduce(name, () if dims == [] else _axes(x, dims), keepdim)(types.cast(x, "bool"))
 
 
 for _name in ("sum", "prod", "logsumexp"):
-    translates(getattr(aten, _name))(_reduction(_name, True))
-for _name in ("max", "min"):
-    translates(getattr(aten, _name).default, getattr(aten, f"a{_name}"))(_reduction(_name, False))
-    translates(getattr(aten, f"arg{_name}"))(_reduction(f"arg{_name}", False))
+    translates(getattr(aten, _name))(partial(_accumulate, _name))
+translates(aten.max.default, aten.amax)(partial(_extremum, "max"))
+translates(aten.min.default, aten.amin)(partial(_extremum, "min"))
+translates(aten.argmax)(partial(_extremum, "argmax"))
+translates(aten.argmin)(partial(_extremum, "argmin"))
+translates(aten.any, aten._is_any_true)(partial(_logical, "any"))
+translates(aten.all, aten._is_all_true)(partial(_logical, "all"))
 
 
-def _logical(name: str) -> Callable[..., Tensor]:
-    def reduce(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
-        return Reduce(name, () if dims == [] else axes_of(x, dims), keepdim)(types.cast(x, "bool"))
-
-    return reduce
-
-
-translates(aten.any, aten._is_any_true)(_logical("any"))
-translates(aten.all, aten._is_all_true)(_logical("all"))
-
-
-def _count(x: Tensor, axes: tuple[int, ...]) -> Any:
+def _count(x: Tensor, axes: tuple[int, ...]) -> Integer:
     return math.prod(types.size(x, axis) for axis in axes)
 
 
 def _mean(x: Tensor, axes: tuple[int, ...], keepdim: bool, dtype: str) -> Tensor:
-    return kernel("divide", ops.sum(wide(x, dtype), axes, keepdims=keepdim), _count(x, axes))
+    return torch_fn("divide", ops.sum(wide(x, dtype), axes, keepdims=keepdim), _count(x, axes))
 
 
 @translates(aten.mean)
-def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, *, out: Any) -> Tensor:
-    return _mean(x, axes_of(x, dims), keepdim, types.widened(out.dtype))
+def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, *, out: TensorType) -> Tensor:
+    return _mean(x, _axes(x, dims), keepdim, types.widened(out.dtype))
 
 
 @translates(aten.hash_tensor)
 def hash_tensor(x: Tensor, dims: Dims, *, keepdim: bool) -> Tensor:
-    return XorReduce(axes_of(x, dims), keepdim)(x)
+    return XorReduce(_axes(x, dims), keepdim)(x)
 
 
 @translates(aten.var_mean.correction)
-def var_mean(x: Tensor, dims: Dims, *, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
-    axes, values = axes_of(x, dims), wide(x)
-    centre = _mean(x, axes, True, types.widened(types.dtype(x)))
-    squares = real_square(values - centre, types.dtype(x))
+def var_mean(x: Tensor, dims: Dims, *, correction: Real | None, keepdim: bool) -> list[Tensor]:
+    axes = _axes(x, dims)
+    dtype = types.widened(types.dtype(x))
+    centre = _mean(x, axes, True, dtype)
+    total = ops.sum(_abs_square(wide(x) - centre, dtype), axes, keepdims=keepdim)
     freedom = ops.maximum(_count(x, axes) - (1 if correction is None else correction), 0)
-    total = ops.sum(squares, axes, keepdims=keepdim)
-    variance = total / ops.astype(freedom, _real(types.widened(types.dtype(x))))
-    return variance, centre if keepdim else ops.squeeze(centre, axes)
+    variance = total / ops.astype(freedom, types.REAL_DTYPES.get(dtype, dtype))
+    return [variance, centre if keepdim else ops.squeeze(centre, axes)]
 
 
-def _real(dtype: str) -> str:
-    return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+def _abs_square(x: Tensor, dtype: str) -> Tensor:
+    if types.kind(dtype) == "c":
+        return ops.square(ops.real(x)) + ops.square(ops.imag(x))
+    return ops.square(x)
 
 
 @translates(aten.std_mean.correction)
-def std_mean(x: Tensor, dims: Dims, *, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
+def std_mean(x: Tensor, dims: Dims, *, correction: Real | None, keepdim: bool) -> list[Tensor]:
     variance, centre = var_mean(x, dims, correction=correction, keepdim=keepdim)
-    return kernel("norm_sqrt", variance), centre
+    return [torch_fn("norm_sqrt", variance), centre]
 
 
 @translates(aten.var.correction)
-def var(x: Tensor, dims: Dims, *, correction: Any, keepdim: bool) -> Tensor:
+def var(x: Tensor, dims: Dims, *, correction: Real | None, keepdim: bool) -> Tensor:
     return var_mean(x, dims, correction=correction, keepdim=keepdim)[0]
 
 
@@ -103,33 +101,29 @@ def var_along(x: Tensor, dims: Dims, unbiased: bool, keepdim: bool) -> Tensor:
 
 
 @translates(aten.std.correction)
-def std(x: Tensor, dims: Dims, *, correction: Any, keepdim: bool) -> Tensor:
+def std(x: Tensor, dims: Dims, *, correction: Real | None, keepdim: bool) -> Tensor:
     return std_mean(x, dims, correction=correction, keepdim=keepdim)[0]
 
 
 def _norm(x: Tensor, dtype: str, p: float, axes: tuple[int, ...], keepdim: bool = False) -> Tensor:
     """Return the `p`-norm of a widened tensor of `dtype`. Its gradient at zero is zero."""
     if p == 2:
-        return kernel("norm_sqrt", ops.sum(real_square(x, dtype), axes, keepdims=keepdim))
+        return torch_fn("norm_sqrt", ops.sum(_abs_square(x, dtype), axes, keepdims=keepdim))
     if p == 0:
         return ops.sum(x != 0, axes, keepdims=keepdim)
-    sizes = kernel("magnitude", x)
+    magnitudes = torch_fn("magnitude", x)
     if p == 1 or math.isinf(p):
-        return Reduce("sum" if p == 1 else "max" if p > 0 else "min", axes, keepdim)(sizes)
-    total = ops.sum(kernel("norm_power", sizes, p), axes, keepdims=keepdim)
-    return kernel("norm_power", total, 1 / p)
+        return Reduce("sum" if p == 1 else "max" if p > 0 else "min", axes, keepdim)(magnitudes)
+    total = ops.sum(torch_fn("norm_power", magnitudes, p), axes, keepdims=keepdim)
+    return torch_fn("norm_power", total, 1 / p)
 
 
-@translates(aten.linalg_vector_norm)
-def vector_norm(x: Tensor, p: float, dims: Dims, keepdim: bool, *, dtype: str | None) -> Tensor:
-    return _norm(wide(x, dtype), dtype or types.dtype(x), p, axes_of(x, dims), keepdim)
-
-
-@translates(aten.norm)
+@translates(aten.norm, aten.linalg_vector_norm)
 def norm(
-    x: Tensor, p: float | None, dims: Dims = None, keepdim: bool = False, *, dtype: Any = None
+    x: Tensor, p: float | None, dims: Dims = None, keep: bool = False, *, dtype: str | None = None
 ) -> Tensor:
-    return vector_norm(x, 2 if p is None else p, dims, keepdim, dtype=dtype)
+    p = 2 if p is None else p
+    return _norm(wide(x, dtype), dtype or types.dtype(x), p, _axes(x, dims), keep)
 
 
 @translates(aten.dist)
@@ -144,24 +138,21 @@ def euclidean_dist(x: Tensor, y: Tensor) -> Tensor:
     last = types.ndim(y) - 1
     x, y = wide(x), ops.transpose(wide(y), [*range(last - 1), last, last - 1])
     squares = ops.square(x).sum(-1, keepdims=True) + ops.square(y).sum(-2, keepdims=True)
-    return kernel("norm_sqrt", kernel("at_least", squares - 2 * (x @ y), 0))
-
-
-def _static_sizes(x: Any) -> tuple[int | None, ...]:
-    return x.type.shape
+    return torch_fn("norm_sqrt", torch_fn("at_least", squares - 2 * (x @ y), 0))
 
 
 def _distances(differences: Tensor, like: Tensor, p: float) -> Tensor:
     if p < 0:
         raise RuntimeError(f"distances need p >= 0, got {p}")
-    empty = _static_sizes(like)[-1] == 0
+    empty = types.declared_type(like).shape[-1] == 0
     return _norm(differences, types.dtype(like), 1 if empty else p, (-1,))
 
 
 @translates(aten._cdist_forward)
 def cdist(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    # An open length gets here only with 25 rows or fewer: `cdist` itself has expanded the others.
-    many = any(n is not None and n > 25 for n in (_static_sizes(x)[-2], _static_sizes(y)[-2]))
+    # A dynamic length is at most 25 here: ``torch.cdist`` itself decomposes calls with more rows.
+    rows = [types.declared_type(points).shape[-2] for points in (x, y)]
+    many = any(n is not None and n > 25 for n in rows)
     if p == 2 and (compute_mode == 1 or (not compute_mode and many)):
         return euclidean_dist(x, y)
     return _distances(wide(x)[..., :, None, :] - wide(y)[..., None, :, :], x, p)
@@ -174,13 +165,12 @@ def pdist(x: Tensor, p: float) -> Tensor:
     return _distances(wide(x)[pairs[:, 0]] - wide(x)[pairs[:, 1]], x, p)
 
 
-def _running(accumulate: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
-    def translate(x: Tensor, dim: int, *, out: Any) -> Tensor:
-        return accumulate(wide(x, out.dtype), dim) if types.ndim(x) else x
-
-    return translate
+def _cumulative(scan: Callable[..., Tensor], x: Tensor, dim: int, *, out: TensorType) -> Tensor:
+    return scan(wide(x, out.dtype), dim) if types.ndim(x) else x
 
 
-translates(aten.cumsum)(_running(ops.cumsum))
-translates(aten.cumprod)(_running(ops.cumprod))
-translates(aten.logcumsumexp, aten._logcumsumexp)(_running(lambda x, dim: RunningLogSumExp(dim)(x)))
+translates(aten.cumsum)(partial(_cumulative, ops.cumsum))
+translates(aten.cumprod)(partial(_cumulative, ops.cumprod))
+translates(aten.logcumsumexp, aten._logcumsumexp)(
+    partial(_cumulative, lambda x, dim: RunningLogSumExp(dim)(x))
+)

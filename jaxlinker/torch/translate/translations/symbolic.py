@@ -1,38 +1,37 @@
-"""Arithmetic on sizes and other numbers that are known only in a call, and assertions."""
+"""Arithmetic on SymInts, SymFloats and SymBools, such as dynamic lengths, and assertions."""
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch.fx import Node
+from torch.fx.node import Target
 
 from jaxlinker import ops
 from jaxlinker.graph import TensorType
 from jaxlinker.ops import Tensor
 from jaxlinker.torch import upstream
 from jaxlinker.torch.translate.effects import assert_that
-from jaxlinker.torch.translate.registry import translates
+from jaxlinker.torch.translate.fx import first_example
+from jaxlinker.torch.translate.registry import Integer, Numeric, aten, translates
 from jaxlinker.torch.translate.types import cast, size, sizes
-
-aten = torch.ops.aten
 
 
 def _round(x: Tensor, digits: int = 0) -> Tensor:
     return ops.round(x * 10.0**digits) / 10.0**digits
 
 
-# A result is cast to the kind of number that PyTorch expects.
-_ARITHMETIC: dict[Any, Callable[..., Any]] = {
+# The walker casts each result to the kind of number that PyTorch expects.
+_ARITHMETIC: dict[Target, Callable[..., Numeric]] = {
     **{
         getattr(operator, name): getattr(operator, name)
         for name in "add sub mul truediv floordiv mod pow neg abs lshift rshift".split()
         + "and_ or_ xor eq ne lt le gt ge".split()
     },
-    **{
-        upstream.on_symbols(name): getattr(ops, name.replace("a", "arc", name[0] == "a"))
-        for name in "sqrt sin cos tan sinh cosh tanh asin acos atan log2".split()
-    },
+    **{upstream.on_symbols(f"a{f}"): getattr(ops, f"arc{f}") for f in ("sin", "cos", "tan")},
+    **{upstream.on_symbols(f): getattr(ops, f) for f in "sqrt sin cos tan sinh cosh tanh".split()},
+    upstream.on_symbols("log2"): ops.log2,
     operator.pos: lambda x: x,
     operator.not_: ops.logical_not,
     math.floor: ops.floor,
@@ -53,13 +52,13 @@ _ARITHMETIC: dict[Any, Callable[..., Any]] = {
     aten._local_scalar_dense.default: lambda x: x.reshape([]),
 }
 for _operator, _function in _ARITHMETIC.items():
-    # The wrapper has the signature that built-in functions lack.
+    # The registry needs ``inspect.signature``, which some built-in functions lack.
     translates(_operator)(lambda *args, function=_function: function(*args))
 
 
 @translates(aten.sym_stride.int)
-def stride(x: Tensor, dim: int, *, node: Any) -> Any:
-    example = node.args[0].meta["val"]
+def stride(x: Tensor, dim: int, *, node: Node) -> Integer:
+    example = first_example(node)
     if isinstance(example.stride(dim), int):
         return example.stride(dim)
     if not example.is_contiguous():
@@ -68,27 +67,26 @@ def stride(x: Tensor, dim: int, *, node: Any) -> Any:
 
 
 @translates(aten.sym_storage_offset, aten.sym_is_contiguous)
-def layout(*args: Any, node: Any, out: TensorType | None) -> Any:
+def layout(*args: object, node: Node, out: TensorType | None) -> Integer:
     if out is None:
         return node.meta["val"]
-    # After a slice at a bound from data, export asserts that its offset is not negative.
+    # After a slice with a data-dependent bound, export only asserts that the offset is >= 0.
     only_asserted = all(user.target is operator.ge and user.args[1] == 0 for user in node.users)
     return 0 if only_asserted else NotImplemented
 
 
 @translates(aten._assert_scalar, aten._assert_async)
-def assertion(condition: Any, message: str = "a tensor that must be true is zero") -> None:
+def assertion(condition: Numeric, message: str = "a tensor that must be true is zero") -> None:
     assert_that(condition, message)
 
 
 @translates(aten.sym_constrain_range, aten.sym_constrain_range_for_size)
-def constrain_range(x: Any, *, min: int | None, max: int | None) -> None:
+def constrain_range(x: Integer, *, min: int | None, max: int | None) -> None:
     if min is not None:
         assert_that(x >= min, f"a size must be at least {min}")
     if max is not None:
         assert_that(x <= max, f"a size must be at most {max}")
 
 
-@translates(aten._assert_tensor_metadata)
-def checked_by_export(*args: Any, **kwargs: Any) -> None:
-    return None
+# Export has already checked these dtypes and devices.
+translates(aten._assert_tensor_metadata)(lambda *args, **kwargs: None)

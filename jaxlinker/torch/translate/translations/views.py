@@ -2,10 +2,10 @@
 
 import math
 from operator import getitem
-from typing import Any
 
 import numpy as np
 import torch
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from jaxlinker import ops
@@ -14,68 +14,59 @@ from jaxlinker.ops import Tensor
 from jaxlinker.ops.gradients import stop_gradient
 from jaxlinker.ops.nn import Pad
 from jaxlinker.torch.translate.effects import assert_that
-from jaxlinker.torch.translate.registry import translates
-from jaxlinker.torch.translate.types import axis, cast, dtype, ndim, size, sizes
+from jaxlinker.torch.translate.fx import Values, first_argument, first_example
+from jaxlinker.torch.translate.registry import Integer, Numeric, Sizes, aten, prims, translates
+from jaxlinker.torch.translate.types import axis, cast, declared_type, dtype, ndim, size, sizes
 
-aten, prims = torch.ops.aten, torch.ops.prims
 WHOLE = slice(None)
 
 
-def along(x: Tensor, dim: int, entry: Any) -> Tensor:
+def along(x: Tensor, dim: int, entry: Integer | slice) -> Tensor:
     """Return `x` indexed along one dimension."""
     return x[*[WHOLE] * axis(x, dim), entry]
 
 
-def put_along(x: Tensor, dim: int, index: Any, values: Any, accumulate: bool = False) -> Tensor:
+def put_along(x: Tensor, dim: int, index: Integer, values: Tensor) -> Tensor:
     """Return `x` with values written along one dimension."""
-    return ops.index_put(x, [*[None] * axis(x, dim), index], values, accumulate)
+    return ops.index_put(x, [*[None] * axis(x, dim), index], values)
 
 
 @translates(aten.clone, aten.alias, aten.lift_fresh_copy, aten.lift_fresh, aten.lift, prims.view_of)
-def same(x: Tensor) -> Tensor:
+def identity(x: Tensor) -> Tensor:
     return x
 
 
-@translates(aten.detach)
-def detach(x: Tensor) -> Tensor:
-    return stop_gradient(x)
+translates(aten.detach)(stop_gradient)
+translates(aten.permute, prims.transpose)(ops.transpose)
+translates(aten.unsqueeze)(ops.expand_dims)
+translates(aten.select.int)(along)
 
 
 @translates(aten.view.default, aten._unsafe_view, aten._reshape_copy, aten._reshape_alias)
-def view(x: Tensor, shape: list[Any], *strides: Any) -> Tensor:
+def view(x: Tensor, shape: Sizes, *strides: Sizes) -> Tensor:
     return ops.reshape(x, shape)
 
 
-@translates(aten.permute, prims.transpose)
-def permute(x: Tensor, dims: list[int]) -> Tensor:
-    return ops.transpose(x, dims)
-
-
 @translates(aten.expand)
-def expand(x: Tensor, shape: list[Any], *, implicit: bool) -> Tensor:
+def expand(x: Tensor, shape: Sizes, *, implicit: bool) -> Tensor:
     kept = [isinstance(n, int) and n == -1 for n in shape]
     lengths = [size(x, i - len(shape)) if kept[i] else n for i, n in enumerate(shape)]
     return ops.broadcast_to(x, lengths)
 
 
 @translates(prims.broadcast_in_dim)
-def broadcast_in_dim(x: Tensor, shape: list[Any], dims: list[int]) -> Tensor:
+def broadcast_in_dim(x: Tensor, shape: Sizes, dims: list[int]) -> Tensor:
     new = [dim for dim in range(len(shape)) if dim not in dims]
     return ops.broadcast_to(ops.expand_dims(x, new), shape)
 
 
-@translates(aten.unsqueeze)
-def unsqueeze(x: Tensor, dim: int) -> Tensor:
-    return ops.expand_dims(x, dim)
-
-
 @translates(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, prims.squeeze)
-def squeeze(x: Any, dims: Any = None, *, node: Any) -> Tensor:
+def squeeze(x: Tensor, dims: int | list[int] | None = None, *, node: Node) -> Tensor:
     chosen = range(ndim(x)) if dims is None else np.atleast_1d(dims).tolist()
-    lengths = node.args[0].meta["val"].shape
-    # Asking a symbolic length leaves a guard. One that depends on data cannot be asked.
+    lengths = first_example(node).shape
+    # Comparing a symbolic length adds a guard. A data-dependent one is taken not to be 1.
     ones = [dim for dim in chosen if lengths and guard_or_false(lengths[dim] == 1)]
-    for dim in (dim for dim in chosen if lengths and x.type.shape[dim] is None):
+    for dim in (dim for dim in chosen if lengths and declared_type(x).shape[dim] is None):
         assert_that(
             ops.equal(ops.equal(size(x, dim), 1), dim in ones),
             "squeeze meets a length of 1 that the export took for 2 or more: compile the module "
@@ -84,41 +75,40 @@ def squeeze(x: Any, dims: Any = None, *, node: Any) -> Tensor:
     return ops.squeeze(x, ones)
 
 
-@translates(aten.select.int)
-def select(x: Tensor, dim: int, index: Any) -> Tensor:
-    return along(x, dim, index)
-
-
-def _slice(start: Any, end: Any, step: Any) -> slice:
+def _slice(start: Integer | None, end: Integer | None, step: Integer) -> slice:
     return slice(start, None if isinstance(end, int) and end >= 2**62 else end, step)
 
 
 @translates(aten.slice.Tensor)
-def slice_of(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
+def slice_of(
+    x: Tensor, dim: int, start: Integer | None, end: Integer | None, step: Integer
+) -> Tensor:
     return along(x, dim, _slice(start, end, step))
 
 
 @translates(aten.select_scatter)
-def select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Tensor:
+def select_scatter(x: Tensor, source: Tensor, dim: int, index: Integer) -> Tensor:
     return put_along(x, dim, index, cast(source, dtype(x)))
 
 
 @translates(aten.slice_scatter)
-def slice_scatter(x: Tensor, source: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
+def slice_scatter(
+    x: Tensor, source: Tensor, dim: int, start: Integer | None, end: Integer | None, step: Integer
+) -> Tensor:
     positions = ops.arange(size(x, dim))[_slice(start, end, step)]
     return put_along(x, dim, positions, cast(source, dtype(x)))
 
 
 @translates(aten.split_with_sizes)
-def split_with_sizes(x: Tensor, lengths: list[Any], dim: int) -> list[Tensor]:
+def split_with_sizes(x: Tensor, lengths: Sizes, dim: int) -> list[Tensor]:
     ends = [sum(lengths[: i + 1]) for i in range(len(lengths))]
     return [along(x, dim, slice(end - length, end)) for length, end in zip(lengths, ends)]
 
 
 @translates(aten.cat.default, prims.cat)
-def cat(parts: list[Any], dim: int, *, out: TensorType) -> Tensor:
+def cat(parts: list[Tensor], dim: int, *, out: TensorType) -> Tensor:
     # An empty vector may be joined to tensors of any rank.
-    kept = [x for x in parts if x.type.shape != (0,)]
+    kept = [x for x in parts if declared_type(x).shape != (0,)]
     return ops.concatenate([cast(x, out.dtype) for x in kept], dim) if kept else parts[0]
 
 
@@ -129,7 +119,7 @@ def flip(x: Tensor, dims: list[int]) -> Tensor:
 
 
 @translates(aten.repeat)
-def repeat(x: Tensor, counts: list[Any]) -> Tensor:
+def repeat(x: Tensor, counts: Sizes) -> Tensor:
     lengths = [1] * (len(counts) - ndim(x)) + sizes(x)
     spaced = ops.reshape(x, [n for length in lengths for n in (1, length)])
     tiled = ops.broadcast_to(spaced, [n for pair in zip(counts, lengths) for n in pair])
@@ -137,7 +127,7 @@ def repeat(x: Tensor, counts: list[Any]) -> Tensor:
 
 
 @translates(aten.constant_pad_nd)
-def constant_pad(x: Tensor, widths: list[Any], value: Any) -> Tensor:
+def constant_pad(x: Tensor, widths: Sizes, value: Numeric) -> Tensor:
     padded = [*widths, *[0] * (2 * ndim(x) - len(widths))]
     sides = [n for i in reversed(range(ndim(x))) for n in padded[2 * i : 2 * i + 2]]
     return Pad()(x, value, *sides)
@@ -176,32 +166,43 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int, *dims: int) -> Tens
 
 
 @translates(aten.resize, aten.resize_.default)
-def resize(x: Tensor, shape: list[Any]) -> Tensor:
+def resize(x: Tensor, shape: Sizes) -> Tensor:
     return ops.reshape(Pad()(x.ravel(), 0, 0, math.prod(shape) - math.prod(sizes(x))), shape)
 
 
-def base_of(node: Any) -> Any:
-    """Return the node whose memory a chain of views looks at."""
+def base_of(node: Node) -> Node:
+    """Return the node that owns the memory of a view, or of a view of views."""
     # An item counts as a view if the operator that made the list is one.
-    while getattr((node.args[0] if node.target is getitem else node).target, "is_view", False):
-        node = node.args[0]
+    while getattr(
+        (first_argument(node) if node.target is getitem else node).target, "is_view", False
+    ):
+        node = first_argument(node)
     return node
 
 
-def _addresses(shape: Any, strides: Any, offset: Any) -> Tensor:
+def _addresses(shape: Sizes, strides: Sizes, offset: Integer) -> Tensor:
+    """Return the position in the storage of each element of a strided view."""
     addresses = ops.full([], offset, "int64")
     for length, stride in zip(shape, strides):
         addresses = addresses[..., None] + stride * ops.arange(length)
     return addresses
 
 
-def _flat_positions(x: Tensor, example: torch.Tensor, addresses: Tensor) -> Tensor | None:
-    """Return where in ``x.ravel()`` addresses of its storage lie, if its layout is known."""
-    layout = *example.shape, *example.stride(), example.storage_offset()
-    if isinstance(layout[-1], int) and example.is_contiguous():
-        positions = addresses - layout[-1]
-    elif all(isinstance(n, int) for n in layout):
-        own = _addresses(example.shape, example.stride(), layout[-1]).ravel()
+def _flat_positions(
+    x: Tensor, example: torch.Tensor, shape: Sizes, strides: Sizes, offset: Integer | torch.SymInt
+) -> Tensor | None:
+    """Return where a strided view of the storage of `x` lies in ``x.ravel()``.
+
+    Return None if that depends on symbolic strides or offsets.
+    """
+    start = example.storage_offset()
+    if isinstance(offset, torch.SymInt) or not isinstance(start, int):
+        return None
+    addresses = _addresses(shape, strides, offset)
+    if example.is_contiguous():
+        positions = addresses - start
+    elif all(isinstance(n, int) for n in (*example.shape, *example.stride())):
+        own = _addresses(example.shape, example.stride(), start).ravel()
         unknown = ops.full(example.untyped_storage().nbytes() // example.itemsize, -1)
         positions = ops.index_put(unknown, [own], ops.arange(example.numel()))[addresses]
     else:
@@ -213,25 +214,22 @@ def _flat_positions(x: Tensor, example: torch.Tensor, addresses: Tensor) -> Tens
 
 @translates(aten.as_strided, aten.as_strided_copy, prims.as_strided)
 def as_strided(
-    x: Tensor, shape: list[Any], strides: list[Any], offset: Any, *, node: Any, values: Any
-) -> Any:
-    base = base_of(node.args[0])
-    offset = node.args[0].meta["val"].storage_offset() if offset is None else offset
-    if isinstance(offset, torch.SymInt) or dtype(values[base]) != dtype(x):
+    x: Tensor, shape: Sizes, strides: Sizes, offset: Integer | None, *, node: Node, values: Values
+) -> Tensor:
+    base = base_of(first_argument(node))
+    if dtype(values[base]) != dtype(x):
         return NotImplemented
-    positions = _flat_positions(values[base], base.meta["val"], _addresses(shape, strides, offset))
+    start = first_example(node).storage_offset() if offset is None else offset
+    positions = _flat_positions(values[base], base.meta["val"], shape, strides, start)
     return NotImplemented if positions is None else values[base].ravel()[positions]
 
 
 @translates(aten.as_strided_scatter, prims.as_strided_scatter)
 def as_strided_scatter(
-    x: Tensor, source: Tensor, shape: list[Any], strides: list[Any], offset: Any, *, node: Any
-) -> Any:
-    example = node.args[0].meta["val"]
-    offset = example.storage_offset() if offset is None else offset
-    if isinstance(offset, torch.SymInt):
-        return NotImplemented
-    positions = _flat_positions(x, example, _addresses(shape, strides, offset))
+    x: Tensor, source: Tensor, shape: Sizes, strides: Sizes, offset: Integer | None, *, node: Node
+) -> Tensor:
+    start = first_example(node).storage_offset() if offset is None else offset
+    positions = _flat_positions(x, first_example(node), shape, strides, start)
     if positions is None:
         return NotImplemented
     return ops.index_put(x.ravel(), [positions], cast(source, dtype(x))).reshape(sizes(x))

@@ -1,4 +1,4 @@
-"""Linear algebra. What eager PyTorch refuses to factor raises its LinAlgError here too."""
+"""Linear algebra and Fourier transforms. A failed factorisation raises eager's LinAlgError."""
 
 from typing import Any
 
@@ -7,43 +7,42 @@ import torch
 
 from jaxlinker import ops
 from jaxlinker.ops import Tensor
+from jaxlinker.ops.fourier import Fourier
 from jaxlinker.ops.torch_linalg import MatrixFunction
 from jaxlinker.torch.translate import types
 from jaxlinker.torch.translate.effects import assert_that
-from jaxlinker.torch.translate.registry import translates
-from jaxlinker.torch.translate.translations.operands import kernel, wide
+from jaxlinker.torch.translate.operands import torch_fn, wide
+from jaxlinker.torch.translate.registry import Integer, Real, aten, translates
 
-aten = torch.ops.aten
 _SINGULAR = "the matrix is singular"
 _INDEFINITE = "the matrix is not positive-definite"
+_adjoint = MatrixFunction("adjoint")
 
 
-def _apply(name: str, *inputs: Any, options: tuple[Any, ...] = (), results: int = 1) -> Any:
+def _apply(
+    name: str, *inputs: Tensor, options: tuple[bool | str, ...] = (), results: int = 1
+) -> Any:
     return MatrixFunction(name, options, results)(*inputs)
 
 
-def _adjoint(a: Tensor) -> Tensor:
-    return _apply("adjoint", a)
-
-
-def _insist(condition: Tensor, name: str, reason: str) -> None:
+def _require(condition: Tensor, name: str, reason: str) -> None:
     assert_that(condition, f"{name}: {reason}", torch.linalg.LinAlgError)
 
 
 def _refuse_nan(a: Tensor, name: str) -> None:
-    _insist(~ops.isnan(a), name, "the input matrix contained non-finite values")
+    _require(~ops.isnan(a), name, "the input matrix contained non-finite values")
 
 
 @translates(aten._linalg_check_errors)
 def check_status(status: Tensor, name: str, *, is_matrix: bool) -> None:
-    _insist(status == 0, name, _INDEFINITE if "cholesky" in name else _SINGULAR)
+    _require(status == 0, name, _INDEFINITE if "cholesky" in name else _SINGULAR)
 
 
 @translates(aten.linalg_cholesky_ex)
 def cholesky_ex(a: Tensor, *, upper: bool, check_errors: bool) -> list[Tensor]:
     factor, status = _apply("cholesky", a, options=(upper,), results=2)
     if check_errors:
-        _insist(status == 0, "linalg.cholesky", _INDEFINITE)
+        _require(status == 0, "linalg.cholesky", _INDEFINITE)
     return [factor, status]
 
 
@@ -51,7 +50,7 @@ def cholesky_ex(a: Tensor, *, upper: bool, check_errors: bool) -> list[Tensor]:
 @translates(aten.linalg_cholesky, getattr(aten, "cholesky", aten.linalg_cholesky))
 def cholesky(a: Tensor, upper: bool) -> Tensor:
     factor = cholesky_ex(a, upper=upper, check_errors=False)[0]
-    _insist(~ops.isnan(factor), "linalg.cholesky", _INDEFINITE)
+    _require(~ops.isnan(factor), "linalg.cholesky", _INDEFINITE)
     return factor
 
 
@@ -63,7 +62,7 @@ def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
 @translates(aten.cholesky_inverse)
 def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
     identity = ops.eye(types.size(factor, -1), dtype=types.dtype(factor))
-    _insist((factor != 0) | (identity == 0), "cholesky_inverse", _SINGULAR)
+    _require((factor != 0) | (identity == 0), "cholesky_inverse", _SINGULAR)
     return cholesky_solve(identity, factor, upper)
 
 
@@ -71,7 +70,7 @@ def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
 def lu_factor_ex(a: Tensor, *, check_errors: bool = False) -> list[Tensor]:
     lu, pivots, status = _apply("lu_factor", a, results=3)
     if check_errors:
-        _insist(status == 0, "linalg.lu_factor", _SINGULAR)
+        _require(status == 0, "linalg.lu_factor", _SINGULAR)
     return [lu, pivots, status]
 
 
@@ -80,7 +79,12 @@ def lu_factor(a: Tensor) -> list[Tensor]:
     return lu_factor_ex(a, check_errors=True)[:2]
 
 
-def _check_pivots(pivots: Tensor, rows: Any) -> None:
+def _constant_lu(a: Tensor) -> list[Tensor]:
+    """Return the LU factors that some operators also return. They have no gradient in PyTorch."""
+    return lu_factor_ex(torch_fn("stop_gradient", a))
+
+
+def _check_pivots(pivots: Tensor, rows: Integer) -> None:
     assert_that((pivots >= 1) & (pivots <= rows), "pivots must lie between 1 and the row count")
 
 
@@ -110,7 +114,7 @@ def lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool, adjoint: bool
 def ldl_factor_ex(a: Tensor, *, hermitian: bool, check_errors: bool) -> list[Tensor]:
     packed, pivots, status = _apply("ldl_factor", a, options=(hermitian,), results=3)
     if check_errors:
-        _insist(status == 0, "linalg.ldl_factor", _SINGULAR)
+        _require(status == 0, "linalg.ldl_factor", _SINGULAR)
     return [packed, pivots, status]
 
 
@@ -122,9 +126,9 @@ def ldl_solve(packed: Tensor, pivots: Tensor, b: Tensor, *, hermitian: bool) -> 
 
 @translates(aten._linalg_solve_ex)
 def solve_ex(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> list[Tensor]:
-    factored = lu_factor_ex(kernel("stop_gradient", a))
+    factored = _constant_lu(a)
     if check_errors:
-        _insist(factored[2] == 0, "linalg.solve", _SINGULAR)
+        _require(factored[2] == 0, "linalg.solve", _SINGULAR)
     if left:
         return [_apply("solve", a, b), *factored]
     return [_adjoint(_apply("solve", _adjoint(a), _adjoint(b))), *factored]
@@ -137,9 +141,9 @@ def solve(a: Tensor, b: Tensor, *, left: bool) -> Tensor:
 
 @translates(aten.linalg_inv_ex)
 def inv_ex(a: Tensor, *, check_errors: bool) -> list[Tensor]:
-    status = lu_factor_ex(kernel("stop_gradient", a))[2]
+    status = _constant_lu(a)[2]
     if check_errors:
-        _insist(status == 0, "linalg.inv", _SINGULAR)
+        _require(status == 0, "linalg.inv", _SINGULAR)
     return [_apply("inv", a), status]
 
 
@@ -149,7 +153,9 @@ def inv(a: Tensor) -> Tensor:
 
 
 @translates(aten.linalg_solve_triangular)
-def solve_triangular(a: Any, b: Any, *, upper: bool, left: bool, unitriangular: bool) -> Tensor:
+def solve_triangular(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool, unitriangular: bool
+) -> Tensor:
     if left:
         return _apply("solve_triangular", a, b, options=(upper, unitriangular))
     options = not upper, unitriangular
@@ -157,7 +163,9 @@ def solve_triangular(a: Any, b: Any, *, upper: bool, left: bool, unitriangular: 
 
 
 @translates(aten.triangular_solve)
-def triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool) -> list[Any]:
+def triangular_solve(
+    b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool
+) -> list[Tensor]:
     matrix = ops.conj(_adjoint(a)) if transpose else a
     x = _apply("solve_triangular", matrix, b, options=(upper != transpose, unit))
     return [x, ops.broadcast_to(a, [ops.shape_of(x)[:-1], types.size(a, -1)])]
@@ -165,12 +173,12 @@ def triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: b
 
 @translates(aten._linalg_det)
 def det(a: Tensor) -> list[Tensor]:
-    return [_apply("det", a), *lu_factor_ex(kernel("stop_gradient", a))[:2]]
+    return [_apply("det", a), *_constant_lu(a)[:2]]
 
 
 @translates(aten._linalg_slogdet)
 def slogdet(a: Tensor) -> list[Tensor]:
-    return [*_apply("slogdet", a, results=2), *lu_factor_ex(kernel("stop_gradient", a))[:2]]
+    return [*_apply("slogdet", a, results=2), *_constant_lu(a)[:2]]
 
 
 @translates(aten.linalg_matrix_exp)
@@ -184,14 +192,8 @@ def qr(a: Tensor, mode: str) -> list[Tensor]:
     return [ops.zeros(0) if mode == "r" else q, r]
 
 
-@translates(aten.geqrf)
-def geqrf(a: Tensor) -> list[Tensor]:
-    return _apply("reflectors", a, results=2)
-
-
-@translates(aten.linalg_householder_product)
-def householder_product(packed: Tensor, scales: Tensor) -> Tensor:
-    return _apply("householder_product", packed, scales)
+translates(aten.geqrf)(MatrixFunction("reflectors", results=2))
+translates(aten.linalg_householder_product)(MatrixFunction("householder_product"))
 
 
 @translates(aten.ormqr)
@@ -238,17 +240,34 @@ def eigvals(a: Tensor) -> Tensor:
 
 
 @translates(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float)
-def pinv(a: Tensor, *, atol: Any, rtol: Any, hermitian: bool) -> Tensor:
-    atol, limits = 0.0 if atol is None else atol, jnp.finfo(types.dtype(a))
+def pinv(a: Tensor, *, atol: Real | None, rtol: Real | None, hermitian: bool) -> Tensor:
+    atol = 0.0 if atol is None else atol
+    limits = jnp.finfo(types.dtype(a))
     if rtol is None:
         longer = ops.maximum(types.size(a, -2), types.size(a, -1))
         rtol = ops.where(ops.greater(atol, 0), 0.0, longer * float(limits.eps))
     if not hermitian:
         _refuse_nan(a, "linalg.pinv")
-    return _apply(
-        "pinv",
-        a,
-        ops.astype(atol, limits.dtype),
-        ops.astype(rtol, limits.dtype),
-        options=(hermitian,),
-    )
+    tolerances = ops.astype(atol, limits.dtype), ops.astype(rtol, limits.dtype)
+    return _apply("pinv", a, *tolerances, options=(hermitian,))
+
+
+def _transform(kind: str, dims: list[int], normalization: int) -> Fourier:
+    """ATen's 0, 1 and 2 divide by 1, sqrt(n) and n. NumPy names the direction divided by n."""
+    norms = ["backward", "ortho", "forward"]
+    return Fourier(kind, tuple(dims), (norms[::-1] if kind[0] == "i" else norms)[normalization])
+
+
+@translates(aten._fft_c2c)
+def complex_to_complex(x: Tensor, dims: list[int], normalization: int, forward: bool) -> Tensor:
+    return _transform("fft" if forward else "ifft", dims, normalization)(x)
+
+
+@translates(aten._fft_r2c)
+def real_to_complex(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Tensor:
+    return _transform("rfft" if onesided else "fft", dims, normalization)(x)
+
+
+@translates(aten._fft_c2r)
+def complex_to_real(x: Tensor, dims: list[int], normalization: int, length: Integer) -> Tensor:
+    return _transform("irfft", dims, normalization)(x, length)

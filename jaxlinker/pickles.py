@@ -4,8 +4,6 @@ An object is stored as a call of `restore` with a label. The name of this module
 `restore_blank` and every label that has been released must stay as they are.
 """
 
-from __future__ import annotations
-
 import copyreg
 import importlib
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Checking a lowering against a reference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,6 +1,4 @@
-"""Lowerings of Ops that make arrays from sizes."""
-
-from typing import Protocol
+"""Lowerings of Ops that make arrays from sizes. PyTensor's Eye and ARange share theirs."""
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +9,8 @@ from jaxlinker.lowering.values import as_new_shape, canonical, cast
 from jaxlinker.ops.creation import Arange, Eye, Full
 
 
-class _HasDtype(Protocol):
-    """A native Op, or PyTensor's Op of the same name, which shares its lowering."""
-
-    @property
-    def dtype(self) -> str | None: ...
-
-
 @jax_funcify.register(Eye)
-def lower_eye(op: _HasDtype) -> Lowering:
+def lower_eye(op: Eye) -> Lowering:
     def eye(n: np.ndarray, m: np.ndarray, k: jax.Array) -> jax.Array:
         rows, columns = as_new_shape([n, m])
         if jnp.ndim(k) or not jnp.issubdtype(jnp.result_type(k), jnp.integer):
@@ -31,7 +22,7 @@ def lower_eye(op: _HasDtype) -> Lowering:
 
 
 @jax_funcify.register(Arange)
-def lower_arange(op: _HasDtype) -> Lowering:
+def lower_arange(op: Arange) -> Lowering:
     def arange(*bounds: np.ndarray) -> jax.Array:
         start, stop, step = (bound.item() for bound in bounds)
         if jax.export.is_symbolic_dim(start) or jax.export.is_symbolic_dim(stop):

@@ -10,26 +10,19 @@ from jaxlinker.lowering.control import around
 from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import Scope, current_scope, entering
 from jaxlinker.lowering.values import Value, cast, is_known, to_device
-from jaxlinker.ops.gradients import (
-    Checkpoint,
-    CustomGradient,
-    KeepGradient,
-    Pullback,
-    RefuseGradient,
-    StopGradient,
-)
+from jaxlinker.ops import gradients as ops
 
 _Arrays = list[jax.Array]
 _Residuals = tuple[_Arrays, list[Value]]  # The results, and the other traced inputs of `backward`.
 
 
-@jax_funcify.register(StopGradient)
-def lower_stop_gradient(op: StopGradient) -> Lowering:
+@jax_funcify.register(ops.StopGradient)
+def lower_stop_gradient(op: ops.StopGradient) -> Lowering:
     return broadcasting(jax.lax.stop_gradient)
 
 
-@jax_funcify.register(RefuseGradient)
-def lower_refuse_gradient(op: RefuseGradient) -> Lowering:
+@jax_funcify.register(ops.RefuseGradient)
+def lower_refuse_gradient(op: ops.RefuseGradient) -> Lowering:
     def refuse(primals: object, tangents: object) -> NoReturn:
         raise NotImplementedError(op.message)
 
@@ -50,13 +43,13 @@ def _keep_gradient(new: jax.Array, old: jax.Array) -> jax.Array:
 _keep_gradient.defjvp(lambda x, dx: (_keep_gradient(*x), cast(dx[1], x[0].dtype)))
 
 
-@jax_funcify.register(KeepGradient)
-def lower_keep_gradient(op: KeepGradient) -> Lowering:
+@jax_funcify.register(ops.KeepGradient)
+def lower_keep_gradient(op: ops.KeepGradient) -> Lowering:
     return broadcasting(lambda new, old: _keep_gradient(jax.lax.stop_gradient(new), old))
 
 
-@jax_funcify.register(CustomGradient)
-def lower_custom_gradient(op: CustomGradient, link: Link) -> Lowering:
+@jax_funcify.register(ops.CustomGradient)
+def lower_custom_gradient(op: ops.CustomGradient, link: Link) -> Lowering:
     graph = link(op.backward.inputs, op.backward.outputs)
     split = op.n_results + len(op.backward.outputs)
 
@@ -86,8 +79,8 @@ def lower_custom_gradient(op: CustomGradient, link: Link) -> Lowering:
     return Lowering(custom_gradient, peek=EVERY_INPUT)
 
 
-@jax_funcify.register(Checkpoint)
-def lower_checkpoint(op: Checkpoint, link: Link) -> Lowering:
+@jax_funcify.register(ops.Checkpoint)
+def lower_checkpoint(op: ops.Checkpoint, link: Link) -> Lowering:
     graph = link(op.graph.inputs, op.graph.outputs)
 
     def checkpoint(*inputs: Value) -> Value:
@@ -99,8 +92,8 @@ def lower_checkpoint(op: Checkpoint, link: Link) -> Lowering:
     return around(checkpoint, graph)
 
 
-@jax_funcify.register(Pullback)
-def lower_pullback(op: Pullback, link: Link) -> Lowering:
+@jax_funcify.register(ops.Pullback)
+def lower_pullback(op: ops.Pullback, link: Link) -> Lowering:
     graph, count = link(op.graph.inputs, op.graph.outputs), len(op.graph.outputs)
 
     def pullback(*values: Value) -> Value:

@@ -108,7 +108,7 @@ def lower_argwhere(op: ArgWhere) -> Lowering:
 
 
 def _sorted_runs(rows: jax.Array, equal_nan: bool) -> tuple[jax.Array, jax.Array]:
-    """Return the stable sort order of the rows, and which sorted rows differ from the last."""
+    """Return the stable sort order of the rows, and which then differ from the row before."""
     order = jnp.lexsort(rows.T[::-1]) if rows.size else jnp.arange(rows.shape[0])
     before, after = rows[order][:-1], rows[order][1:]
     same = (before == after) | (equal_nan & jnp.isnan(before) & jnp.isnan(after))

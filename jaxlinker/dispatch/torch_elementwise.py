@@ -1,4 +1,4 @@
-"""Lowerings of the elementwise Ops that follow PyTorch."""
+"""The lowering of elementwise functions by PyTorch's rules, beside NumPy's in elementwise.py."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -17,7 +17,7 @@ from jaxlinker.numerics.polynomials import POLYNOMIALS
 from jaxlinker.ops.torch_elementwise import Pointwise
 
 
-def _functions_of(module: ModuleType, names: str) -> dict[str, Callable[..., jax.Array]]:
+def _from(module: ModuleType, names: str) -> dict[str, Callable[..., jax.Array]]:
     return {name: getattr(module, name) for name in names.split()}
 
 
@@ -27,20 +27,16 @@ _INTEGER_DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 # PyTorch has.
 OWN_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     **POLYNOMIALS,
-    **_functions_of(
-        activations, "relu threshold leaky_relu hardtanh hardsigmoid hardswish hardshrink"
-    ),
-    **_functions_of(activations, "softshrink elu gelu gelu_tanh silu mish softplus log_sigmoid"),
-    **_functions_of(
+    **_from(activations, "relu threshold leaky_relu hardtanh hardsigmoid hardswish hardshrink"),
+    **_from(activations, "softshrink elu gelu gelu_tanh silu mish softplus log_sigmoid"),
+    **_from(
         torch_elementwise, "magnitude sign copysign atan2 angle at_least at_most fmax fmin power"
     ),
-    **_functions_of(
+    **_from(
         torch_elementwise, "norm_power norm_sqrt xlogy xlog1py ldexp ndtr spherical_j0 digamma lerp"
     ),
-    **_functions_of(
-        torch_elementwise, "trunc_divide lcm gammaln round_to nextafter logaddexp share_tie"
-    ),
-    **_functions_of(float8, "saturate to_exponent"),
+    **_from(torch_elementwise, "trunc_divide lcm gammaln round_to nextafter logaddexp share_tie"),
+    **_from(float8, "saturate to_exponent"),
     "binary_cross_entropy": torch_elementwise.binary_cross_entropy,
     "rsqrt": lax.rsqrt,
     "sigmoid": lax.logistic,  # Its derivative is PyTorch's y (1 - y), which underflows early.

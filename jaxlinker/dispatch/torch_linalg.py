@@ -1,4 +1,4 @@
-"""Lowerings of the factorisations, linear systems and matrix functions of ``torch.linalg``."""
+"""Lowerings of ``torch.linalg`` by PyTorch's rules, beside NumPy's ``matmul`` in linalg.py."""
 
 from collections.abc import Callable, Sequence
 

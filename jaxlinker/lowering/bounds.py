@@ -4,8 +4,6 @@ This is the last resort under a caller's JAX transformation, since a window that
 of its axis has no right value. Otherwise such a slice raises `NeedsValue`, which unrolls its loop.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar

@@ -5,8 +5,6 @@ low ones. So the minimum of several is the first failure. Without ``jax_enable_x
 number as two uint32 words, the low one first.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

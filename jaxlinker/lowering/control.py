@@ -1,7 +1,5 @@
 """JAX's control flow and ``vmap``, in forms that carry `require` out of their bodies."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Running an Op's Python code from inside a compiled function."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """``x[mask]`` in a form of fixed shape, for graphs that only reduce it or write it back."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

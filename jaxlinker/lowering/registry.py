@@ -1,7 +1,5 @@
 """The registry that maps an Op's class to its lowering."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence

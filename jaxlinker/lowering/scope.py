@@ -1,7 +1,5 @@
 """What a running lowering can ask of the linker: checks, and sizes that depend on data."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager

@@ -4,8 +4,6 @@ A key is a sequence of slices, None, Ellipsis, and known or traced integer array
 are known, except as `bounds` allows.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from contextlib import suppress

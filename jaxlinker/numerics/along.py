@@ -1,4 +1,4 @@
-"""Writing along one axis."""
+"""``torch.scatter``: writing along one axis."""
 
 from functools import partial
 
@@ -23,12 +23,14 @@ def scatter(x: Array, index: Array, values: Array, axis: int, combine: str) -> A
 
 @partial(jax.custom_jvp, nondiff_argnums=[0])
 def _products(shape: tuple[int, ...], key: tuple[Array, ...], values: Array) -> Array:
-    """Multiply the values that share a place. JAX has no derivative for repeated places."""
+    """Multiply the values that share an index. JAX has no derivative for repeated indices."""
     return jnp.ones(shape, values.dtype).at[key].multiply(values, mode="drop")
 
 
 @_products.defjvp
-def _products_jvp(shape: tuple[int, ...], primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _products_jvp(
+    shape: tuple[int, ...], primals: tuple[tuple[Array, ...], Array], tangents: tuple[object, Array]
+) -> tuple[Array, Array]:
     key, values = primals
     zero = values == 0
     safe = jnp.where(zero, 1, values)

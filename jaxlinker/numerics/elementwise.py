@@ -1,6 +1,6 @@
-"""The one table from NumPy's and SciPy's elementwise functions to their best forms in JAX.
+"""The table from NumPy's and SciPy's elementwise functions to their implementations in JAX.
 
-Every front end reads it, and keeps rows of its own only where its framework means something else.
+Every front end reads it, and overrides a function only where its framework differs from NumPy.
 """
 
 from collections.abc import Callable

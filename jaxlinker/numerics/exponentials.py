@@ -1,7 +1,7 @@
 """Functions that share one exponential with their own derivatives."""
 
+from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,17 @@ from jax import Array
 
 from jaxlinker.numerics.cpu.device import tunable
 from jaxlinker.numerics.cpu.fusion import once
+from jaxlinker.numerics.cpu.nans import keeping_nans
 from jaxlinker.numerics.cpu.totals import stretched, total
-from jaxlinker.numerics.extremes import keeping_nans
 from jaxlinker.numerics.subnormal import quick_exp
 
 _MAX_UNROLLED = 6
+_Pair = tuple[Array, Array]
+_Four = tuple[Array, Array, Array, Array]
 
 
 @jax.custom_jvp
-def logistics(x: Array) -> tuple[Array, Array, Array, Array]:
+def logistics(x: Array) -> _Four:
     """Return softplus(x), softplus(-x), expit(x) and expit(-x)."""
     small = once(quick_exp(-abs(x)))
     tail, large = jnp.log1p(small), 1 / (1 + small)
@@ -30,14 +32,19 @@ def logistics(x: Array) -> tuple[Array, Array, Array, Array]:
 
 
 @logistics.defjvp
-def _logistics_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+def _logistics_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[_Four, _Four]:
     values, (dx,) = logistics(*primals), tangents
     p, q = values[2:]
     return values, (p * dx, -q * dx, p * q * dx, -p * q * dx)
 
 
-def _folded(pairwise: Any, whole: Any, x: Array, axes: tuple[int, ...]) -> Array:
-    """Reduce, keeping the axes. A short one is written out, which fuses with its neighbours."""
+def _reduce(
+    pairwise: Callable[[Array, Array], Array],
+    whole: Callable[..., Array],
+    x: Array,
+    axes: tuple[int, ...],
+) -> Array:
+    """Reduce with ``keepdims``. One short axis is unrolled, so that XLA can fuse the reduction."""
     if len(axes) == 1 and tunable(x) and x.shape[axes[0]] <= _MAX_UNROLLED:
         return reduce(pairwise, jnp.split(x, x.shape[axes[0]], axes[0]))
     return whole(x, axes, keepdims=True)
@@ -49,16 +56,18 @@ def logsumexp(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
 
     Where the greatest term is infinite, the gradient is one for each term that equals it.
     """
-    top = _folded(jnp.maximum, partial(jnp.max, initial=-jnp.inf), x, axes)
+    top = _reduce(jnp.maximum, partial(jnp.max, initial=-jnp.inf), x, axes)
     top = keeping_nans(top, x, partial(jnp.any, axis=axes, keepdims=True))
     terms = jnp.exp(x - top)
-    whole = _folded(jnp.add, jnp.sum, terms, axes)
+    whole = _reduce(jnp.add, jnp.sum, terms, axes)
     value = jnp.where(jnp.isinf(top), top, jnp.log(whole) + top)
     return value.squeeze(axes), jnp.where(jnp.isinf(top), x == top, terms * (1 / whole))
 
 
 @logsumexp.defjvp
-def _logsumexp_jvp(axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]) -> Any:
+def _logsumexp_jvp(
+    axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[_Pair, _Pair]:
     (value, weights), (dx,) = logsumexp(*primals, axes), tangents
     change = (weights * dx).sum(axes, keepdims=True)
     return (value, weights), (change.squeeze(axes), weights * (dx - change))
@@ -68,14 +77,16 @@ def _logsumexp_jvp(axes: tuple[int, ...], primals: tuple[Array], tangents: tuple
 def softmaxes(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     """Return the softmax of x over `axes`, and its logarithm."""
     x = once(x)
-    shifted = x - once(_folded(jnp.maximum, jnp.max, x, axes))
+    shifted = x - once(_reduce(jnp.maximum, jnp.max, x, axes))
     terms = quick_exp(shifted)
     whole = once(_sum(terms, axes))
     return terms / whole, shifted - jnp.log(whole)
 
 
 @softmaxes.defjvp
-def _softmaxes_jvp(axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]) -> Any:
+def _softmaxes_jvp(
+    axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[_Pair, _Pair]:
     (weights, logs), (dx,) = softmaxes(*primals, axes), tangents
     change = dx - stretched(_sum(weights * dx, axes), dx.shape)
     return (weights, logs), (weights * change, change)

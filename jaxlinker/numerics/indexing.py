@@ -17,7 +17,7 @@ from jaxlinker.numerics.cpu.selection import Selection
 _MAX_FLAT_SIZE = 4096
 
 
-def _length(n: Any, part: slice) -> Any:
+def _length(n: int, part: slice) -> int:
     if any(map(jax.export.is_symbolic_dim, (n, part.start, part.stop))):
         return jax.eval_shape(lambda x: x[part], jax.ShapeDtypeStruct((n,), bool)).shape[0]
     return len(range(n)[part])
@@ -31,12 +31,12 @@ def result_shape(shape: tuple[int, ...], key: tuple[Any, ...]) -> tuple[int, ...
     return (*kept[:at], *jnp.broadcast_shapes(*(np.shape(key[i]) for i in arrays)), *kept[at:])
 
 
-def _is_traced(key: tuple[Any, ...]) -> bool:
+def _is_traced(key: tuple[object, ...]) -> bool:
     return any(isinstance(entry, jax.Array) for entry in key)
 
 
 def _flat_positions(x: jax.Array, key: tuple[Any, ...]) -> np.ndarray | None:
-    """Return where ``x[key]`` lies in the flat `x`, if a `Selection` is the better form."""
+    """Return the indices of ``x[key]`` in ``x.ravel()``, or None if a `Selection` is slower."""
     plain = all(isinstance(i, int) or (isinstance(i, slice) and i.step in (None, 1)) for i in key)
     if plain or _is_traced(key) or not tunable(x):
         return None
@@ -71,8 +71,8 @@ def scatter(x: jax.Array, key: tuple[Any, ...], values: jax.Array, accumulate: b
     if (positions := _flat_positions(x, key)) is not None:
         return _scatter_flat(x, positions, values, accumulate)
     place = x.at[key]
-    # For booleans, adding is a logical or.
-    update = place.set if not accumulate else place.max if x.dtype == bool else place.add
+    add = place.max if x.dtype == bool else place.add  # For booleans, adding is a logical or.
+    update = add if accumulate else place.set
     return update(values, mode="drop" if _is_traced(key) else "promise_in_bounds")
 
 

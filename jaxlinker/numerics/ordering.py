@@ -1,4 +1,4 @@
-"""Positions of elements along the last axis, by their order. NaN is the largest value."""
+"""Sorting and searching along the last axis. Results are indices, and NaN is the largest value."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +10,12 @@ def _places(x: Array) -> Array:
 
 
 def order(x: Array, descending: bool = False) -> Array:
-    """The stable order."""
+    """A stable ``argsort``."""
     return jnp.argsort(x, axis=-1, descending=descending)
 
 
 def top(x: Array, k: int, largest: bool) -> Array:
-    """The first `k` of the order."""
+    """The indices of the `k` largest or smallest elements, in order."""
     if not jnp.issubdtype(x.dtype, jnp.floating) or not x.size:
         return order(x, largest)[..., :k]
     # XLA puts a NaN at one end or the other by its sign.
@@ -31,9 +31,9 @@ def nanmedian(x: Array) -> Array:
 
 def median(x: Array) -> Array:
     """The lower of the middle elements, or the first NaN."""
-    missing = jnp.isnan(x)
+    is_nan = jnp.isnan(x)
     middle = order(x)[..., (x.shape[-1] - 1) // 2, None]
-    return jnp.where(missing.any(-1, keepdims=True), missing.argmax(-1, keepdims=True), middle)
+    return jnp.where(is_nan.any(-1, keepdims=True), is_nan.argmax(-1, keepdims=True), middle)
 
 
 def mode(x: Array) -> Array:
@@ -45,14 +45,14 @@ def mode(x: Array) -> Array:
 
 
 def running_extreme(x: Array, largest: bool) -> Array:
-    """The latest of the most extreme elements so far."""
+    """The indices of ``torch.cummax`` or ``torch.cummin``: of equal elements, the latest."""
     x = x.astype(np.uint8) if x.dtype == bool else x
     best = (lax.cummax if largest else lax.cummin)(x, x.ndim - 1)
     return lax.cummax(jnp.where((x == best) | jnp.isnan(x), _places(x), 0), x.ndim - 1)
 
 
 def bisect(rows: Array, values: Array, right: bool) -> Array:
-    """Where in its row each value belongs, before or to the `right` of equal elements."""
+    """``searchsorted`` in each row: a value goes before or to the `right` of equal elements."""
     n = rows.shape[-1]
 
     def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -18,16 +18,16 @@ def _family(first: Callable[[Array], Array], step: Step) -> Callable[[Array, Arr
         x, n = jnp.broadcast_arrays(lax.stop_gradient(x), jnp.trunc(lax.stop_gradient(n)))
         n = jnp.where(jnp.isfinite(n), n, -1)
 
-        def is_open(state: tuple[Array, ...]) -> Array:
+        def unfinished(state: tuple[Array, ...]) -> Array:
             k, _, q = state
             return (k < n) & ~jnp.isnan(q)
 
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
             k, p, q = state
-            return k + 1, q, jnp.where(is_open(state), step(x, k.astype(x.dtype), p, q), q)
+            return k + 1, q, jnp.where(unfinished(state), step(x, k.astype(x.dtype), p, q), q)
 
         start: tuple[Array, ...] = jnp.ones((), int), jnp.ones_like(x), first(x)
-        last = lax.while_loop(lambda state: is_open(state).any(), advance, start)[2]
+        last = lax.while_loop(lambda state: unfinished(state).any(), advance, start)[2]
         return jnp.where(n > 0, last, n == 0)
 
     return polynomial

@@ -1,8 +1,6 @@
 """Convolution of arrays of any rank."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +9,8 @@ from jax import Array, lax
 from jax.scipy import signal
 
 from jaxlinker.numerics.cpu.device import on_cpu
+
+_Offset = tuple[Array | np.ndarray, ...]
 
 
 def convolve(x: Array, kernel: Array, *, full: bool, fft: bool = False) -> Array:
@@ -30,9 +30,8 @@ def convolve(x: Array, kernel: Array, *, full: bool, fft: bool = False) -> Array
     inexact = jnp.issubdtype(dtype, jnp.inexact)
     if fft:
         wide = jnp.result_type(dtype, np.float32) if inexact else float
-        result = signal.fftconvolve(
-            x.astype(wide), kernel.astype(wide), "full" if full else "valid"
-        )
+        x, kernel = x.astype(wide), kernel.astype(wide)
+        result = signal.fftconvolve(x, kernel, "full" if full else "valid")
         return (result if inexact else result.round()).astype(dtype)
     # The CPU runs a loop of shifted sums faster than XLA's convolution of one channel.
     if inexact and not on_cpu():
@@ -42,22 +41,23 @@ def convolve(x: Array, kernel: Array, *, full: bool, fft: bool = False) -> Array
     return _full(x, kernel) if full else _valid(x, jnp.flip(kernel))
 
 
-def _for_each_offset(step: Callable, start: Any, shape: tuple[int, ...], values: Any = None) -> Any:
-    offsets = tuple(np.indices(shape, np.int32).reshape(len(shape), -1))
-    return lax.scan(lambda carry, inputs: step(carry, *inputs), start, (offsets, values))
+def _offsets(shape: tuple[int, ...]) -> _Offset:
+    """Return every index into an array of `shape`, as one vector for each axis."""
+    return tuple(np.indices(shape, np.int32).reshape(len(shape), -1))
 
 
-def _window(x: Array, offset: tuple[Array, ...], shape: tuple[int, ...]) -> Array:
+def _window(x: Array, offset: _Offset, shape: tuple[int, ...]) -> Array:
     return lax.dynamic_slice(x, offset, shape, allow_negative_indices=False)
 
 
 def _full(x: Array, kernel: Array) -> Array:
-    def add(total: Array, offset: tuple[Array, ...], weight: Array) -> tuple[Array, None]:
+    def add(total: Array, tap: tuple[_Offset, Array]) -> tuple[Array, None]:
+        offset, weight = tap
         window = _window(total, offset, x.shape) + weight * x
         return lax.dynamic_update_slice(total, window, offset, allow_negative_indices=False), None
 
     zeros = jnp.zeros([n + k - 1 for n, k in zip(x.shape, kernel.shape)], x.dtype)
-    return _for_each_offset(add, zeros, kernel.shape, kernel.ravel())[0]
+    return lax.scan(add, zeros, (_offsets(kernel.shape), kernel.ravel()))[0]
 
 
 def _valid(x: Array, weights: Array) -> Array:
@@ -65,19 +65,14 @@ def _valid(x: Array, weights: Array) -> Array:
 
     # Without the checkpoints, reverse mode would store every window.
     @jax.checkpoint
-    def term(offset: tuple[Array, ...], weight: Array) -> Array:
+    def term(offset: _Offset, weight: Array) -> Array:
         return weight * _window(x, offset, shape)
 
     @jax.checkpoint
-    def entry(offset: tuple[Array, ...]) -> Array:
+    def entry(offset: _Offset) -> Array:
         return (_window(x, offset, weights.shape) * weights).sum(dtype=x.dtype)
 
     if math.prod(shape) < weights.size:
-        _, entries = _for_each_offset(lambda _, offset, __: (None, entry(offset)), None, shape)
-        return entries.reshape(shape)
-    return _for_each_offset(
-        lambda total, *inputs: (total + term(*inputs), None),
-        jnp.zeros(shape, x.dtype),
-        weights.shape,
-        weights.ravel(),
-    )[0]
+        return lax.map(entry, _offsets(shape)).reshape(shape)
+    taps = _offsets(weights.shape), weights.ravel()
+    return lax.scan(lambda y, tap: (y + term(*tap), None), jnp.zeros(shape, x.dtype), taps)[0]

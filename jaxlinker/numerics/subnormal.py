@@ -1,4 +1,4 @@
-"""Elementary functions below the least normal float, where XLA's own give up.
+"""Elementary functions that are right for subnormal numbers, which XLA's own flush to zero.
 
 A likelihood of exp(-720) is such a number, and its logarithm must not be infinite.
 """
@@ -16,7 +16,7 @@ _SHIFT = 64
 
 
 def _stored(value: Array) -> Array:
-    """XLA would redo the correction, and the work behind its argument, for each reader.
+    """Keep XLA from fusing a float64 result, which it would compute again for each consumer.
 
     That slows the many kernels of a log density. A network's large arrays are better left fused.
     """
@@ -24,7 +24,7 @@ def _stored(value: Array) -> Array:
 
 
 def _widened(ours: Callable[[Array], Array], plain: Callable[[Array], Array], x: Array) -> Array:
-    """XLA computes float16 in float32, where none of its numbers is subnormal."""
+    """Apply `ours` in float32 or float64. XLA computes float16 in float32, so `plain` serves."""
     if x.dtype.name in ("float64", "float32"):
         return ours(x)
     if x.dtype.name == "bfloat16":
@@ -88,7 +88,7 @@ def arcsin(x: Array) -> Array:
 
 @jax.jit
 def arctan2(y: Array, x: Array) -> Array:
-    """``jnp.arctan2``, of a point that is moved outward until its coordinates are normal."""
+    """``jnp.arctan2``, with a point near the origin scaled up so that it is not subnormal."""
     dtype = jnp.result_type(y, x)
     if dtype.name not in ("float64", "float32", "bfloat16"):
         return jnp.arctan2(y, x)

@@ -1,6 +1,7 @@
-"""Elementwise functions with PyTorch's values at the edges and its choice of subgradients.
+"""Elementwise functions by PyTorch's rules, beside NumPy's rules in elementwise.py.
 
-The arguments of each function have one dtype.
+These differ from NumPy or JAX in edge cases or in the choice of subgradient, or exist only in
+PyTorch. The arguments of each function have one dtype.
 """
 
 import math
@@ -12,11 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlinker.numerics import arithmetic, special, subnormal
-from jaxlinker.numerics.arithmetic import divide
-
-
-def _is_integral(x: Array) -> bool:
-    return not jnp.issubdtype(x.dtype, jnp.inexact)
+from jaxlinker.numerics.arithmetic import divide, is_integral
 
 
 @jax.custom_jvp
@@ -84,14 +81,14 @@ def share_tie(chosen: Array, x: Array, y: Array, share: Array) -> Array:
 @share_tie.defjvp
 def _share_tie_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     (_, x, y, share), (elsewhere, dx, dy, _) = primals, tangents
-    # Selected before they are scaled, lest an infinite slope that has no share make a NaN.
+    # Mask `dx` before scaling it, or an infinite slope times a zero share would be NaN.
     shared = share * jnp.where(share > 0, dx, 0) + (1 - share) * dy
     return share_tie(*primals), jnp.where(x == y, shared, elsewhere)
 
 
 def trunc_divide(x: Array, y: Array) -> Array:
     """The quotient, rounded towards zero."""
-    return lax.div(*jnp.broadcast_arrays(x, y)) if _is_integral(x) else jnp.trunc(divide(x, y))
+    return lax.div(*jnp.broadcast_arrays(x, y)) if is_integral(x) else jnp.trunc(divide(x, y))
 
 
 def power(x: Array, y: Array) -> Array:
@@ -171,19 +168,19 @@ def round_to(x: Array, power_of_ten: Array, divides: Array) -> Array:
     return jnp.where(divides != 0, coarse, divide(jnp.round(x * power_of_ten), power_of_ten))
 
 
+def _clamp(logarithm: Array) -> Array:
+    return jnp.maximum(logarithm, -100)
+
+
 @jax.custom_jvp
 def binary_cross_entropy(p: Array, target: Array) -> Array:
-    """Its logarithms stop at -100, and its slope in `p` stays finite at 0 and 1."""
-    return (target - 1) * jnp.maximum(jnp.log1p(-p), -100) - target * jnp.maximum(
-        subnormal.log(p), -100
-    )
+    """As in PyTorch, the logarithms are clamped at -100 and the slope in `p` stays finite."""
+    return (target - 1) * _clamp(jnp.log1p(-p)) - target * _clamp(subnormal.log(p))
 
 
 binary_cross_entropy.defjvps(
     lambda dp, _, p, target: dp * (p - target) / jnp.maximum(p * (1 - p), np.float32(1e-12)),
-    lambda dt, _, p, target: (
-        dt * (jnp.maximum(jnp.log1p(-p), -100) - jnp.maximum(subnormal.log(p), -100))
-    ),
+    lambda dt, _, p, target: dt * (_clamp(jnp.log1p(-p)) - _clamp(subnormal.log(p))),
 )
 
 

@@ -23,9 +23,6 @@ from jaxlinker.pickles import Portable
 
 __all__ = ["Op", "Tensor", "constant", "scalar", "shared", "tensor"]
 
-# What `as_tensor` takes: a tensor, a value for a constant, or a sequence of these to stack.
-TensorLike: TypeAlias = "Tensor | ArrayLike | Sequence[TensorLike]"
-
 _source: ContextVar[str | None] = ContextVar("source", default=None)
 
 
@@ -71,6 +68,10 @@ def building_at(source: str) -> Iterator[None]:
 
 class Tensor(Operators, Variable):
     """A symbolic array with NumPy's operators."""
+
+
+# What `as_tensor` takes: a tensor, a value for a constant, or a sequence of these to stack.
+TensorLike: TypeAlias = Tensor | ArrayLike | Sequence["TensorLike"]
 
 
 class Constant(Tensor):

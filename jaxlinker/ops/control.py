@@ -4,8 +4,6 @@ A body is a Python function that is called once, on placeholders. Each outer var
 becomes a further input of the node, so an inner graph has no free variables.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -15,9 +15,7 @@ class Distinct(Op):
     axis: int | None = None
     consecutive: bool = False
 
-    @property
-    def n_outputs(self) -> int:
-        return 3
+    n_outputs = 3
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Ops that make arrays from sizes. A dtype of None means JAX's default for the kind."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from numpy.typing import DTypeLike

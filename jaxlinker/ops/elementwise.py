@@ -1,7 +1,5 @@
 """Ops that work on each element, with NumPy's broadcasting."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,8 +77,8 @@ left_shift, right_shift = _family("left_shift right_shift", 2)
 
 def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """Limit `x` to the given bounds; None leaves a side open."""
-    raised: Any = x if min is None else maximum(x, min)
-    return raised if max is None else minimum(raised, max)
+    result: Any = x if min is None else maximum(x, min)
+    return result if max is None else minimum(result, max)
 
 
 def astype(x: TensorLike, dtype: DTypeLike) -> Tensor:

@@ -1,7 +1,5 @@
 """Ops that read, write and find elements."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,9 +44,7 @@ class Unique(Op):
 
     axis: int | None = None
 
-    @property
-    def n_outputs(self) -> int:
-        return 4
+    n_outputs = 4
 
 
 def _as_index(entry: TensorLike) -> TensorLike:

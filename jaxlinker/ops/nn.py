@@ -3,8 +3,6 @@
 With `tf32`, a GPU may use TensorFloat-32, which rounds the factors of float32 products to ten bits.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from jaxlinker.numerics.nn.windows import Window
@@ -63,9 +61,7 @@ class Normalize(Op):
     epsilon: float
     centred: bool = True
 
-    @property
-    def n_outputs(self) -> int:
-        return 3
+    n_outputs = 3
 
 
 @dataclass(frozen=True)
@@ -98,9 +94,7 @@ class AdaptiveAveragePool(Op):
 class _Maxima(Op):
     """Outputs: the maximum of each window, and its flat position within the pooled axes."""
 
-    @property
-    def n_outputs(self) -> int:
-        return 2
+    n_outputs = 2
 
 
 @dataclass(frozen=True)

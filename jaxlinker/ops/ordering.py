@@ -14,9 +14,7 @@ class Pick(Op):
 
     axis: int
 
-    @property
-    def n_outputs(self) -> int:
-        return 2
+    n_outputs = 2
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Ops that work along axes: reductions, running totals and sorting."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxlinker.ops.base import Op, Tensor, TensorLike
@@ -51,11 +49,7 @@ def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     return function
 
 
-def _reductions(names: str) -> Sequence[Callable[..., Tensor]]:
-    return [_reduction(name) for name in names.split()]
-
-
-sum, prod, mean, var, std, logsumexp = _reductions("sum prod mean var std logsumexp")
-max, min, argmax, argmin, any, all = _reductions("max min argmax argmin any all")
+sum, prod, mean, var, std, logsumexp = map(_reduction, "sum prod mean var std logsumexp".split())
+max, min, argmax, argmin, any, all = map(_reduction, "max min argmax argmin any all".split())
 cumsum, cumprod = _along_axis("cumsum", None), _along_axis("cumprod", None)
 sort, argsort = _along_axis("sort", -1), _along_axis("argsort", -1)

@@ -1,7 +1,5 @@
 """Ops that read or rearrange shapes."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass

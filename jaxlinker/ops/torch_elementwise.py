@@ -1,4 +1,4 @@
-"""Elementwise Ops that follow PyTorch where it and NumPy differ, in values or in gradients."""
+"""The elementwise Op with PyTorch's values and gradients, beside NumPy's in elementwise.py."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Factorisations, linear systems and functions of batches of matrices, by PyTorch's rules."""
+"""The Op for the functions of ``torch.linalg``, beside NumPy's ``matmul`` in linalg.py."""
 
 from dataclasses import dataclass
 

@@ -1,1 +1,1 @@
-"""Workarounds for the CPU backend of XLA, and the test of when they apply."""
+"""Workarounds for XLA's CPU backend. They apply where `device.tunable` says so."""

@@ -21,16 +21,17 @@ def on_cpu() -> bool:
     return platform() == "cpu"
 
 
+def has_plain_shape(array: Array) -> bool:
+    """Whether `array` is unsharded, not empty, and has no symbolic size."""
+    is_sized = all(isinstance(size, int) and size > 0 for size in array.shape)
+    return is_sized and jax.typeof(array).sharding.mesh.empty
+
+
 def tunable(*arrays: Array) -> bool:
-    """Whether these are unsharded arrays of known, non-zero size and full precision on a CPU."""
-    return on_cpu() and all(
-        array.dtype.name in _TUNED_DTYPES
-        and all(isinstance(size, int) and size > 0 for size in array.shape)
-        and jax.typeof(array).sharding.mesh.empty
-        for array in arrays
-    )
+    """Whether the workarounds apply: on a CPU, to full-precision floats of a plain shape."""
+    return on_cpu() and all(x.dtype.name in _TUNED_DTYPES and has_plain_shape(x) for x in arrays)
 
 
 def is_long(array: Array) -> bool:
-    """Whether this is a tunable array for which a kernel's arithmetic costs more than its start."""
+    """Whether `array` is `tunable`, and large enough that work on it outweighs a kernel launch."""
     return tunable(array) and array.size >= LONG

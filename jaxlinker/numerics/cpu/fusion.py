@@ -1,5 +1,6 @@
-"""Keeping XLA from fusing work into a kernel in which it would be repeated, or leave vectors."""
+"""Keeping XLA from fusing work into kernels where it would be repeated, or not vectorised."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import jax
@@ -10,13 +11,13 @@ from jaxlinker.numerics.cpu.device import LONG, is_long
 
 
 def once(x: Array) -> Array:
-    """Return x. If it is long, it and its gradient are stored, and not computed for each reader."""
+    """Return `x`. If it is long, XLA stores it and its gradient, and does not fuse them."""
     return lax.optimization_barrier(x) if is_long(x) else x
 
 
 @jax.custom_jvp
 def pinned(x: Array) -> Array:
-    """Return x, a float array that is computed once even inside a caller's ``jax.jit``."""
+    """Return the float array `x`, which XLA stores whatever its size and the compiler options."""
     if jax.__version_info__ < (0, 12):
         # Older versions drop barriers before they fuse, but do not repeat a division.
         return x / jnp.where(jnp.isnan(x), x, 1)
@@ -27,35 +28,47 @@ pinned.defjvp(lambda x, change: (pinned(x[0]), change[0]))
 
 
 @jax.custom_jvp
-def _kept(x: Array) -> Array:
+def _pinned_in_jvp(x: Array) -> Array:
     return x
 
 
-_kept.defjvp(lambda x, change: (pinned(x[0]), change[0]))
+_pinned_in_jvp.defjvp(lambda x, change: (pinned(x[0]), change[0]))
 
 
-def kept(x: Array) -> Array:
-    """Return x, pinned only under a gradient, which would otherwise keep its source as well."""
-    return _kept(x) if is_long(x) and jnp.isrealobj(x) else x
+def as_residual(x: Array) -> Array:
+    """Return `x`. A gradient stores it, and so need not also keep what it was computed from."""
+    return _pinned_in_jvp(x) if is_long(x) and jnp.isrealobj(x) else x
 
 
 @jax.custom_jvp
-def _gradients_apart(parts: list[Array]) -> list[Array]:
+def _barrier_on_tangents(parts: list[Array]) -> list[Array]:
     return parts
 
 
-_gradients_apart.defjvp(lambda parts, changes: (parts[0], lax.optimization_barrier(changes[0])))
+_barrier_on_tangents.defjvp(lambda parts, changes: (parts[0], lax.optimization_barrier(changes[0])))
 
 
 def split(x: Array, cuts: list[int]) -> list[Array]:
-    """Return the pieces of a vector between `cuts`, which rise from zero to its length.
+    """``jnp.split`` of a vector at `cuts`, which rise from zero to its length.
 
-    A kernel that joins gradients branches at each element, so a long piece's is computed before.
+    The gradient is a concatenation, whose kernel branches at each element. A barrier keeps the work
+    on long pieces out of that kernel.
     """
     outer = sorted({i for a, b in pairwise(cuts) if b - a >= LONG for i in (a, b)} | {0, len(x)})
     if len(outer) <= 2 or not is_long(x):
         return jnp.split(x, cuts[1:-1])
-    parts = zip(pairwise(outer), _gradients_apart(jnp.split(x, outer[1:-1])))
-    return [
-        y for (a, b), part in parts for y in jnp.split(part, [i - a for i in cuts if a < i < b])
-    ]
+    pieces = []
+    for (a, b), part in zip(pairwise(outer), _barrier_on_tangents(jnp.split(x, outer[1:-1]))):
+        pieces += jnp.split(part, [i - a for i in cuts if a < i < b])
+    return pieces
+
+
+def rarely(condition: Array, special: Callable[[], Array], usual: Array) -> Array:
+    """``where(condition, special(), usual)``. A long array skips `special` if nothing needs it."""
+
+    def mixed() -> Array:
+        return jnp.where(condition, special(), usual)
+
+    if not is_long(usual):
+        return mixed()
+    return lax.cond(condition.any(), mixed, lambda: usual)

@@ -1,25 +1,24 @@
 """Gathers and scatters by known indices, as one primitive that is its own transpose.
 
 The derivative of a gather is a scatter, which on the CPU fuses with nothing and keeps XLA from
-compiling the loop around it into one kernel. With the indices at hand, most are gathers too.
+compiling the loop around it into one kernel. With known indices, most can be gathers too.
 """
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
-from jaxlinker.numerics.sparse.constant import ConstantMatrix, multiply
+from jaxlinker.numerics import primitives
+from jaxlinker.numerics.cpu.constant_matrix import ConstantMatrix, multiply
 
 _MAX_UNROLLED_TERMS = 4
-# XLA hands a sum over this many elements to a library, which splits a loop as a scatter does.
+# XLA hands a larger sum to a library, which also keeps a loop from being one kernel.
 _MAX_TABLE_SIZE = 4095
 # A scatter waits for each addition if the next has the same target, as in data sorted by group.
 _MAX_SHARE_OF_REPEATS = 0.75
@@ -71,7 +70,7 @@ def _kernel(x: Array, selection: Selection) -> Array:
     table = np.zeros(used.shape, "int64")
     table.T[used.T] = selection.sources[np.argsort(targets, kind="stable")]
 
-    def terms(rows: Any) -> Array:
+    def terms(rows: int | slice) -> Array:
         values = _take(x, table[rows])
         return values if used[rows].all() else jnp.where(used[rows], values, 0)
 
@@ -80,16 +79,11 @@ def _kernel(x: Array, selection: Selection) -> Array:
     return reduce(operator.add, map(terms, range(depth)))
 
 
-def _result(x: Any, selection: Selection) -> Any:
-    return jax.core.ShapedArray((*x.shape[:-1], selection.n_targets), x.dtype)
+def _batched(xs: Sequence[Array], axes: Sequence[int], selection: Selection) -> tuple[Array, int]:
+    return selection(jnp.moveaxis(xs[0], axes[0], 0)), 0
 
 
-_select = Primitive("jaxlinker_select")
-_select.def_impl(_kernel)
-_select.def_abstract_eval(_result)
-mlir.register_lowering(_select, mlir.lower_fun(_kernel, multiple_results=False))
-ad.deflinear2(_select, lambda cotangent, x, selection: [selection.transposed()(cotangent)])
-batching.primitive_batchers[_select] = lambda operands, axes, selection: (
-    selection(jnp.moveaxis(operands[0], axes[0], 0)),
-    0,
+_select = primitives.define(
+    "select", _kernel, lambda x, selection: (*x.shape[:-1], selection.n_targets), _batched
 )
+ad.deflinear2(_select, lambda cotangent, x, selection: [selection.transposed()(cotangent)])

@@ -58,6 +58,5 @@ def solve_discrete_lyapunov(a: Array, q: Array) -> Array:
     identity = jnp.eye(len(a), dtype=a.dtype)
     inverse = inv(identity + a)
     cayley = 2 * inverse - identity
-    return solve_sylvester(
-        cayley, adjoint(cayley), 2 * matmul(matmul(inverse, q), adjoint(inverse))
-    )
+    right_side = 2 * matmul(matmul(inverse, q), adjoint(inverse))
+    return solve_sylvester(cayley, adjoint(cayley), right_side)

@@ -1,8 +1,9 @@
 """Factorisations of stacks of matrices, in the forms and with the gradients that PyTorch gives.
 
-As in LAPACK, pivots count from one, and a status is zero or the place of the first bad pivot.
+As in LAPACK, pivots count from one, and a status is zero or the index of the first bad pivot.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -24,7 +25,7 @@ from jaxlinker.numerics.linalg.triangular import solve_triangular
 
 @partial(jax.custom_jvp, nondiff_argnums=[1])
 def hermitian(a: Array, lower: bool) -> Array:
-    """The matrix that one triangle stands for. Its gradient is shared by both triangles."""
+    """The Hermitian matrix of one triangle. As in PyTorch, both triangles share its gradient."""
     check_square(a)
     return mirror(a, lower=lower)
 
@@ -33,7 +34,7 @@ hermitian.defjvp(lambda lower, a, da: (hermitian(*a, lower), (da[0] + adjoint(da
 
 
 def _first_true(flags: Array) -> Array:
-    """The place, from one, of the first true flag along the last axis; zero if there is none."""
+    """The index, from one, of the first true flag along the last axis; zero if there is none."""
     n = flags.shape[-1]
     first = jnp.where(flags, np.arange(1, n + 1, dtype=np.int32), n + 1).min(-1, initial=n + 1)
     return first % (n + 1)
@@ -60,7 +61,7 @@ def cholesky(a: Array, upper: bool) -> tuple[Array, Array]:
         found = _first_true(~(_pivots_without_swaps(a) > 0))
         return jnp.where(failed, jnp.where(found == 0, a.shape[-1], found), 0)
 
-    # JAX drops LAPACK's status, so a failure is looked into afterwards.
+    # JAX drops LAPACK's status, so after a failure find the bad pivot again.
     status = lax.cond(
         failed.any(), diagnose, lambda _: jnp.zeros_like(failed, np.int32), lax.stop_gradient(a)
     )
@@ -74,7 +75,9 @@ def cholesky_solve(factor: Array, b: Array, upper: bool) -> Array:
 
 
 @cholesky_solve.defjvp
-def _cholesky_solve_jvp(upper: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _cholesky_solve_jvp(
+    upper: bool, primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
     (factor, b), (change, db) = primals, tangents
     x = cholesky_solve(factor, b, upper)
     half = matmul(adjoint(factor), change) if upper else matmul(change, adjoint(factor))
@@ -119,7 +122,7 @@ def lu_solve(lu: Array, pivots: Array, b: Array, adjoined: bool) -> Array:
 
 
 def _completed(columns: Array) -> Array:
-    """Orthonormal columns, with those added that make a square matrix. These have no gradient."""
+    """Extend orthonormal columns to a square matrix. The added columns have no gradient."""
     rows, count = columns.shape[-2:]
     if rows == count:
         return columns
@@ -138,7 +141,7 @@ def eig(a: Array) -> list[Array]:
 
 
 def reflectors(a: Array) -> tuple[Array, Array]:
-    """LAPACK's packed QR factorisation, and the scale of each reflection."""
+    """``torch.geqrf``: LAPACK's packed QR factorisation, and the scale of each reflection."""
     if not a.size:
         return a, jnp.zeros((*a.shape[:-2], min(a.shape[-2:])), a.dtype)
     packed, scales = jnp.linalg.qr(a, mode="raw")
@@ -146,7 +149,7 @@ def reflectors(a: Array) -> tuple[Array, Array]:
 
 
 def reflect(packed: Array, scales: Array, b: Array, adjoined: bool) -> Array:
-    """``q @ b``, or the same with the adjoint, for the `q` that `reflectors` stands for."""
+    """``torch.ormqr``: ``q @ b``, or the same with the adjoint, for the `q` of `reflectors`."""
     rows, count = packed.shape[-2], scales.shape[-1]
     vectors = jnp.tril(packed[..., :count], -1) + jnp.eye(rows, count, dtype=packed.dtype)
 
@@ -167,9 +170,12 @@ def pinv(a: Array, atol: Array, rtol: Array, is_hermitian: bool) -> Array:
 
 
 @pinv.defjvp
-def _pinv_jvp(is_hermitian: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _pinv_jvp(
+    is_hermitian: bool, primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
     """The derivative at constant rank (Golub and Pereyra, 1973)."""
-    a, da, p = primals[0], tangents[0], pinv(*primals, is_hermitian)
+    (a, atol, rtol), da = primals, tangents[0]
+    p = pinv(a, atol, rtol, is_hermitian)
     left = matmul(matmul(p, adjoint(p)), adjoint(da))
     right = matmul(matmul(adjoint(da), adjoint(p)), p)
     outside = left - matmul(matmul(left, a), p) + right - matmul(p, matmul(a, right))

@@ -1,7 +1,6 @@
 """Functions of a matrix: the exponential and the square root."""
 
 import math
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -84,9 +83,7 @@ _derivative: Primitive = deferred(
 )
 ad.defjvp(
     _derivative,
-    lambda da, a, direction: jax.jvp(partial(_derivative_kernel, direction=direction), [a], [da])[
-        1
-    ],
+    lambda da, a, direction: jax.jvp(lambda a: _derivative_kernel(a, direction), [a], [da])[1],
     lambda change, a, _: _derivative.bind(a, change),
 )
 ad.primitive_transposes[_derivative] = lambda cotangent, a, _: (

@@ -1,6 +1,6 @@
 """The terms of a Gaussian log density, differentiated in closed form.
 
-Going back through a Cholesky factor takes two triangular solves and a product of full size. The
+Differentiating a Cholesky factor takes two triangular solves and a product of full size. The
 closed form takes one inverse, and on the CPU that comes out of the same pass as the value.
 """
 
@@ -20,6 +20,7 @@ from jaxlinker.numerics.linalg.triangular import solve_triangular
 _BLOCK = 32
 # Each block passes over the whole matrix, so that must stay in cache.
 _MAX_SWEPT_SIZE = 640
+_Pair = tuple[Array, Array]
 
 
 class Gaussian(NamedTuple):
@@ -40,7 +41,7 @@ def gaussian_terms(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 @gaussian_terms.defjvp
-def _jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[tuple, tuple]:
+def _jvp(primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
     half_log_determinant, distances, inverse, solved = with_inverse(*primals)
     da, db = tangents
     da = fold_weights(da) * da
@@ -54,7 +55,7 @@ def _terms(factor: Array, white: Array) -> tuple[Array, Array]:
 
 def with_inverse(a: Array, b: Array) -> Gaussian:
     """``gaussian_terms``, then ``inv(a)`` and ``inv(a) @ b``."""
-    fits = a.shape == (b.shape[0], b.shape[0])  # The general form reports a misfit.
+    fits = a.shape == (b.shape[0], b.shape[0])  # If not, the code below raises.
     if fits and tunable(a, b) and a.shape[0] > _BLOCK and sum(b.shape) <= _MAX_SWEPT_SIZE:
         return _sweep(a, b)
     factor = cholesky(a)

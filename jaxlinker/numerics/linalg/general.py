@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlinker.numerics import subnormal
+from jaxlinker.numerics.cpu import small_matrices
 from jaxlinker.numerics.cpu.device import tunable
-from jaxlinker.numerics.linalg import kernels
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import (
     check_square,
@@ -24,6 +24,7 @@ _MAX_SIZE = 8
 _MAX_COLUMNS = 1024
 # The derivative of a small determinant takes all its minors.
 _MAX_DETERMINANT_SIZE = 5
+_Pair = tuple[Array, Array]
 
 
 def solve(a: Array, b: Array) -> Array:
@@ -69,9 +70,9 @@ def _take_rows(a: Array, order: Array) -> Array:
 @jax.jit
 def _solve_small(a: Array, b: Array) -> Array:
     n = a.shape[-1]
-    reduced, _ = kernels.eliminate(jnp.concatenate([a, b], -1))
+    reduced, _ = small_matrices.eliminate(jnp.concatenate([a, b], -1))
     upper = reduced[..., :n]
-    x = kernels.substitute(upper, reduced[..., n:], lower=False)
+    x = small_matrices.substitute(upper, reduced[..., n:], lower=False)
     return nan_where(has_zero_diagonal(upper), x)
 
 
@@ -88,7 +89,7 @@ def det(a: Array) -> Array:
 
 @jax.custom_jvp
 def _det_small(a: Array) -> Array:
-    upper, sign = kernels.eliminate(a)
+    upper, sign = small_matrices.eliminate(a)
     return sign * diagonal(upper).prod(-1)
 
 
@@ -117,13 +118,13 @@ def slogdet(a: Array) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def _slogdet_small(a: Array) -> tuple[Array, Array]:
-    upper, sign = kernels.eliminate(a)
+    upper, sign = small_matrices.eliminate(a)
     pivots = diagonal(upper)
     return sign * jnp.sign(pivots).prod(-1), subnormal.log(abs(pivots)).sum(-1)
 
 
 @_slogdet_small.defjvp
-def _slogdet_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
+def _slogdet_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[_Pair, _Pair]:
     [a], [da] = primals, tangents
     sign, size = _slogdet_small(a)
     return (sign, size), (jnp.zeros_like(sign), (inv(a).mT * da).sum((-2, -1)))

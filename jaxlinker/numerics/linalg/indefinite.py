@@ -65,17 +65,15 @@ def _factor(a: Array, hermitian: bool) -> tuple[Array, Array, Array]:
         pivots = jnp.where(here, (row + 1) * (3 - 2 * width), pivots)
         return k + width, a, pivots, jnp.where(singular & (status == 0), k + 1, status)
 
-    zero, padded = (
-        jnp.zeros_like(order[0]),
-        jnp.pad(mirror(a, lower=True, conjugate=hermitian), (0, 1)),
-    )
+    zero = jnp.zeros_like(order[0])
+    padded = jnp.pad(mirror(a, lower=True, conjugate=hermitian), (0, 1))
     start: tuple[Array, ...] = zero, padded, jnp.zeros_like(order), zero
     _, a, pivots, status = lax.while_loop(lambda s: s[0] < n, eliminate, start) if n else start
     return jnp.tril(a[:n, :n]), pivots[:n].astype(np.int32), status.astype(np.int32)
 
 
 def ldl_factor(a: Array, hermitian: bool) -> tuple[Array, Array, Array]:
-    """The packed factors, the pivots, and the place of the first zero in D, if there is one."""
+    """The packed factors, the pivots, and the index of the first zero in D, if there is one."""
     factor = partial(_factor, hermitian=hermitian)
     return jnp.vectorize(factor, signature="(n,n)->(n,n),(n),()")(lax.stop_gradient(a))
 

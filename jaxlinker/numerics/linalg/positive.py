@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlinker.numerics.cpu import small_matrices
 from jaxlinker.numerics.cpu.deferred import deferred
 from jaxlinker.numerics.cpu.device import tunable
-from jaxlinker.numerics.linalg import kernels
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import (
     adjoint,
@@ -19,8 +19,8 @@ from jaxlinker.numerics.linalg.stacks import (
 )
 from jaxlinker.numerics.linalg.triangular import solve_triangular
 
-# LAPACK is faster beyond the batched size; a single matrix up to the larger one is likely to be
-# in a loop, which a LAPACK call would split.
+# LAPACK is faster above the batched size. But a single matrix is likely to be inside a loop, which
+# a LAPACK call would keep from being one kernel, so it has a higher limit.
 _MAX_SIZE = 15
 _MAX_BATCHED_SIZE = 8
 
@@ -42,7 +42,7 @@ def _factor(a: Array) -> Array:
     return jnp.where(factor[..., -1:, -1:].real > 0, factor, np.nan)
 
 
-_small_cholesky = deferred("cholesky", kernels.cholesky, _factor)
+_small_cholesky = deferred("cholesky", small_matrices.cholesky, _factor)
 _cholesky = jax.custom_jvp(_factor)
 
 

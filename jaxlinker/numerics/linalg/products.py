@@ -23,7 +23,7 @@ from jaxlinker.numerics.linalg.stacks import broadcast_batches
 T = TypeVar("T")
 # XLA hands a sum over this many terms to a library, which is slower than its matrix product.
 _MAX_TERMS = 4096
-# A longer sum is faster in XLA's own matrix-vector kernel, which does not split loops either.
+# A longer sum is faster in XLA's own matrix-vector kernel, which is not a library call.
 _MAX_VECTOR_LENGTH = 16
 _MAX_UNROLLED_LENGTH = 8
 
@@ -67,24 +67,16 @@ def _kernel(a: Array, b: Array) -> Array:
     return _plain(a, b)
 
 
-def _transpose(cotangent: Array, a: Array, b: Array) -> tuple[Array | None, Array | None]:
-    cotangent = ad.instantiate_zeros(cotangent)
-    if ad.is_undefined_primal(a):
-        return _small_matmul.bind(cotangent, jnp.matrix_transpose(b)), None
-    return None, _small_matmul.bind(jnp.matrix_transpose(a), cotangent)
-
-
 _small_matmul = deferred("matmul", _kernel, matmul)
-ad.defjvp(
+ad.defbilinear(
     _small_matmul,
-    lambda da, a, b: _small_matmul.bind(da, b),
-    lambda db, a, b: _small_matmul.bind(a, db),
+    lambda cotangent, _, b: _small_matmul.bind(cotangent, jnp.matrix_transpose(b)),
+    lambda cotangent, a, _: _small_matmul.bind(jnp.matrix_transpose(a), cotangent),
 )
-ad.primitive_transposes[_small_matmul] = _transpose
 
 
 def in_full_precision(function: Callable[[Array], T], a: Array) -> T:
-    """Apply a function of JAX's whose derivative leaves its products at the default precision."""
+    """Apply a JAX function, with the highest matmul precision in its derivative too."""
     if a.dtype == "float64":
         return function(a)
     precise = jax.custom_jvp(function)

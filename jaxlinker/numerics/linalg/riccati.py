@@ -4,6 +4,9 @@ JAX has no QZ, so the stable subspace of the equation's pencil is found by squar
 without inverting anything (Bai, Demmel and Gu, 1997), which allows a singular ``a`` or ``r``.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,12 +34,12 @@ def solve_discrete_riccati(a: Array, b: Array, q: Array, r: Array) -> Array:
     scale = jnp.maximum(abs(q).max(), abs(r).max(initial=0))
     scale = jnp.where(scale > 0, scale, 1)
     x = _hermitian(scale * _from_stable_subspace(*_pencil(a, b, q / scale, r / scale)))
-    residual, loop = _residual(x, a, b, q, r)
+    residual, closed_loop = _residual(x, a, b, q, r)
     # Newton's step restores the digits that a badly scaled problem loses.
-    step = solve_discrete_lyapunov(adjoint(loop), _hermitian(residual))
+    step = solve_discrete_lyapunov(adjoint(closed_loop), _hermitian(residual))
     has_step = jnp.isfinite(step).all()
     x += jnp.where(has_step, _hermitian(step), 0)
-    # Without one the loop is on the edge of stability, where a huge x would excuse any residual.
+    # With no finite step the closed loop is barely stable, and a huge x would pass any residual.
     height = jnp.where(has_step, abs(x).max() + jnp.finfo(x.dtype).eps * scale, scale)
     size = height * (1 + abs(a).max() ** 2)
     error = abs(_residual(x, a, b, q, r)[0]).max()
@@ -44,14 +47,14 @@ def solve_discrete_riccati(a: Array, b: Array, q: Array, r: Array) -> Array:
 
 
 @solve_discrete_riccati.defjvp
-def _jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     (a, b, _, r), (da, db, dq, dr) = primals, tangents
     x = solve_discrete_riccati(*primals)
     gain = _gain(x, a, b, r)
-    loop = adjoint(a - matmul(b, gain))
+    closed_loop = adjoint(a - matmul(b, gain))
     # The gain is optimal, so its own change drops out.
-    change = 2 * matmul(matmul(loop, x), da - matmul(db, gain)) + dq + _congruent(dr, gain)
-    return x, solve_discrete_lyapunov(loop, _hermitian(change))
+    change = 2 * matmul(matmul(closed_loop, x), da - matmul(db, gain)) + dq + _congruent(dr, gain)
+    return x, solve_discrete_lyapunov(closed_loop, _hermitian(change))
 
 
 def _hermitian(a: Array) -> Array:
@@ -69,8 +72,8 @@ def _gain(x: Array, a: Array, b: Array, r: Array) -> Array:
 def _residual(x: Array, a: Array, b: Array, q: Array, r: Array) -> tuple[Array, Array]:
     """The equation's residual, and the closed loop's transition matrix."""
     gain = _gain(x, a, b, r)
-    loop = a - matmul(b, gain)
-    return _congruent(x, loop) + _congruent(r, gain) + q - x, loop
+    closed_loop = a - matmul(b, gain)
+    return _congruent(x, closed_loop) + _congruent(r, gain) + q - x, closed_loop
 
 
 def _pencil(a: Array, b: Array, q: Array, r: Array) -> tuple[Array, Array]:
@@ -87,14 +90,14 @@ def _from_stable_subspace(left: Array, right: Array) -> Array:
     """The ``x`` for which ``[I; x]`` spans the eigenvectors inside the unit circle."""
     n = len(left)
 
-    def square(state: tuple) -> tuple:
+    def square(state: tuple[Array, ...]) -> tuple[Array, ...]:
         left, right, previous, _, count = state
         basis, triangle = jnp.linalg.qr(jnp.vstack([right, -left]), mode="complete")
         rows, size = adjoint(basis[:, n:]), abs(triangle[:n])
         moving = abs(size - previous).max() > 10 * n * jnp.finfo(size.dtype).eps * size.max()
         return matmul(rows[:, :n], left), matmul(rows[:, n:], right), size, moving, count + 1
 
-    start = left, right, jnp.zeros_like(left.real), np.True_, 0
+    start: tuple[Any, ...] = left, right, jnp.zeros_like(left.real), np.True_, 0
     left, *_ = lax.while_loop(lambda state: state[3] & (state[4] < _MAX_SQUARINGS), square, start)
     basis, triangle = jnp.linalg.qr(left[:, n // 2 :])
     return -solve_triangular(triangle, matmul(adjoint(basis), left[:, : n // 2]), lower=False)

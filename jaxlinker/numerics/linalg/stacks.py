@@ -46,7 +46,7 @@ def diagonal(a: Array) -> Array:
 
 
 def mirror(a: Array, *, lower: bool, conjugate: bool = True) -> Array:
-    """The Hermitian, or else the symmetric, matrix that one triangle of ``a`` stands for."""
+    """The Hermitian, or else the symmetric, matrix with one triangle of ``a``."""
     offsets = band_offsets(a)
     full = jnp.where(offsets <= 0 if lower else offsets >= 0, a, adjoint(a) if conjugate else a.mT)
     if conjugate and jnp.iscomplexobj(a):

@@ -1,14 +1,15 @@
 """Triangular systems. A right-hand side of one dimension is a vector; any other holds matrices."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
 
+from jaxlinker.numerics.cpu import small_matrices
 from jaxlinker.numerics.cpu.deferred import deferred
 from jaxlinker.numerics.cpu.device import tunable
-from jaxlinker.numerics.linalg import kernels
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import band_offsets, promote, solve_stacks, triangle
 
@@ -22,11 +23,13 @@ def solve_triangular(a: Array, b: Array, *, lower: bool, unit_diagonal: bool = F
     return solve_stacks(partial(_solve, lower=lower, unit_diagonal=unit_diagonal), *promote(a, b))
 
 
+def _is_small(n: int, entries: int) -> bool:
+    suits_loop = n <= _MAX_LOOP_SIZE and entries <= _MAX_LOOP_ENTRIES
+    return suits_loop or n <= small_matrices.MAX_UNROLLED_WIDE
+
+
 def _solve(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
-    n = a.shape[-1]
-    if not tunable(a, b) or (
-        n > kernels.MAX_UNROLLED_WIDE and (n > _MAX_LOOP_SIZE or b.size > _MAX_LOOP_ENTRIES)
-    ):
+    if not (tunable(a, b) and _is_small(a.shape[-1], b.size)):
         return lax.linalg.triangular_solve(
             a, b, left_side=True, lower=lower, unit_diagonal=unit_diagonal
         )
@@ -35,7 +38,9 @@ def _solve(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
     return _small_solve.bind(a, b, lower=lower)
 
 
-def _jvp(primals: tuple, tangents: tuple, *, lower: bool) -> tuple[Array, Array]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, lower: bool
+) -> tuple[Array, Array]:
     (a, b), (da, db) = primals, tangents
     x = _small_solve.bind(a, b, lower=lower)
     if not isinstance(da, ad.Zero):
@@ -49,6 +54,6 @@ def _transpose(cotangent: Array, a: Array, _: Array, *, lower: bool) -> tuple[No
     return None, _small_solve.bind(jnp.matrix_transpose(a), cotangent, lower=not lower)
 
 
-_small_solve = deferred("solve_triangular", kernels.substitute, solve_triangular)
+_small_solve = deferred("solve_triangular", small_matrices.substitute, solve_triangular)
 ad.primitive_jvps[_small_solve] = _jvp
 ad.primitive_transposes[_small_solve] = _transpose

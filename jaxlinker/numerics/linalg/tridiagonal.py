@@ -1,5 +1,6 @@
 """LU factors of one tridiagonal matrix and systems with them, in the layout of LAPACK's gttrf."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -49,12 +50,12 @@ def solve(factors: Factors, b: Array, *, transposed: bool = False) -> Array:
         raise ValueError(f"a right-hand side of shape {b.shape} does not fit {n} equations")
     steps = multipliers, pivots[:-1] != np.arange(1, n, dtype=np.int32)
 
-    def eliminate(row: Array, inputs: tuple) -> tuple[Array, Array]:
+    def eliminate(row: Array, inputs: Sequence[Array]) -> tuple[Array, Array]:
         multiplier, exchange, below = inputs
         top, rest = jnp.where(exchange, below, row), jnp.where(exchange, row, below)
         return rest - multiplier * top, top
 
-    def eliminate_transposed(below: Array, inputs: tuple) -> tuple[Array, Array]:
+    def eliminate_transposed(below: Array, inputs: Sequence[Array]) -> tuple[Array, Array]:
         multiplier, exchange, row = inputs
         row = row - multiplier * below
         return jnp.where(exchange, below, row), jnp.where(exchange, row, below)
@@ -68,7 +69,9 @@ def solve(factors: Factors, b: Array, *, transposed: bool = False) -> Array:
 
 
 def _substitute(main: Array, first: Array, second: Array, b: Array, *, reverse: bool) -> Array:
-    def step(previous: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
+    def step(
+        previous: tuple[Array, Array], inputs: Sequence[Array]
+    ) -> tuple[tuple[Array, Array], Array]:
         pivot, near, far, row = inputs
         x = (row - near * previous[0] - far * previous[1]) / pivot
         return (x, previous[0]), x
@@ -78,6 +81,5 @@ def _substitute(main: Array, first: Array, second: Array, b: Array, *, reverse: 
         return jnp.pad(band, (0, missing) if reverse else (missing, 0))
 
     zero = jnp.zeros_like(b[0])
-    return lax.scan(step, (zero, zero), (main, padded(first), padded(second), b), reverse=reverse)[
-        1
-    ]
+    rows = main, padded(first), padded(second), b
+    return lax.scan(step, (zero, zero), rows, reverse=reverse)[1]

@@ -3,33 +3,33 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlinker.numerics.cpu.device import on_cpu, platform, tunable
+from jaxlinker.numerics.cpu.device import has_plain_shape, on_cpu, platform, tunable
 from jaxlinker.numerics.nn.dense import exponentials, product, thin_product, working_dtype
 
-# The scores of a block: on a CPU those of one head, which stay in the cache, and elsewhere of all.
+# Scores in one block of queries: on a CPU for one head, to fit the cache; elsewhere for all heads.
 _CPU_BLOCK, _BLOCK = 1 << 20, 1 << 27
 _MIN_ROWS = 128
-# Causal queries fall into spans, which skip the keys after them. Each is a loop to compile.
+# Causal queries are cut into this many spans, each a loop of its own that skips all later keys.
 _SPANS = 8
-_RANDOM = "threefry2x32"
+_RNG_IMPL = "threefry2x32"
 
 
 class _Operands(NamedTuple):
-    """What a block of queries reads. Causal ones have `positions`, and dropout has `words`."""
+    """What a block of queries reads. `positions` is set if causal, and `rng` for dropout."""
 
     query: Array
     key: Array
     value: Array
     mask: Array | None
     positions: Array | None
-    words: Array | None
+    rng: Array | None
 
 
 _Weigh = Callable[..., tuple[Array, Array]]
@@ -52,9 +52,9 @@ def attention(
         by_position = (x.swapaxes(1, 2) for x in (query, key, value))
         fused = partial(jax.nn.dot_product_attention, implementation="cudnn")
         return fused(*by_position, scale=scale, is_causal=causal).swapaxes(1, 2)
-    rate, words = dropout or (0.0, None)
+    rate, rng = dropout or (0.0, None)
     positions = lax.iota("int32", query.shape[-2])[:, None] if causal else None
-    operands = _Operands(query, key, value, mask, positions, words)
+    operands = _Operands(query, key, value, mask, positions, rng)
     weigh = partial(_weigh, scale=scale, rate=rate, tf32=tf32)
     if _is_long(operands):
         return (_by_heads if on_cpu() else _in_spans)(weigh, operands)
@@ -66,7 +66,7 @@ def attention(
 
 
 def _attend(weigh: _Weigh, operands: _Operands) -> Array:
-    # There are fewer results than weights to divide by the total.
+    # Normalise the results and not the weights, since there are fewer of them.
     weighted, total = weigh(operands)
     return (weighted / total).astype(operands.query.dtype)
 
@@ -77,15 +77,15 @@ def _weigh(
     scale: float,
     rate: float,
     tf32: bool,
-    multiply: Any = product,
+    multiply: Callable[[Array, Array, bool], Array] = product,
     past: int = 0,
 ) -> tuple[Array, Array]:
     """Return the weighted sums of the values and the sums of the weights, by `multiply`.
 
     Every causal query sees the first `past` keys, whose scores need no pass to mask them.
     """
-    query, key, value, mask, positions, words = operands
-    # There are fewer queries than scores to scale, but they must not overflow or be rounded.
+    query, key, value, mask, positions, rng = operands
+    # Scaling the queries is cheaper than scaling the scores, unless it could overflow or round.
     if working_dtype(query) == query.dtype and abs(scale) <= 1:
         scores = multiply(query * scale, key.mT, tf32)
     else:
@@ -98,8 +98,8 @@ def _weigh(
         mask = jnp.where(mask, np.float32(0), -np.inf) if mask.dtype == bool else mask
         scores += mask.astype(scores.dtype)
     _, weights, total = exponentials(scores, -1, safe=True)
-    if words is not None:
-        random = jax.random.wrap_key_data(words.ravel(), impl=_RANDOM)
+    if rng is not None:
+        random = jax.random.wrap_key_data(rng.ravel(), impl=_RNG_IMPL)
         kept = jax.random.uniform(random, weights.shape, "float32") >= rate
         weights = jnp.where(kept, weights * (1 / (1 - rate) if rate < 1 else 0), 0)
     return multiply(weights.astype(value.dtype), value, tf32), total
@@ -117,31 +117,30 @@ def _block_height(operands: _Operands) -> int:
 
 def _is_long(operands: _Operands) -> bool:
     """Whether the arrays are unsharded, of known size, and have queries enough for blocks."""
-    return all(
-        jax.typeof(x).sharding.mesh.empty and all(isinstance(n, int) and n for n in x.shape)
-        for x in jax.tree.leaves(operands)
-    ) and operands.query.shape[-2] > max(_MIN_ROWS, _block_height(operands) // 2)
+    if not all(map(has_plain_shape, jax.tree.leaves(operands))):
+        return False
+    return operands.query.shape[-2] > max(_MIN_ROWS, _block_height(operands) // 2)
 
 
 def _by_heads(weigh: _Weigh, operands: _Operands) -> Array:
     """Attend in a loop over the heads, so that a block's scores stay in the cache."""
     heads = _heads(operands)
-    operands = operands._replace(words=_words_for(operands.words, 0, heads))
+    operands = operands._replace(rng=_split_rng(operands.rng, 0, heads))
     stacks = jax.tree.map(partial(lax.broadcast_to_rank, rank=len(heads) + 2), operands)
     each = partial(_in_spans, partial(weigh, multiply=thin_product))
     return _looped(each, stacks, range(-len(heads) - 2, -2))
 
 
-def _words_for(words: Array | None, number: int, shape: tuple[int, ...]) -> Array | None:
-    """Return a random key's words for each part of an array of parts."""
-    if words is None:
+def _split_rng(rng: Array | None, number: int, shape: tuple[int, ...]) -> Array | None:
+    """Return raw key data for each element of `shape`, from `rng` and `number`."""
+    if rng is None:
         return None
-    random = jax.random.fold_in(jax.random.wrap_key_data(words.ravel(), impl=_RANDOM), number)
+    random = jax.random.fold_in(jax.random.wrap_key_data(rng.ravel(), impl=_RNG_IMPL), number)
     return jax.random.bits(random, (*shape, 1, 2), "uint32")
 
 
 def _in_spans(weigh: _Weigh, operands: _Operands) -> Array:
-    query, key, value, mask, positions, words = operands
+    query, key, value, mask, positions, rng = operands
     rows, keys, causal = query.shape[-2], key.shape[-2], positions is not None
     count = min(_SPANS, math.ceil(rows / (2 * _MIN_ROWS))) if causal else 1
     mask = None if mask is None else jnp.atleast_2d(mask)
@@ -155,7 +154,7 @@ def _in_spans(weigh: _Weigh, operands: _Operands) -> Array:
             value[..., seen, :],
             None if mask is None else mask[..., own if mask.shape[-2] > 1 else slice(1), seen],
             None if positions is None else positions[own],
-            words,
+            rng,
         )
         parts.append(_in_blocks(partial(weigh, past=min(own.start, keys)), span, number))
     return jnp.concatenate(parts, -2)
@@ -163,7 +162,7 @@ def _in_spans(weigh: _Weigh, operands: _Operands) -> Array:
 
 def _in_blocks(weigh: _Weigh, operands: _Operands, number: int) -> Array:
     """Attend in a loop over blocks of queries, whose scores a gradient computes again."""
-    query, key, value, mask, positions, words = operands
+    query, key, value, mask, positions, rng = operands
     rows = query.shape[-2]
     count = math.ceil(rows / _block_height(operands))
     height = math.ceil(rows / count)
@@ -174,16 +173,16 @@ def _in_blocks(weigh: _Weigh, operands: _Operands, number: int) -> Array:
         x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 2), (0, count * height - rows), (0, 0)])
         return x.reshape(*x.shape[:-2], count, height, x.shape[-1])
 
-    words = _words_for(words, number, (count,))
+    rng = _split_rng(rng, number, (count,))
     shared = key.mT[..., None, :, :], value.mT[..., None, :, :]
-    blocks = _Operands._make([cut(query), *shared, cut(mask), cut(positions), words])
+    blocks = _Operands._make([cut(query), *shared, cut(mask), cut(positions), rng])
 
     @jax.checkpoint
     def block(operands: _Operands) -> tuple[Array, Array]:
         # Without the barrier a gradient lifts masks out of the loops, and stores them whole.
-        query, key, value, mask, positions, words = lax.optimization_barrier(operands)
+        query, key, value, mask, positions, rng = lax.optimization_barrier(operands)
         # Keys and values come transposed, which is how their gradients are quickest added up.
-        return weigh(_Operands(query, key.mT, value.mT, mask, positions, words))
+        return weigh(_Operands(query, key.mT, value.mT, mask, positions, rng))
 
     result = _looped(partial(_attend, block), blocks, [-3])
     return lax.collapse(result, -3, -1)[..., :rows, :]
@@ -229,7 +228,7 @@ def _is_ampere() -> bool:
 
 
 def _splits_heads(query: Array, key: Array, value: Array, mask: Array | None) -> bool:
-    """Whether to make a batch of two from a batch of one, which XLA would not fuse."""
+    """Whether to split the heads into a batch of two: XLA does not fuse a batch of one."""
     if not (query.ndim == key.ndim == value.ndim == 4 and tunable(query, key, value)):
         return False
     batch, heads = query.shape[:2]

@@ -1,55 +1,56 @@
-"""Products of two arrays whose gradients are products of the same family.
+"""Primitives for bilinear functions whose two gradients have kernels of their own.
 
-A convolution relates images, weights and results. Any of the three is found from the other two,
-one as the product itself and two as its gradients. With a kernel for each, one primitive has
-derivatives of every order in both modes, whatever loops the kernels hold.
+A convolution relates three arrays: images, weights and results. It computes the third from the
+other two, and its gradients compute each of the others likewise. So with those three kernels one
+primitive has derivatives of every order in both modes, whatever loops the kernels hold.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from typing import Any
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
+from jaxlinker.numerics.primitives import define
+
+_Arrays = Sequence[Array]
+_Optionals = list[Array | None]
 Kernels = Sequence[Callable[..., Array]]
 Shapes = tuple[tuple[int, ...], ...]
 
 
 def bilinear(name: str, kernels: Kernels, stacks: tuple[int, int] | None = None) -> Primitive:
-    """Make a primitive that finds array number `wanted` of three, which have the `shapes`.
+    """Make a primitive that computes array number `wanted` of three, which have the `shapes`.
 
-    Its operands are the other two in order, then any integer arrays. Kernel number `wanted` gets
-    those, `shapes`, and any further parameters. The two arrays in `stacks` have independent items
-    along their first axes, so ``vmap`` can lengthen those where it would otherwise loop.
+    Its operands are the other two in order, then any integer arrays. ``kernels[wanted]`` gets
+    those, `shapes`, and any further parameters. `stacks` names the two arrays whose first axis is a
+    batch axis, so that ``vmap`` can merge its own axis into that one instead of looping.
     """
-    primitive = Primitive(f"jaxlinker_{name}")
 
-    def run(*operands: Array, wanted: int, **options: Any) -> Array:
-        return kernels[wanted](*operands, **options)
+    def run(*operands: Array, wanted: int, **params: object) -> Array:
+        return kernels[wanted](*operands, **params)
 
-    def result(a: Any, *_: Any, wanted: int, shapes: Shapes, **options: Any) -> Any:
-        return jax.core.ShapedArray(shapes[wanted], a.dtype)
-
-    def jvp(primals: Any, tangents: Any, **options: Any) -> tuple[Array, Array]:
+    def jvp(primals: _Arrays, tangents: _Arrays, **params: object) -> tuple[Array, Array]:
         (a, b, *fixed), (da, db, *_) = primals, tangents
         pairs = [pair for pair in [(da, b), (a, db)] if ad.Zero not in map(type, pair)]
-        found, *terms = (primitive.bind(*pair, *fixed, **options) for pair in [(a, b), *pairs])
+        found, *terms = (primitive.bind(*pair, *fixed, **params) for pair in [(a, b), *pairs])
         return found, reduce(lax.add, terms) if terms else jnp.zeros_like(found)
 
-    def transposed(cotangent: Any, a: Any, b: Any, *fixed: Array, wanted: int, **rest: Any) -> Any:
-        three = [a, b]
+    def transposed(cotangent: Array, *operands: Array, wanted: int, **rest: object) -> _Optionals:
+        three, fixed = list(operands[:2]), operands[2:]
         three.insert(wanted, ad.instantiate_zeros(cotangent))
         unknown = list(map(ad.is_undefined_primal, three)).index(True)
         del three[unknown]
         found = primitive.bind(*three, *fixed, wanted=unknown, **rest)
-        return [found if ad.is_undefined_primal(x) else None for x in (a, b, *fixed)]
+        return [found if ad.is_undefined_primal(x) else None for x in operands]
 
-    def batched(operands: Any, axes: Any, *, wanted: int, shapes: Shapes, **rest: Any) -> Any:
-        def one(rows: list[Array | None], shapes: Shapes = shapes) -> Array:
+    def batched(
+        operands: _Arrays, axes: Sequence[int | None], wanted: int, shapes: Shapes, **rest: object
+    ) -> tuple[Array, int]:
+        def one(rows: _Optionals, shapes: Shapes = shapes) -> Array:
             given = (x if row is None else row for x, row in zip(operands, rows))
             return primitive.bind(*given, wanted=wanted, shapes=shapes, **rest)
 
@@ -62,18 +63,7 @@ def bilinear(name: str, kernels: Kernels, stacks: tuple[int, int] | None = None)
         found = one(jax.tree.map(lambda x: lax.collapse(x, 0, 2), moved), tuple(longer))
         return found.reshape(count, *shapes[wanted]), 0
 
-    @partial(jax.jit, static_argnums=0)
-    def compiled(options: Any, *operands: Array) -> Array:
-        return primitive.bind(*operands, **dict(options))
-
-    def at_once(*operands: Array, **options: Any) -> Array:
-        with jax.disable_jit(False):
-            return compiled(tuple(options.items()), *operands)
-
-    primitive.def_impl(at_once)
-    primitive.def_abstract_eval(result)
+    primitive = define(name, run, lambda *_, **p: p["shapes"][p["wanted"]], batched, jit=True)
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transposed
-    batching.primitive_batchers[primitive] = batched
-    mlir.register_lowering(primitive, mlir.lower_fun(run, False))
     return primitive

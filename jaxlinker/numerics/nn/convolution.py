@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlinker.numerics.cpu import correlation
+from jaxlinker.numerics.cpu.correlation import Geometry
 from jaxlinker.numerics.cpu.device import on_cpu, tunable
-from jaxlinker.numerics.nn import correlation
 from jaxlinker.numerics.nn.bilinear import Shapes, bilinear
-from jaxlinker.numerics.nn.correlation import Geometry
 from jaxlinker.numerics.nn.dense import working_dtype
 
 
@@ -36,10 +36,10 @@ def convolve(
         reaches = geometry.reaches(kernel.shape)
         sides = tuple((r - p, r - p + more) for r, p, more in zip(reaches, padding, output_padding))
         kernel = _adjoint(kernel, groups)
-        geometry = geometry._replace(stride=ones, sides=sides, spread=stride)
+        geometry = geometry._replace(stride=ones, padding=sides, lhs_dilation=stride)
     plain = partial(correlation.plain, image, kernel, geometry)
-    if tunable(image, kernel) and all(shape := jax.eval_shape(plain).shape):
-        shapes = image.shape, kernel.shape, shape
+    if tunable(image, kernel) and (output := jax.eval_shape(plain)).size:
+        shapes = image.shape, kernel.shape, output.shape
         geometry = geometry.fitted(shapes)
         result = _convolution.bind(image, kernel, wanted=2, shapes=shapes, geometry=geometry)
     else:
@@ -48,25 +48,27 @@ def convolve(
 
 
 def _adjoint(kernel: Array, groups: int) -> Array:
-    """Return the kernel that leads from a convolution's results back to its images."""
+    """Return the kernel of the transposed convolution."""
     *taps, inputs, outputs = kernel.shape
     grouped = kernel.reshape(*taps, inputs, groups, outputs // groups).swapaxes(-1, -3)
     return jnp.flip(grouped.reshape(*taps, outputs // groups, groups * inputs), range(len(taps)))
 
 
-def _results(image: Array, kernel: Array, shapes: Shapes, geometry: Geometry) -> Array:
+def _forward(image: Array, kernel: Array, shapes: Shapes, geometry: Geometry) -> Array:
     return correlation.correlate(image, kernel, geometry)
 
 
-def _images(kernel: Array, result: Array, shapes: Shapes, geometry: Geometry) -> Array:
-    axes = zip(geometry.reaches(kernel.shape), geometry.sides)
+def _image_gradient(kernel: Array, result: Array, shapes: Shapes, geometry: Geometry) -> Array:
+    axes = zip(geometry.reaches(kernel.shape), geometry.padding)
     sides = tuple((reach - low, reach - high) for reach, (low, high) in axes)
-    back = geometry._replace(stride=geometry.spread, sides=sides, spread=geometry.stride)
+    back = geometry._replace(
+        stride=geometry.lhs_dilation, padding=sides, lhs_dilation=geometry.stride
+    )
     return correlation.correlate(result, _adjoint(kernel, geometry.groups), back)
 
 
-def _kernels(image: Array, result: Array, shapes: Shapes, geometry: Geometry) -> Array:
-    return correlation.kernel_between(image, result, shapes[1], geometry)
+def _kernel_gradient(image: Array, result: Array, shapes: Shapes, geometry: Geometry) -> Array:
+    return correlation.kernel_gradient(image, result, shapes[1], geometry)
 
 
-_convolution = bilinear("convolution", (_images, _kernels, _results), stacks=(0, 2))
+_convolution = bilinear("convolution", (_image_gradient, _kernel_gradient, _forward), stacks=(0, 2))

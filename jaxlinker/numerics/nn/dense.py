@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlinker.numerics.cpu.device import tunable
-from jaxlinker.numerics.cpu.fusion import kept, pinned
+from jaxlinker.numerics.cpu.fusion import as_residual, pinned
 from jaxlinker.numerics.linalg import matmul
 from jaxlinker.numerics.nn.bilinear import Shapes, bilinear
 from jaxlinker.numerics.subnormal import quick_exp
 
-# From so many weights on, swapping the factors pays for up to so many rows.
+# Pairs of (least number of weights, most rows) for which ``(b.T @ a.T).T`` beats ``a @ b``.
 _SWAPPED = ((1 << 19, 16), (1 << 21, 64))
 _MAX_PADDING = 12
 
@@ -37,17 +37,17 @@ def product(a: Array, b: Array, tf32: bool) -> Array:
 
 
 def thin_product(a: Array, b: Array, tf32: bool) -> Array:
-    """Like `product` for two matrices. The gradient of `b` transposes only its smaller factor."""
+    """Like `product` for two matrices, but its gradient in `b` transposes the smaller factor."""
     if not tunable(a, b):
         return product(a, b, tf32)
     shapes = a.shape, b.shape, (len(a), b.shape[1])
     return _thin.bind(a, b, wanted=2, shapes=shapes, tf32=tf32)
 
 
-def _across(a: Array, b: Array, shapes: Shapes, tf32: bool) -> Array:
+def _transposed_product(a: Array, b: Array, shapes: Shapes, tf32: bool) -> Array:
     """Return ``a.T @ b``. The CPU is three times as fast if the left factor is stored by rows."""
     if a.size > b.size:
-        return _across(b, a, shapes, tf32).T
+        return _transposed_product(b, a, shapes, tf32).T
     return product(pinned(a.T), b, tf32)
 
 
@@ -55,7 +55,7 @@ _thin = bilinear(
     "thin_product",
     (
         lambda b, c, shapes, tf32: product(c, b.T, tf32),
-        _across,
+        _transposed_product,
         lambda a, b, shapes, tf32: product(a, b, tf32),
     ),
     stacks=(0, 2),
@@ -63,7 +63,7 @@ _thin = bilinear(
 
 
 def _columns_for(a: Array, b: Array) -> int:
-    """Return how many columns to make of the rows of `a`, or 0 to leave the factors unswapped.
+    """Return the padded width of ``a.T`` if ``(b.T @ a.T).T`` is faster than ``a @ b``, or else 0.
 
     The CPU kernel repacks the right factor in each call, and likes widths that are powers of two.
     """
@@ -91,10 +91,10 @@ def linear(a: Array, b: Array, *bias: Array, transposed: bool, tf32: bool) -> Ar
 def exponentials(
     x: Array, axis: int, safe: bool, exp: Callable[[Array], Array] = jnp.exp
 ) -> tuple[Array, Array, Array]:
-    """Return `x` less its maximum, the exponential of that, and the sum of those.
+    """Return the parts of a softmax: `x` less its maximum, the exponential of that, and its sum.
 
-    With `safe` a line of -inf sums to a half, where any other sums to one or more. A selection in
-    place of these two floors would keep XLA from making one CPU kernel of a whole attention.
+    With `safe`, a row of -inf sums to one half and so gives zeros; any other sums to one or more. A
+    ``where`` for that case would keep XLA from making one CPU kernel of a whole attention.
     """
     floor = jnp.finfo(x.dtype).min if safe else -jnp.inf
     shifted = x - lax.stop_gradient(jnp.max(x, axis, keepdims=True, initial=floor))
@@ -120,9 +120,10 @@ def normalize(
     x = x.astype(working_dtype(x))
     weight, bias = affine or (1, 0)
     mean = x.mean(axes, keepdims=True) if centred else jnp.zeros((), x.dtype)
-    # The drift is zero, and carries the mean's derivative. A gradient then keeps only the
-    # deviation, and takes two sums and one pass over it.
-    deviation, drift = kept(x - lax.stop_gradient(mean)), mean - lax.stop_gradient(mean)
+    # `drift` is zero, but has the mean's derivative. The backward pass then stores only
+    # `deviation`, and takes two sums and one pass over it.
+    deviation = as_residual(x - lax.stop_gradient(mean))
+    drift = mean - lax.stop_gradient(mean)
     variance = (deviation * deviation).mean(axes, keepdims=True) - drift * drift
     scale = lax.rsqrt(variance + epsilon) * weight
     return deviation * scale + (bias - drift * scale), mean, variance

@@ -1,4 +1,4 @@
-"""Products in which each run of rows has its own matrix, as in a mixture of experts.
+"""Products in which each group of rows has its own matrix, as in a mixture of experts.
 
 On the CPU ``lax.ragged_dot`` multiplies all rows by every matrix, and masks. Here a loop takes the
 rows in tiles, so the work is that of the chosen experts, and the others' weights are never read.
@@ -16,16 +16,17 @@ from jaxlinker.numerics.nn.dense import product, working_dtype
 
 
 def grouped(a: Array, b: Array, ends: Array, *, transposed: bool, tf32: bool) -> Array:
-    """Return a product for each run of rows of `a`. The runs stop at `ends`, and zeros follow.
+    """Return a product for each group of rows of `a`. Rows after the last of `ends` give zeros.
 
-    If `b` is a stack of matrices, perhaps `transposed`, run ``i`` is multiplied by ``b[i]``. If it
-    has rows like `a`, the result is the stack of ``a[run].T @ b[run]``.
+    If `b` is a stack of matrices, perhaps `transposed`, group ``i`` is multiplied by ``b[i]``. If
+    it has rows like `a`, the result is the stack of ``a[group].T @ b[group]``.
     """
     shapes: Shapes
     if b.ndim == 2:
         wanted, shapes = 1, (a.shape, (len(ends), a.shape[1], b.shape[1]), b.shape)
     elif transposed:
-        wanted, shapes, a, b = 0, ((a.shape[0], b.shape[1]), b.shape, a.shape), b, a
+        wanted, shapes = 0, ((a.shape[0], b.shape[1]), b.shape, a.shape)
+        a, b = b, a
     else:
         wanted, shapes = 2, (a.shape, b.shape, (a.shape[0], b.shape[2]))
     if any(n == 0 for shape in shapes for n in shape):
@@ -34,7 +35,7 @@ def grouped(a: Array, b: Array, ends: Array, *, transposed: bool, tf32: bool) ->
 
 
 def _tile_height(shapes: Shapes) -> int:
-    """Balance the rows that a run's last tile wastes against reading a matrix for each tile."""
+    """Balance the rows that a group's last tile wastes against reading a matrix for each tile."""
     rows, groups = shapes[0][0], shapes[1][0]
     if not isinstance(rows, int):
         return 32
@@ -72,7 +73,7 @@ def _rows(
     def step(result: Array, group: Array, first: Array, inside: Array) -> Array:
         matrix = matrices[group].T if transposed else matrices[group]
         found = jnp.where(inside, product(tile(first), matrix, tf32), 0).astype(x.dtype)
-        # What it writes beyond its run, later tiles write over.
+        # Later tiles overwrite the rows that this one writes beyond its group.
         return lax.dynamic_update_slice_in_dim(result, found, first, 0)
 
     zeros = jnp.zeros((rows + height, matrices.shape[1 if transposed else 2]), x.dtype)

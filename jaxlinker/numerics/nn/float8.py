@@ -1,4 +1,4 @@
-"""What PyTorch's casts to floats of eight bits do otherwise than XLA's."""
+"""Casts to float8, where PyTorch's differ from XLA's."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Reading images between their pixels."""
+"""``grid_sample``: interpolating images at given points."""
 
 import math
 import operator

@@ -1,9 +1,8 @@
 """Averages and maxima over windows along the last axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlinker.numerics.cpu.device import is_long
-from jaxlinker.numerics.extremes import keeping_nans
+from jaxlinker.numerics.cpu.nans import keeping_nans
 from jaxlinker.numerics.nn.dense import working_dtype
 from jaxlinker.numerics.nn.windows import Window, adaptive, shifted
 
@@ -24,23 +23,25 @@ def _padding(x: Array, windows: Sequence[Window]) -> list[tuple[int, int]]:
     return [*[(0, 0)] * (x.ndim - len(windows) - 1), *sides, (0, 0)]
 
 
-def _slide(x: Array, start: Any, combine: Any, windows: Sequence[Window]) -> Array:
+def _slide(
+    x: Array, start: float, combine: Callable[[Array, Array], Array], windows: Sequence[Window]
+) -> Array:
     """Reduce over windows, with the channels last, where convolutions leave them."""
     channels, whole = x.ndim - len(windows) - 1, Window(1, 1, 0, 1, False)
     sizes, strides, _, dilations, _ = zip(*[whole] * channels, *windows, whole)
     padding = _padding(x, windows)
-    x, start = jnp.moveaxis(x, channels, -1), np.array(start, x.dtype)
-    x = lax.reduce_window(x, start, combine, sizes, strides, padding, window_dilation=dilations)
+    x, init = jnp.moveaxis(x, channels, -1), np.array(start, x.dtype)
+    x = lax.reduce_window(x, init, combine, sizes, strides, padding, window_dilation=dilations)
     return jnp.moveaxis(x, -1, channels)
 
 
 def _is_unrolled(x: Array, windows: Sequence[Window]) -> bool:
-    """Whether to compare shifted images: the CPU's own kernel takes one channel at a time."""
+    """Whether to compare shifted images: ``reduce_window`` on a CPU takes one channel at a time."""
     return is_long(x) and x.size < 2**31 and math.prod(w.size for w in windows) <= _MAX_UNROLLED
 
 
-def _taps(x: Array, start: Any, windows: Sequence[Window]) -> list[Array]:
-    """Return an image for each place in a window, of that element of every window."""
+def _taps(x: Array, start: float, windows: Sequence[Window]) -> list[Array]:
+    """Return one shifted image for each position in a window, padded with `start`."""
     channels = x.ndim - len(windows) - 1
     sizes, strides, _, dilations, _ = zip(*windows)
     padded = jnp.pad(jnp.moveaxis(x, channels, -1), _padding(x, windows), constant_values=start)
@@ -75,7 +76,7 @@ def adaptive_average(x: Array, counts: Sequence[int]) -> Array:
     return result.astype(x.dtype)
 
 
-def _argmax(x: Array, tables: Sequence[Any]) -> Array:
+def _argmax(x: Array, tables: Sequence[Array | np.ndarray]) -> Array:
     """Return the flat position of each window's first maximum, or of its last NaN.
 
     A table has the positions of the windows along one axis, and may have the leading axes of `x`.
@@ -93,10 +94,9 @@ def _argmax(x: Array, tables: Sequence[Any]) -> Array:
         lead, (count, size) = table.shape[:-2], table.shape[-2:]
         index = table.reshape(*lead, *[1] * (x.ndim - len(lead) - 1), count * size)
         values, places = (_in_windows(y, index, axis, count, size) for y in (values, places))
-        missing = jnp.isnan(values)
-        best = jnp.where(
-            missing.any(-1), jnp.where(missing, places, -1).argmax(-1), values.argmax(-1)
-        )
+        is_nan = jnp.isnan(values)
+        last_nan = jnp.where(is_nan, places, -1).argmax(-1)
+        best = jnp.where(is_nan.any(-1), last_nan, values.argmax(-1))
         values, places = (
             jnp.moveaxis(jnp.take_along_axis(y, best[..., None], -1)[..., 0], -1, axis)
             for y in (values, places)
@@ -142,7 +142,9 @@ def _sliding_max(x: Array, windows: Sequence[Window]) -> Array:
 
 
 @_sliding_max.defjvp
-def _sliding_max_jvp(windows: Sequence[Window], primals: Any, tangents: Any) -> Any:
+def _sliding_max_jvp(
+    windows: Sequence[Window], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
     (x,), (change,) = primals, tangents
     if not _is_unrolled(x, windows):
         return _sliding_max(x, windows), _read(change, _sliding_argmax(x, windows), len(windows))

@@ -6,7 +6,7 @@ does that, so that both round to the same side.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,16 +14,18 @@ from jax import Array
 
 from jaxlinker.numerics.nn.dense import working_dtype
 
+Distances = TypeVar("Distances", Array, np.ndarray)
 
-def cubic(distance: Any, slope: float = -0.75) -> Any:
+
+def cubic(distance: Distances, slope: float = -0.75) -> Distances:
     """Return Keys' cubic kernel, which has `slope` at distance one, for distances up to two."""
     near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
     far = ((slope * distance - 5 * slope) * distance + 8 * slope) * distance - 4 * slope
     return near * (distance <= 1) + far * (distance > 1)
 
 
-# The reach and the kernel of each method that smooths as it shrinks.
-_ANTIALIASED: dict[str, tuple[int, Callable[[Any], Any]]] = {
+# The radius and the filter of each method with ``antialias=True``.
+_ANTIALIASED: dict[str, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
     "linear_aa": (1, lambda distance: 1 - distance),
     "cubic_aa": (2, lambda distance: cubic(distance, -0.5)),
     "lanczos_aa": (3, lambda distance: np.sinc(distance) * np.sinc(distance / 3)),
@@ -40,17 +42,13 @@ def resize(
 ) -> Array:
     """``torch.nn.functional.interpolate``."""
     in_bytes = x.dtype == np.uint8 and not method.startswith("nearest")
-    real: Any = np.float64 if x.dtype == np.float64 or in_bytes else np.float32
+    real: type[np.floating] = np.float64 if x.dtype == np.float64 or in_bytes else np.float32
     result = x
     for axis, new, scale in reversed(list(zip(range(-len(lengths), 0), lengths, scales))):
         old = x.shape[axis]
         # PyTorch's kernel for small images ignores the scale where the lengths are this simple.
-        if (
-            method == "nearest"
-            and len(lengths) == 2
-            and sum(lengths) <= 128
-            and new in (old, 2 * old)
-        ):
+        is_small_image = len(lengths) == 2 and sum(lengths) <= 128
+        if method == "nearest" and is_small_image and new in (old, 2 * old):
             scale = None
         if align_corners:
             step = real(old - 1) / real(new - 1) if new > 1 else real(0)
@@ -61,7 +59,7 @@ def resize(
             source = step * (numbers + real(0.5 * (method == "nearest_exact")))
             result = jnp.take(result, np.minimum(source.astype(int), old - 1), axis)
         elif new != old or (method == "cubic" and not in_bytes):
-            taps = _smoothing if method in _ANTIALIASED else _interpolating
+            taps = _antialiased_taps if method in _ANTIALIASED else _interpolating_taps
             positions, weights = taps(method, numbers, step, old, align_corners)
             weigh = _weigh_bytes if in_bytes else _weigh
             result = weigh(result, positions.clip(0, old - 1), weights.astype(real), axis)
@@ -74,7 +72,7 @@ def _weigh(x: Array, positions: np.ndarray, weights: np.ndarray, axis: int) -> A
 
 
 def _weigh_bytes(x: Array, positions: np.ndarray, weights: np.ndarray, axis: int) -> Array:
-    """Weigh in fixed point, with as many bits as leave the largest weight an int16, and round."""
+    """Interpolate uint8 in PyTorch's fixed point, in which the largest weight fits an int16."""
     # At a border, the weights of one pixel are added up before they are rounded.
     repeats = np.diff(positions, append=-1) == 0
     for tap in range(1, positions.shape[1]):
@@ -85,8 +83,8 @@ def _weigh_bytes(x: Array, positions: np.ndarray, weights: np.ndarray, axis: int
     return jnp.clip((total + 2**bits // 2) >> bits, 0, 255).astype("uint8")
 
 
-def _interpolating(
-    method: str, numbers: np.ndarray, step: Any, length: int, align_corners: bool
+def _interpolating_taps(
+    method: str, numbers: np.ndarray, step: np.floating, length: int, align_corners: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     source = step * numbers if align_corners else step * (numbers + 0.5) - 0.5
     source = (np.maximum(source, 0) if method == "linear" else source)[:, None]
@@ -96,16 +94,16 @@ def _interpolating(
     return left.astype(int) + offsets, 1 - distance if method == "linear" else cubic(distance)
 
 
-def _smoothing(
+def _antialiased_taps(
     method: str, numbers: np.ndarray, step: Any, length: int, align_corners: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    reach, kernel = _ANTIALIASED[method]
+    radius, kernel = _ANTIALIASED[method]
     stretch = max(step, 1)
     centres = step * (numbers[:, None] + 0.5)
-    starts = np.maximum((centres - reach * stretch + 0.5).astype(int), 0)
-    ends = np.minimum((centres + reach * stretch + 0.5).astype(int), length)
-    positions = starts + np.arange(2 * math.ceil(reach * stretch) + 1)
+    starts = np.maximum((centres - radius * stretch + 0.5).astype(int), 0)
+    ends = np.minimum((centres + radius * stretch + 0.5).astype(int), length)
+    positions = starts + np.arange(2 * math.ceil(radius * stretch) + 1)
     distance = np.abs(positions - centres + 0.5) / stretch
-    weights = np.where((positions < ends) & (distance < reach), kernel(distance), 0)
+    weights = np.where((positions < ends) & (distance < radius), kernel(distance), 0)
     totals = weights.sum(1, keepdims=True)
     return np.minimum(positions, ends - 1), weights / np.where(totals == 0, 1, totals)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,23 +28,23 @@ class Window(NamedTuple):
             raise ValueError(f"a window of {self.size} does not fit a length of {length}")
         return count
 
-    def positions(self, length: int) -> Any:
+    def positions(self, length: int) -> Array | np.ndarray:
         """Return the positions, which in the padding lie outside of ``range(length)``."""
         arange = np.arange if isinstance(length, int) else jnp.arange
         starts = self.stride * arange(self.number(length)) - self.padding
         return starts[:, None] + self.dilation * np.arange(self.size)
 
     def sides(self, length: int) -> tuple[int, int]:
-        """Return how far the windows reach before and after the axis."""
+        """Return the padding that the windows need before and after the axis."""
         if not self.ceil:
             return self.padding, self.padding
         end = self.stride * (self.number(length) - 1) + self.dilation * (self.size - 1) + 1
         return self.padding, max(end - self.padding - length, 0)
 
 
-def adaptive(length: int, count: int) -> Any:
+def adaptive(length: int, count: int) -> Array | np.ndarray:
     """Return `count` windows that cover an axis. A short row is filled up with -1."""
-    xp: Any = np if isinstance(length, int) else jnp
+    xp: ModuleType = np if isinstance(length, int) else jnp
     numbers = xp.arange(count)[:, None]
     starts, ends = numbers * length // max(count, 1), -(-(numbers + 1) * length // max(count, 1))
     longest = (ends - starts).max(initial=1) if xp is np else length // max(count, 1) + 2

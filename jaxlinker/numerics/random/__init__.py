@@ -1,10 +1,11 @@
-"""Samplers, each called as `sample(key, *parameters, shape=None, dtype=None)`.
+"""Random draws. Each sampler is called as `sample(key, *parameters, shape=None, dtype=None)`.
 
 `key` is a Threefry key or its raw data. `shape` is the batch shape, by default that of the
 parameters. A sampler computes in the widest float that JAX has enabled and rounds once to
 `dtype`. Invalid parameters give NaN or meaningless draws, never an error or an endless loop.
 """
 
+# ruff: noqa: F401  (these imports are the package's interface)
 from jaxlinker.numerics.random.bits import split
 from jaxlinker.numerics.random.continuous import (
     cauchy,
@@ -51,52 +52,3 @@ from jaxlinker.numerics.random.multivariate import (
 )
 from jaxlinker.numerics.random.polya import polya_gamma
 from jaxlinker.numerics.random.selection import categorical, integers, subset, weighted_order
-
-__all__ = [
-    "bernoulli",
-    "beta",
-    "beta_binomial",
-    "binomial",
-    "categorical",
-    "cauchy",
-    "covariance_factor",
-    "dirichlet",
-    "exponential",
-    "gamma",
-    "generalized_gamma",
-    "geometric",
-    "gumbel",
-    "half_cauchy",
-    "half_normal",
-    "hypergeometric",
-    "integers",
-    "laplace",
-    "log_gamma",
-    "log_normal",
-    "logistic",
-    "matrix_normal",
-    "moyal",
-    "multinomial",
-    "multivariate_normal",
-    "negative_binomial",
-    "normal",
-    "pareto",
-    "piecewise_linear",
-    "poisson",
-    "polya_gamma",
-    "rice",
-    "skew_normal",
-    "skew_student_t",
-    "split",
-    "stick_breaking",
-    "student_t",
-    "subset",
-    "triangular",
-    "truncated_exponential",
-    "truncated_normal",
-    "uniform",
-    "von_mises",
-    "wald",
-    "weibull",
-    "weighted_order",
-]

@@ -1,6 +1,6 @@
 """Random bits, and the uniform, normal and exponential draws that every sampler starts from.
 
-The generator is JAX's own, Threefry-2x32 with 20 rounds (Salmon et al. 2011). It is spelt out
+The generator is JAX's own, Threefry-2x32 with 20 rounds (Salmon et al. 2011). It is unrolled here
 because on the CPU JAX lowers it to a loop over whole arrays, which takes five times as long to
 run and twice as long to compile as this form, which XLA fuses.
 
@@ -28,7 +28,7 @@ def widest(kind: type) -> np.dtype:
 
 
 def computed_once(value: Array) -> Array:
-    """`value`, stored. XLA counts the cipher as cheap and would repeat it in every consumer."""
+    """Keep XLA from fusing `value`. It takes Threefry for cheap, and would repeat it."""
     return lax.optimization_barrier(value)
 
 
@@ -67,7 +67,7 @@ def advance(key: Array) -> Array:
 
 
 def seeded(seed: Array) -> Array:
-    """The key that a vector of non-negative integers stands for."""
+    """Return the key for a seed that is a vector of non-negative integers."""
     seed = seed.astype(widest(np.uint64))
     halves = (seed >> 16 >> 16).astype(np.uint32), seed.astype(np.uint32)
     start = jnp.zeros(2, np.uint32)

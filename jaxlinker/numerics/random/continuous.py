@@ -6,14 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.numerics.random.bits import (
-    Shape,
-    exponentials,
-    normals,
-    split,
-    to_normal,
-    uniforms,
-)
+from jaxlinker.numerics.random.bits import Shape, exponentials, normals, split, to_normal, uniforms
 from jaxlinker.numerics.random.gammas import log_gamma
 from jaxlinker.numerics.random.interface import Sampler, sampler
 from jaxlinker.numerics.random.rejection import SPARE_STREAM, Uniform, sample_by_rejection

@@ -15,12 +15,13 @@ from jaxlinker.numerics.random.gammas import beta, gamma
 from jaxlinker.numerics.random.interface import sampler
 from jaxlinker.numerics.random.rejection import SPARE_STREAM, Uniform, sample_by_rejection
 
-# Hörmann's hats hold from this mean on. Below it the distribution function is inverted.
+# Hörmann's rejection envelopes hold from this mean on. Below it the CDF is inverted.
 _LARGE_MEAN = 10
 _TERMS_PER_PASS = 6
+_Pair = tuple[Array, Array]
 
 _HALF_LOG_2PI = math.log(2 * math.pi) / 2
-# What Stirling's formula lacks of lgamma(z): exact up to z = 6, then a series good to 1e-13.
+# The error of Stirling's formula for lgamma(z): exact up to z = 6, then a series good to 1e-13.
 _STIRLING_ERRORS = [
     math.lgamma(z) - (z - 0.5) * math.log(z) + z - _HALF_LOG_2PI for z in range(1, 7)
 ]
@@ -71,18 +72,18 @@ def _invert(uniform: Array, first: Array, ratio: Callable[[Array], Array]) -> Ar
     return lax.while_loop(unfinished, add_terms, state)[-1].astype(first.dtype)
 
 
-def _transformed(u: Array, a: Array, b: Array) -> tuple[Array, Array]:
+def _transformed(u: Array, a: Array, b: Array) -> _Pair:
     """Hörmann's map from a uniform draw to an offset from the centre, and its derivative."""
     inverse = 1 / jnp.minimum(u, 1 - u)
     return (2 * a * inverse + b) * (u - 0.5), a * inverse * inverse + b
 
 
-def _propose_poisson(uniform: Uniform, rate: Array) -> tuple[Array, Array]:
+def _propose_poisson(uniform: Uniform, rate: Array) -> _Pair:
     """Transformed rejection, PTRS (Hörmann 1993)."""
     b = 0.931 + 2.53 * jnp.sqrt(rate)
     offset, slope = _transformed(uniform(), -0.059 + 0.02483 * b, b)
     count = _floor_from(rate, offset + 0.43)
-    # The published hat is up to 0.6% too low, at rates near 15.7.
+    # The published envelope is up to 0.6% too low, at rates near 15.7.
     height = 1.01 * (1.1239 + 1.1328 / (b - 3.4)) * jnp.sqrt(2 * math.pi * rate)
     weight = jnp.exp(_log_weight(count, rate, count - rate))
     return count, (count < 0) | (uniform() * height > weight * slope)
@@ -103,7 +104,7 @@ def _log_binomial_weight(count: Array, n: Array, mean: Array) -> Array:
     return _log_weight(count, mean, deviation) + _log_weight(n - count, n - mean, -deviation)
 
 
-def _propose_binomial(uniform: Uniform, n: Array, p: Array, peak: Array) -> tuple[Array, Array]:
+def _propose_binomial(uniform: Uniform, n: Array, p: Array, peak: Array) -> _Pair:
     """Transformed rejection, BTRS (Hörmann 1993), for p of at most 1/2."""
     mean = n * p
     spread = jnp.sqrt(mean * (1 - p))
@@ -145,7 +146,7 @@ def _log_table_weight(count: Array, marked: Array, drawn: Array, total: Array) -
 
 def _propose_hypergeometric(
     uniform: Uniform, marked: Array, drawn: Array, total: Array, peak: Array
-) -> tuple[Array, Array]:
+) -> _Pair:
     """Ratio of uniforms (Stadlober 1989), with at most half the items marked and half drawn."""
     mean = drawn * marked / total
     variance = mean * (1 - marked / total) * (total - drawn) / (total - 1)
@@ -200,7 +201,7 @@ def beta_binomial(key: Array, n: Array, a: Array, b: Array, shape: Shape) -> Arr
 def multinomial(key: Array, n: Array, p: Array, shape: Shape) -> Array:
     """Counts along the last axis of `p`. As in NumPy, the last category takes what is left."""
 
-    def step(left: tuple[Array, Array], item: tuple[Array, Array]) -> tuple[tuple, Array]:
+    def step(left: _Pair, item: _Pair) -> tuple[_Pair, Array]:
         (trials, mass), (key, share) = left, item
         chance = jnp.where(share < mass, share / mass, share > 0)
         count = binomial(key, trials, chance, dtype=n.dtype)

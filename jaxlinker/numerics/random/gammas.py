@@ -24,7 +24,7 @@ def _propose(uniform: Uniform, alpha: Array) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def _implicit(alpha: Array, draw: Array) -> Array:
-    """`draw`, with the derivative in `alpha` that keeps its quantile fixed."""
+    """`draw`, with its implicit reparameterisation gradient in `alpha`."""
     return draw
 
 

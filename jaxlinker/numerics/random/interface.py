@@ -38,7 +38,7 @@ def sampler(
     """
 
     def decorate(draw: Sampler) -> Sampler:
-        # A jit of its own, so that a graph with many like draws traces the sampler once.
+        # A jit of its own, so that a graph with many similar draws traces the sampler once.
         compiled = jax.jit(draw, static_argnames="shape")
 
         @functools.wraps(draw)

@@ -21,12 +21,12 @@ from jaxlinker.numerics.random.interface import sampler
 
 # theta(x) * exp(pi**2 x / 8) - 1 never exceeds 1.59 x.
 _BOUND = 1.6
-# Past this many jumps a draw, a gamma draw of the same mean and variance stands in.
+# Beyond this many jumps in a draw, use a gamma draw of the same mean and variance.
 _MAX_JUMPS = 2000
 
 
 def _excess(x: Array) -> Array:
-    """theta(x) * exp(pi**2 x / 8) - 1, from whichever series of theta converges at once."""
+    """theta(x) * exp(pi**2 x / 8) - 1, from whichever series of theta converges faster."""
     short = sum(2 * (-1) ** n * jnp.exp(-2 * n * n / x) for n in (1, 2, 3))
     long = sum(jnp.exp(-n * (n + 1) * math.pi**2 / 2 * x) for n in (1, 2, 3))
     near_zero = jnp.expm1(math.pi**2 / 8 * x + jnp.log1p(short))
@@ -60,7 +60,6 @@ def polya_gamma(key: Array, h: Array, z: Array, shape: Shape) -> Array:
     tanh, tiny = jnp.tanh(c), c < 0.02
     mean = jnp.where(c == 0, 1, tanh / c)
     variance = jnp.where(tiny, 2 / 3 - 8 / 15 * c**2 + 34 / 105 * c**4, (mean - 1 + tanh**2) / c**2)
-    matched = (
-        gamma(third, jnp.where(many, h * mean**2 / variance, 1), shape=shape) * variance / mean
-    )
+    alpha = jnp.where(many, h * mean**2 / variance, 1)
+    matched = gamma(third, alpha, shape=shape) * variance / mean
     return jnp.where(many, matched, exact) / 4

@@ -1,8 +1,8 @@
 """Rejection sampling of a whole array, at little more than the cost of the attempts it needs.
 
-Repeating a full-width round until its last element is accepted would take some ten rounds, and
-packing the rejects together costs XLA more than a round does. So the elements are dealt to
-lanes, and each lane moves on to its next element as soon as it has accepted one.
+Proposing for the whole array until its last element is accepted would take some ten rounds, and
+gathering the rejected ones costs XLA more than a round does. So a round proposes for a shorter
+vector of lanes, and each lane moves on to its next element as soon as it has accepted one.
 """
 
 import itertools
@@ -86,7 +86,7 @@ def _elements(param: Array, shape: Shape, position: Array | None) -> Array:
 
 
 def _count_lanes(size: int) -> int:
-    # An accelerator pays for each round, and hardly for its width.
+    # On an accelerator a round costs about the same whatever its width.
     if not on_cpu() or jax.export.is_symbolic_dim(size):
         return size
     return min(size, _LANE_BLOCK * math.ceil(size / (_LANE_BLOCK * _MAX_ELEMENTS_PER_LANE)))

@@ -20,7 +20,7 @@ from jaxlinker.numerics.random.interface import sampler
 
 _LONGEST_LINEAR_SEARCH = 32
 # Sorting costs about as much for each item as this many comparisons in a row.
-_COMPARISONS_PER_SORTED_ITEM = 200
+_COMPARISONS_PER_ITEM = 200
 
 
 def _up_to(key: Array, last: ArrayLike, shape: Shape) -> Array:
@@ -49,7 +49,7 @@ def count_below(table: Array, values: Array) -> Array:
 
 @sampler(int, core_ndims=[1])
 def categorical(key: Array, p: Array, shape: Shape) -> Array:
-    """Indices along the last axis of `p`; one past the end for any probability that it lacks."""
+    """Indices along the last axis of `p`. What `p` lacks of 1 goes to the index past the end."""
     cumulative, total = jnp.cumsum(p, axis=-1), p.sum(axis=-1, keepdims=True)
     # Probabilities that miss 1 only by rounding, float32 ones above all, must not give that index.
     complete = abs(total - 1) < 1e-4
@@ -67,10 +67,7 @@ def subset(key: Array, n: int | np.ndarray, count: int, shape: Shape = ()) -> Ar
 
     With `count` equal to `n` it is a permutation. An array `n` broadcasts to `shape`.
     """
-    if (
-        not isinstance(n, np.ndarray | np.generic)
-        and count * count > _COMPARISONS_PER_SORTED_ITEM * n
-    ):
+    if not isinstance(n, np.ndarray | np.generic) and count * count > _COMPARISONS_PER_ITEM * n:
         # 64 bits for each item, since a tie would leave two items in their first order.
         position, words = positions((*shape, n)), 8 // widest(int).itemsize
         keys = [word_at(key, position, stream) for stream in range(words)]
@@ -84,9 +81,8 @@ def subset(key: Array, n: int | np.ndarray, count: int, shape: Shape = ()) -> Ar
         j, rank = draw
         return chosen + ((order > j) & (chosen >= rank[..., None])), None
 
-    return lax.scan(
-        put_back, ranks, (jnp.asarray(order), jnp.moveaxis(ranks, -1, 0)), reverse=True
-    )[0]
+    draws = jnp.asarray(order), jnp.moveaxis(ranks, -1, 0)
+    return lax.scan(put_back, ranks, draws, reverse=True)[0]
 
 
 @sampler(int, core_ndims=[1])

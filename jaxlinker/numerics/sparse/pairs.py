@@ -8,20 +8,21 @@ of ``w[i] * x[left[i]] @ y[right[i]]``, so two primitives give derivatives of an
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
-from jaxlinker.numerics.sparse.constant import ConstantMatrix, multiply, rows_at
+from jaxlinker.numerics import primitives
+from jaxlinker.numerics.cpu.constant_matrix import ConstantMatrix, multiply, rows_at
 
-MAX_WIDTH = 64  # The sum over a row is written out.
+MAX_WIDTH = 64  # The sum over a row is unrolled.
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,19 +57,11 @@ def _weighted_rows(weights: Array, y: Array, pairs: Pairs) -> Array:
     return multiply(y, ConstantMatrix(pairs.left, pairs.right, pairs.shape, weights))
 
 
-def _primitive(name: str, kernel: Callable[..., Array], shape: Callable[..., Any]) -> Primitive:
-    def result(first: Any, y: Any, pairs: Pairs) -> Any:
-        return jax.core.ShapedArray(shape(pairs, y.shape[1]), y.dtype)
+def _primitive(name: str, kernel: Callable[..., Array], shape: Callable[..., Shape]) -> Primitive:
+    def batched(xs: Sequence[Array], axes: Sequence[int | None], pairs: Pairs) -> tuple[Array, int]:
+        return jax.vmap(partial(kernel, pairs=pairs), tuple(axes))(*xs), 0
 
-    def batched(operands: Any, axes: Any, pairs: Pairs) -> tuple[Array, int]:
-        return jax.vmap(partial(kernel, pairs=pairs), tuple(axes))(*operands), 0
-
-    primitive = Primitive(f"jaxlinker_{name}")
-    primitive.def_impl(kernel)
-    primitive.def_abstract_eval(result)
-    batching.primitive_batchers[primitive] = batched
-    mlir.register_lowering(primitive, mlir.lower_fun(kernel, multiple_results=False))
-    return primitive
+    return primitives.define(name, kernel, lambda _, y, pairs: shape(pairs, y.shape[1]), batched)
 
 
 _inner = _primitive("inner_products", _inner_products, lambda pairs, _: pairs.left.shape)

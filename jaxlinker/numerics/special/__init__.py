@@ -1,5 +1,6 @@
 """Special functions of real arguments, under SciPy's names, differentiable in every argument."""
 
+# ruff: noqa: F401  (these imports are the package's interface)
 from jaxlinker.numerics.special.airy import airy_ai
 from jaxlinker.numerics.special.bessel import jv
 from jaxlinker.numerics.special.elementary import expit, log1mexp, softplus
@@ -45,47 +46,4 @@ from jaxlinker.numerics.special.normal import (
     owens_t,
 )
 
-__all__ = [
-    "airy_ai",
-    "betainc",
-    "betaincinv",
-    "digamma",
-    "erf",
-    "erfc",
-    "erfcinv",
-    "erfcx",
-    "erfinv",
-    "expit",
-    "gamma",
-    "gammainc",
-    "gammaincc",
-    "gammainccinv",
-    "gammaincinv",
-    "gammaln",
-    "hyp2f1",
-    "i0",
-    "i0e",
-    "i1",
-    "i1e",
-    "iv",
-    "ive",
-    "j0",
-    "j1",
-    "jv",
-    "k0",
-    "k0e",
-    "k1",
-    "k1e",
-    "kv",
-    "kve",
-    "log1mexp",
-    "log_ndtr",
-    "ndtri_exp",
-    "owens_t",
-    "polygamma",
-    "softplus",
-    "trigamma",
-    "y0",
-    "y1",
-    "zeta",
-]
+__all__ = sorted(name for name, value in globals().items() if callable(value))

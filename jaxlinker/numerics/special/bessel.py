@@ -9,13 +9,13 @@ from jaxlinker.numerics.special.calculus import widened, with_partials
 from jaxlinker.numerics.special.debye import debye_sums
 from jaxlinker.numerics.special.elementary import is_whole, parity, sincospi
 from jaxlinker.numerics.special.gamma_family import gamma
-from jaxlinker.numerics.special.loops import Arrays, cases, converge
+from jaxlinker.numerics.special.loops import Arrays, Stepped, cases, converge
 
 _SERIES_END = 4
 _LONGEST_RECURRENCE = 1e6
 
 
-def _series_step(k: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays, list]:
+def _series_step(k: Array, state: Arrays, parameters: Arrays) -> Stepped:
     (total, term), (v, q) = state, parameters
     # While v + k < 1, scale the sum by it instead of dividing the term: it may be zero.
     early = v + k < 1
@@ -37,7 +37,7 @@ def fold_order(v: Array, varied: frozenset[int]) -> Array:
     return v if 0 in varied else jnp.where(is_whole(v), abs(v), v)
 
 
-def continue_leftwards(value: Array, v: Array, x: Array) -> Array:
+def extend_to_negative(value: Array, v: Array, x: Array) -> Array:
     """J or I at x, from its value at |x|. Only whole orders are real for x < 0."""
     return value * jnp.where(x < 0, jnp.where(is_whole(v), parity(v), jnp.nan), 1)
 
@@ -57,9 +57,9 @@ def neighbours(v: Array, x: Array) -> Array:
 def _debye(v: Array, x: Array) -> Array:
     """J for an order of either sign, away from the turning point |v| = x."""
     size = abs(v)
-    waves = x > size
+    oscillates = x > size
     r = jnp.sqrt(abs(x - size)) * jnp.sqrt(x + size)
-    sign = jnp.where(waves, -1, 1)
+    sign = jnp.where(oscillates, -1, 1)
     even, odd = debye_sums(sign * (v / r) ** 2, r, sign)
     amplitude = lax.rsqrt(r) / math.sqrt(2 * math.pi)
 
@@ -74,7 +74,7 @@ def _debye(v: Array, x: Array) -> Array:
     rising = 2 * amplitude * (even - odd) * jnp.exp(exponent / 2)
     sine, cosine = sincospi(size)
     reflected = cosine * falling + sine * rising * jnp.exp(exponent / 2)
-    return cases((waves, oscillating), (v > 0, falling), otherwise=reflected)
+    return cases((oscillates, oscillating), (v > 0, falling), otherwise=reflected)
 
 
 def _jv_dx(value: Array, v: Array, x: Array) -> Array:
@@ -88,13 +88,13 @@ def jv(v: Array, x: Array, *, varied: frozenset[int]) -> Array:
     """The Bessel function of the first kind, of real order."""
     order, size = fold_order(v, varied), abs(x)
     margin = 9 * jnp.cbrt(size) + 2
-    falls_from, waves_until = jnp.maximum(size + margin, 20), size - margin
-    direct = (abs(order) >= falls_from) | (abs(order) <= waves_until)
+    decays_from, oscillates_until = jnp.maximum(size + margin, 20), size - margin
+    direct = (abs(order) >= decays_from) | (abs(order) <= oscillates_until)
     by_series = ~direct & (size < _SERIES_END)
     series = power_series(order, size, -1, by_series)
 
     # Elsewhere recur downwards, the stable way, from the next order at which Debye's form holds.
-    top = jnp.where((order < 0) & (waves_until > 1), -waves_until, falls_from)
+    top = jnp.where((order < 0) & (oscillates_until > 1), -oscillates_until, decays_from)
     steps = jnp.where(direct | by_series, 0, jnp.ceil(top - order))
     feasible = steps <= _LONGEST_RECURRENCE
     steps = jnp.where(feasible, steps, 0)
@@ -113,4 +113,4 @@ def jv(v: Array, x: Array, *, varied: frozenset[int]) -> Array:
         (by_series, series),
         otherwise=recurred,
     )
-    return continue_leftwards(value * jnp.where(order == v, 1, parity(v)), v, x)
+    return extend_to_negative(value * jnp.where(order == v, 1, parity(v)), v, x)

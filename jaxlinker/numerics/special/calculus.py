@@ -35,13 +35,15 @@ def elementwise(kernel: Kernel, *, widen: bool = False) -> Kernel:
         least = jax.dtypes.canonicalize_dtype("float64" if widen else "float32")
         working = jnp.promote_types(dtype, least)
         result = kernel(*(jnp.asarray(arg).astype(working) for arg in args)).astype(dtype)
-        # XLA takes a polynomial for cheap, and would compute it again for each of its readers.
+        # XLA takes a polynomial for cheap, and would compute it again for each consumer.
         return once(result)
 
     return function
 
 
-widened = partial(elementwise, widen=True)
+def widened(kernel: Kernel) -> Kernel:
+    """`elementwise` with `widen`, as a decorator."""
+    return elementwise(kernel, widen=True)
 
 
 def with_partials(*partials: Kernel | None, variants: bool = False) -> Callable[[Kernel], Kernel]:
@@ -73,8 +75,8 @@ def with_partials(*partials: Kernel | None, variants: bool = False) -> Callable[
                         return derivative(tuple(sorted((*indices, index))))(*args)
                     return formula(value, *args)
 
-                moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
-                total = reduce(add, [slope(i) * tangents[i] for i in moving])
+                perturbed = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+                total = reduce(add, [slope(i) * tangents[i] for i in perturbed])
                 return value, jnp.broadcast_to(total, value.shape)
 
             differentiable.defjvp(rule, symbolic_zeros=True)

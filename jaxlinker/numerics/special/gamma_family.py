@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlinker.numerics import subnormal
+from jaxlinker.numerics.cpu.fusion import rarely
 from jaxlinker.numerics.special.calculus import elementwise, forward, widened, with_partials
 from jaxlinker.numerics.special.elementary import is_pole, is_whole, parity, sincospi, sinpi_reduced
-from jaxlinker.numerics.special.loops import cases, polynomial, rarely
+from jaxlinker.numerics.special.loops import cases, polynomial
 
 LOG_ROOT_2PI = 0.9189385332046728
 
@@ -106,12 +107,8 @@ def digamma(x: Array) -> Array:
     return cases((x == jnp.inf, x), ((x < 0) & is_whole(x), jnp.nan), otherwise=_digamma(x))
 
 
-def _trigamma_dx(value: Array, x: Array) -> Array:
-    return polygamma(2, x)
-
-
 @elementwise
-@with_partials(_trigamma_dx)
+@with_partials(lambda y, x: polygamma(2, x))
 def trigamma(x: Array) -> Array:
     """The second derivative of gammaln."""
     slope = forward(_digamma, 0, x)
@@ -188,12 +185,8 @@ def _hurwitz(s: Array, q: Array) -> Array:
     return head + jnp.where(power == 0, 0, power * (1 / (s - 1) + (0.5 + s / end * tail) / end))
 
 
-def _zeta_dq(value: Array, s: Array, q: Array) -> Array:
-    return -s * zeta(s + 1, q)
-
-
 @widened
-@with_partials(None, _zeta_dq)
+@with_partials(None, lambda y, s, q: -s * zeta(s + 1, q))
 def zeta(s: Array, q: Array) -> Array:
     """The Hurwitz zeta function: the sum of (k + q)^-s over k >= 0."""
     s, q = jnp.broadcast_arrays(s, q)
@@ -211,12 +204,8 @@ def zeta(s: Array, q: Array) -> Array:
     )
 
 
-def _polygamma_dx(value: Array, n: Array, x: Array) -> Array:
-    return polygamma(n + 1, x)
-
-
 @widened
-@with_partials(lambda y, n, x: jnp.zeros_like(y), _polygamma_dx)
+@with_partials(lambda y, n, x: jnp.zeros_like(y), lambda y, n, x: polygamma(n + 1, x))
 def polygamma(n: Array, x: Array) -> Array:
     """The n-th derivative of digamma, for a whole number n >= 0."""
     higher = jnp.where(is_whole(n), -parity(n) * gamma(n + 1) * zeta(n + 1, x), jnp.nan)

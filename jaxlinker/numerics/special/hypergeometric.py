@@ -1,8 +1,8 @@
 """Gauss's hypergeometric function on the real line.
 
 The usual transformations to 1 - z and 1 / z break down when parameters differ by a whole number,
-and lose accuracy nearby. Here the function is instead carried along its differential equation, from
-one Taylor series to the next, which has no such cases and is smooth in the parameters.
+and lose accuracy nearby. Here its differential equation is integrated instead, in strides that are
+each one Taylor series. That has no such cases, and is smooth in the parameters.
 """
 
 import math
@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxlinker.numerics.special.calculus import widened, with_partials
 from jaxlinker.numerics.special.elementary import is_pole, is_whole, parity
 from jaxlinker.numerics.special.gamma_family import gammaln, gammasgn
-from jaxlinker.numerics.special.loops import Arrays, cases, converge
+from jaxlinker.numerics.special.loops import Arrays, Stepped, cases, converge
 
 # A sum is refused if its terms are this many times larger than its result.
 _MOST_CANCELLATION = 100
@@ -37,9 +37,13 @@ class _Point(NamedTuple):
     lowest: Array
 
 
-def _taylor_step(k: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays, list]:
+# The number of strides so far, which elements go on, the next stride's length, and the solution.
+_Progress = tuple[int, Array, Array, _Point]
+
+
+def _taylor_step(k: Array, state: Arrays, parameters: Arrays) -> Stepped:
     """Add the term in h^(k + 1) to the series about w, where u = 1 - w."""
-    (value, rise, mass, before, term), (a, b, c, w, u, h) = state, parameters
+    (value, rise, abs_sum, before, term), (a, b, c, w, u, h) = state, parameters
     n = a + b + 1
     drift = (u - w) * (k - 1) + jnp.where(w < u, c - n * w, c - n + n * u)
     onward = ((a + (k - 1)) * (b + (k - 1)) * h * before / k - drift * term) * (h / u / w)
@@ -48,29 +52,29 @@ def _taylor_step(k: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays, l
     # Terms can dip and grow again until c + k turns positive.
     unfinished = jnp.where((w == 0) & (c + k < 0) & (following != 0), jnp.inf, 0)
     changes = [(k * term + unfinished, rise), (k * following, rise), (term, value)]
-    return (value, rise, mass + abs(following), term, following), changes
+    return (value, rise, abs_sum + abs(following), term, following), changes
 
 
-def _along_equation(a: Array, b: Array, c: Array, end: Array, gap: Array, active: Array) -> _Point:
+def _integrate_ode(a: Array, b: Array, c: Array, end: Array, gap: Array, active: Array) -> _Point:
     """F at 0 < end < 1, where gap = 1 - end."""
 
-    def stride(carry: tuple) -> tuple:
+    def stride(carry: _Progress) -> _Progress:
         count, active, h, here = carry
-        # The path does not move with the arguments, except that its last stride follows the end.
+        # The strides have no derivative in the arguments, except the last, which stops at `end`.
         remaining = jnp.where(end < gap, end - here.w, here.u - gap)
         last = remaining <= h
         length = jnp.where(last, remaining, h)
         first = here.slope * (length / here.u)
         start = (here.value + first, first, abs(here.value) + abs(first), here.value, first)
         parameters = (a, b, c, here.w, here.u, length)
-        value, rise, mass, *_ = converge(_taylor_step, start, parameters, active)
+        value, rise, abs_sum, *_ = converge(_taylor_step, start, parameters, active)
         size = lax.stop_gradient(abs(value) + abs(rise))
-        accepted = active & (mass <= _MOST_CANCELLATION * size) & (size < jnp.inf)
+        accepted = active & (abs_sum <= _MOST_CANCELLATION * size) & (size < jnp.inf)
 
         w, u = here.w + length, here.u - length
         exponent = jnp.floor(jnp.log2(size))
         scale, power = 2.0**-exponent, here.power + exponent
-        # Neighbouring solutions part from this one as the Wronskian over its square.
+        # Rounding errors grow as the Wronskian over the square of this solution.
         level = (c - a - b) * jnp.log(u) + (1 - c) * jnp.log(w) - 2 * _LOG_2 * power
         growth, lowest = jnp.maximum(here.growth, level - here.lowest), jnp.fmin(here.lowest, level)
         there = _Point(w, u, value * scale, rise * scale * (u / length), power, growth, lowest)
@@ -78,10 +82,9 @@ def _along_equation(a: Array, b: Array, c: Array, end: Array, gap: Array, active
 
         # Strides have few binary digits, so that w and u stay exact.
         shorter = 2.0 ** jnp.floor(jnp.log2(lax.stop_gradient(length) * 0.7))
-        longer = jnp.where(mass < 8 * size, 2 * h, h)
-        h = jnp.where(
-            accepted, jnp.minimum(longer, lax.stop_gradient(jnp.minimum(w, u)) / 2), shorter
-        )
+        longer = jnp.where(abs_sum < 8 * size, 2 * h, h)
+        radius = lax.stop_gradient(jnp.minimum(w, u))  # The distance to the nearest singularity.
+        h = jnp.where(accepted, jnp.minimum(longer, radius / 2), shorter)
         return count + 1, active & ~(accepted & last), h, here
 
     zero = jnp.zeros_like(end)
@@ -120,9 +123,9 @@ def _in_unit_interval(
     )
     connects = jnp.isfinite(logs).all(0)
 
-    def solve(active: Array, problem: tuple) -> tuple[Array, _Point]:
+    def solve(active: Array, problem: tuple[Array, Arrays]) -> tuple[Array, _Point]:
         is_first, (a, b, c, end, gap) = problem
-        point = _along_equation(a, b, c, end, gap, active)
+        point = _integrate_ode(a, b, c, end, gap, active)
         return active & (~is_first | (connects & (point.growth > 6))), point
 
     tried, points = lax.scan(solve, active, (jnp.arange(3) == 0, problems))
@@ -142,29 +145,32 @@ def _polynomial(n: Array, b: Array, c: Array, z: Array) -> Array:
 
     def step(carry: Arrays) -> Arrays:
         k, *state = carry
-        totals, masses, terms, recurred, difference = state
+        totals, abs_sums, terms, recurred, difference = state
         ratios = jnp.stack([-(b + k) * z, (b + k) * (1 - z), (c - b + k) * z])
         terms = terms * (ratios * ((n - k) / ((c + k) * (k + 1))))
         factors = jnp.stack([one, (c - b + (n - 1 - k)) / (c + k), 1 - z])
-        totals, masses = totals * factors + terms, masses * abs(factors) + abs(terms)
+        totals, abs_sums = totals * factors + terms, abs_sums * abs(factors) + abs(terms)
         difference = (k * (1 - z) * difference - b * z * recurred) / (c + k)
-        moved = (totals, masses, terms, recurred + difference, difference)
+        moved = (totals, abs_sums, terms, recurred + difference, difference)
         return k + 1, *(jnp.where(k < n, *pair) for pair in zip(moved, state))
 
     ones, degree = jnp.stack([one] * 3), n.max(initial=0)
     start: Arrays = (jnp.zeros((), z.dtype), ones, ones, ones, one, jnp.zeros_like(z))
-    _, totals, masses, _, recurred, _ = lax.while_loop(lambda c: c[0] < degree, step, start)
-    total, mass = totals[0], masses[0]
+    _, totals, abs_sums, _, recurred, _ = lax.while_loop(lambda c: c[0] < degree, step, start)
+    total, abs_sum = totals[0], abs_sums[0]
     for k in (1, 2):
-        better = masses[k] < mass
-        total, mass = jnp.where(better, totals[k], total), jnp.where(better, masses[k], mass)
+        better = abs_sums[k] < abs_sum
+        total, abs_sum = (
+            jnp.where(better, totals[k], total),
+            jnp.where(better, abs_sums[k], abs_sum),
+        )
     # The recurrence can be unstable, which shows when it leaves the sum's own error bound.
-    strays = abs(recurred - total) > 2 * jnp.finfo(z.dtype).eps * mass
-    return jnp.where((mass <= _MOST_CANCELLATION * abs(total)) | strays, total, recurred)
+    strays = abs(recurred - total) > 2 * jnp.finfo(z.dtype).eps * abs_sum
+    return jnp.where((abs_sum <= _MOST_CANCELLATION * abs(total)) | strays, total, recurred)
 
 
 def _degree(upper: Array, c: Array) -> Array:
-    """Where this upper parameter ends the series, before any pole from c; else infinity."""
+    """The degree at which `upper` ends the series before any pole from c, or else infinity."""
     ends = is_pole(upper) & (upper >= -_HIGHEST_DEGREE) & ~(is_pole(c) & (c > upper))
     return jnp.where(ends, -jnp.round(upper), jnp.inf)
 

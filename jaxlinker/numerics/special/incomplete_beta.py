@@ -15,23 +15,23 @@ from jaxlinker.numerics.special.gamma_family import (
     log_rising,
     stirling_error,
 )
-from jaxlinker.numerics.special.loops import Arrays, cases, converge, integrate
+from jaxlinker.numerics.special.loops import Arrays, Stepped, cases, converge, integrate
 
 
 def _log_peak(a: Array, b: Array) -> Array:
-    """The largest value of the front factor."""
+    """The largest value of the prefactor."""
     n = a + b
     errors = stirling_error(n) - stirling_error(a) - stirling_error(b)
     return 0.5 * (jnp.log(a) + jnp.log(b / n)) - LOG_ROOT_2PI + errors
 
 
-def _log_front(a: Array, b: Array, x: Array, y: Array) -> Array:
-    """log(x^a y^b / beta(a, b)), without the cancellation of its large terms."""
+def _log_prefactor(a: Array, b: Array, x: Array, y: Array) -> Array:
+    """The log of the prefactor x^a y^b / beta(a, b), without cancellation of its large terms."""
     n, excess = a + b, b * x - a * y
     return _log_peak(a, b) - tails.deviance(a, n * x, excess) - tails.deviance(b, n * y, -excess)
 
 
-def _series_step(n: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays, list]:
+def _series_step(n: Array, state: Arrays, parameters: Arrays) -> Stepped:
     """The binomial series of the integrand, integrated term by term."""
     (total, term), (a, b, x) = state, parameters
     term = term * ((n - b) * x / n)
@@ -39,7 +39,7 @@ def _series_step(n: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays, l
     return (total + change, term), [(change, total)]
 
 
-def _fraction_step(n: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays, list]:
+def _fraction_step(n: Array, state: Arrays, parameters: Arrays) -> Stepped:
     """The even part of DLMF 8.17.22, written in a y - b x so that nothing cancels for large a."""
     a, b, x, y = parameters
     below, above = a + (2 * n - 1), a + (2 * n + 1)
@@ -50,9 +50,9 @@ def _fraction_step(n: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays,
 
 
 def _quadrature(a: Array, b: Array, x: Array, y: Array, needed: Array) -> Array:
-    """The lower tail over the front factor, integrated in the logit."""
+    """The lower tail over the prefactor, integrated in the logit."""
     n, slope = a + b, a * y - b * x
-    end = tails.reach(slope, n * x * y)
+    end = tails.cutoff(slope, n * x * y)
     # The exponent is symmetric in (x, u) and (y, -u); the smaller of x and y cancels least.
     least, direction = jnp.where(x < y, x, y), jnp.where(x < y, -1, 1)
 
@@ -67,9 +67,9 @@ def _quadrature(a: Array, b: Array, x: Array, y: Array, needed: Array) -> Array:
 
 @jax.jit
 def _log_tail(a: Array, b: Array, x: Array, y: Array) -> tuple[Array, Array, Array]:
-    """The logarithm of one tail, whether it is the lower one, and that of the front factor."""
+    """The logarithm of one tail, whether it is the lower one, and that of the prefactor."""
     inside = (a > 0) & (b > 0) & (a + b < jnp.inf) & (x > 0) & (y > 0)
-    front = _log_front(a, b, x, y)
+    prefactor = _log_prefactor(a, b, x, y)
     large = (jnp.minimum(a, b) >= tails.LARGE_SHAPE) & (abs(a * y - b * x) < a / (a + b) * b / 2)
     lower = x * (b + 1) < y * (a + 1)
     a, b, x, y = (jnp.where(lower, *pair) for pair in ((a, b), (b, a), (x, y), (y, x)))
@@ -81,7 +81,7 @@ def _log_tail(a: Array, b: Array, x: Array, y: Array) -> tuple[Array, Array, Arr
     ratio = jnp.where(large, _quadrature(a, b, x, y, inside & large), fraction)
     # Each term here is of the order of a, which keeps the other tail accurate as a -> 0.
     small = a * subnormal.log(x) + log_rising(b, a) - gammaln1p(a) + jnp.log1p(a * series)
-    return jnp.where(a < 1, small, front + jnp.log(ratio)), lower, front
+    return jnp.where(a < 1, small, prefactor + jnp.log(ratio)), lower, prefactor
 
 
 @with_partials(None, None, None)
@@ -96,7 +96,7 @@ def _density(a: Array, b: Array, x: Array) -> Array:
     return cases(
         ((a < 0) | (b < 0), jnp.nan),
         (gap == 0, at_end),
-        otherwise=jnp.exp(_log_front(a, b, x, 1 - x) - subnormal.log(x * (1 - x))),
+        otherwise=jnp.exp(_log_prefactor(a, b, x, 1 - x) - subnormal.log(x * (1 - x))),
     )
 
 
@@ -140,16 +140,15 @@ def betaincinv(a: Array, b: Array, p: Array) -> Array:
     limit = -jnp.log(jnp.finfo(p.dtype).tiny) - 1
     bound = jnp.clip((target + jnp.log(a) + log_beta) / a - 1, -limit, limit)
     normal = jnp.log(a / b) + ndtri(smaller) * jnp.sqrt(1 / a + 1 / b)
-    guess = jnp.maximum(
-        bound, jnp.where(a > 1, jnp.where(b > 1, normal, jnp.log(a / -target)), bound)
-    )
+    estimate = jnp.where(b > 1, normal, jnp.log(a / -target))
+    guess = jnp.maximum(bound, jnp.where(a > 1, estimate, bound))
 
     def residual(u: Array) -> tuple[Array, Array]:
         x = jnp.where(active, lax.logistic(u), 0)
-        log_tail, lower, front = _log_tail(a, b, x, lax.logistic(-u))
+        log_tail, lower, prefactor = _log_tail(a, b, x, lax.logistic(-u))
         log_tail = tails.log_probability(log_tail, lower)
-        miss = log_tail - target
-        return miss, jnp.clip(u - miss * jnp.exp(log_tail - front), bound, limit)
+        error = log_tail - target
+        return error, jnp.clip(u - error * jnp.exp(log_tail - prefactor), bound, limit)
 
     u = tails.newton(residual, guess, active)
     u = jnp.where(abs(u) >= limit, u * jnp.inf, u)

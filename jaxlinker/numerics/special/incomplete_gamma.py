@@ -10,15 +10,15 @@ from jaxlinker.numerics.special import tails
 from jaxlinker.numerics.special.calculus import forward, widened, with_partials
 from jaxlinker.numerics.special.elementary import log1p_deficit
 from jaxlinker.numerics.special.gamma_family import LOG_ROOT_2PI, gammaln, gammaln1p, stirling_error
-from jaxlinker.numerics.special.loops import Arrays, cases, converge, integrate
+from jaxlinker.numerics.special.loops import Arrays, Stepped, cases, converge, integrate
 
 
-def _log_front(a: Array, x: Array) -> Array:
-    """log(x^a exp(-x) / gamma(a)), without the cancellation of its large terms."""
+def _log_prefactor(a: Array, x: Array) -> Array:
+    """The log of the prefactor x^a exp(-x) / gamma(a), without cancellation of its large terms."""
     return 0.5 * jnp.log(a) - LOG_ROOT_2PI - stirling_error(a) - tails.deviance(a, x, x - a)
 
 
-def _series_step(n: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays, list]:
+def _series_step(n: Array, state: Arrays, parameters: Arrays) -> Stepped:
     """DLMF 8.7.1: its alternating form for a < 1, and its form with positive terms otherwise."""
     (total, term), (a, x) = state, parameters
     term = term * jnp.where(a < 1, -x / n, x / (a + n))
@@ -26,15 +26,15 @@ def _series_step(n: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays, l
     return (total + change, term), [(change, total)]
 
 
-def _fraction_step(n: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays, list]:
+def _fraction_step(n: Array, state: Arrays, parameters: Arrays) -> Stepped:
     """Legendre's continued fraction for the upper tail."""
     a, x = parameters
     return tails.fraction_step(state, n * (a - n), x - a + (2 * n + 1))
 
 
 def _quadrature(a: Array, x: Array, needed: Array) -> Array:
-    """The tail on the side of x away from a, over the front factor, integrated in log t."""
-    end = jnp.where(x < a, -1, 1) * tails.reach(abs(x - a), x)
+    """The tail on the side of x away from a, over the prefactor, integrated in log t."""
+    end = jnp.where(x < a, -1, 1) * tails.cutoff(abs(x - a), x)
 
     def integrand(t: Array) -> Array:
         u = end * t
@@ -45,7 +45,7 @@ def _quadrature(a: Array, x: Array, needed: Array) -> Array:
 
 @jax.jit
 def _log_tail(a: Array, x: Array) -> tuple[Array, Array, Array]:
-    """The logarithm of one tail, whether it is the lower one, and that of the front factor."""
+    """The logarithm of one tail, whether it is the lower one, and that of the prefactor."""
     inside = (a > 0) & (a < jnp.inf) & (x > 0) & (x < jnp.inf)
     lower = x < jnp.maximum(a, 2)
     large = (a >= tails.LARGE_SHAPE) & (abs(x - a) < a / 2)
@@ -55,10 +55,10 @@ def _log_tail(a: Array, x: Array) -> tuple[Array, Array, Array]:
     ratio = cases(
         (large, _quadrature(a, x, inside & large)), (lower, (1 + series) / a), otherwise=fraction
     )
-    front = _log_front(a, x)
+    prefactor = _log_prefactor(a, x)
     # Each term here is of the order of a, which keeps the upper tail accurate as a -> 0.
     small = a * subnormal.log(x) - gammaln1p(a) + jnp.log1p(a * series)
-    return jnp.where(lower & (a < 1), small, front + jnp.log(ratio)), lower, front
+    return jnp.where(lower & (a < 1), small, prefactor + jnp.log(ratio)), lower, prefactor
 
 
 def _incomplete(a: Array, x: Array, upper: bool) -> Array:
@@ -80,7 +80,7 @@ def _density(a: Array, x: Array) -> Array:
         ((a < 0) | (x < 0), jnp.nan),
         (x == 0, at_zero),
         ((a == 0) | (a == jnp.inf) | (x == jnp.inf), 0),
-        otherwise=jnp.exp(_log_front(a, x) - subnormal.log(x)),
+        otherwise=jnp.exp(_log_prefactor(a, x) - subnormal.log(x)),
     )
 
 
@@ -115,11 +115,11 @@ def _quantile(a: Array, p: Array, q: Array) -> Array:
 
     # Both tails are log-concave in log x, so Newton's method overshoots at most once.
     def residual(u: Array) -> tuple[Array, Array]:
-        log_tail, is_lower, front = _log_tail(a, jnp.where(active, guess * jnp.exp(u), 0))
+        log_tail, is_lower, prefactor = _log_tail(a, jnp.where(active, guess * jnp.exp(u), 0))
         log_tail = tails.log_probability(log_tail, is_lower == lower)
-        miss = log_tail - target
-        step = jnp.where(lower, -miss, miss) * jnp.exp(log_tail - front)
-        return miss, u + jnp.clip(step, -2, 2)
+        error = log_tail - target
+        step = jnp.where(lower, -error, error) * jnp.exp(log_tail - prefactor)
+        return error, u + jnp.clip(step, -2, 2)
 
     x = guess * jnp.exp(tails.newton(residual, jnp.zeros_like(guess), active))
     return cases(

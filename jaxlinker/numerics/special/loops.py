@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlinker.numerics.cpu.device import is_long
-
 Arrays = tuple[Array, ...]
-# (count, state, parameters) -> (next state, pairs of a last change and the size to compare it with)
-Step = Callable[[Array, Arrays, Arrays], tuple[Arrays, Sequence[tuple[Array, Array]]]]
+# What a step of `converge` returns: the next state, and pairs of a change and the size to compare
+# it with. The step takes the count, the state and the parameters.
+Stepped = tuple[Arrays, list[tuple[Array, Array]]]
+Step = Callable[[Array, Arrays, Arrays], Stepped]
 
 _MOST_STEPS = 100_000
 
@@ -34,23 +34,12 @@ def cases(*branches: tuple[ArrayLike, ArrayLike], otherwise: Array) -> Array:
     return otherwise
 
 
-def rarely(condition: Array, special: Callable[[], Array], usual: Array) -> Array:
-    """``where(condition, special(), usual)``. A long array skips `special` if nothing needs it."""
-
-    def mixed() -> Array:
-        return jnp.where(condition, special(), usual)
-
-    if not is_long(usual):
-        return mixed()
-    return lax.cond(condition.any(), mixed, lambda: usual)
-
-
 def converge(step: Step, state: Sequence[ArrayLike], parameters: Arrays, active: Array) -> Arrays:
     """Repeat `step` on each active element until its changes are lost in rounding.
 
-    In forward mode the derivatives must settle too, since a series can end at a whole-number
+    In forward mode the derivatives must converge too, since a series can end at a whole-number
     parameter while its derivative goes on. So `step` may not close over traced values. An element
-    that never settles comes back as NaN.
+    that never converges comes back as NaN.
     """
     shape = jnp.broadcast_shapes(*map(jnp.shape, (*state, *parameters, active)))
     start = tuple(jnp.full(shape, value, parameters[0].dtype) for value in state)
@@ -80,12 +69,14 @@ def _converge(step: Step, state: Arrays, parameters: Arrays, active: Array) -> A
 
 
 @_converge.defjvp
-def _converge_jvp(step: Step, primals: tuple, tangents: tuple) -> tuple[Arrays, Arrays]:
+def _converge_jvp(
+    step: Step, primals: tuple[Arrays, Arrays, Array], tangents: tuple[Arrays, Arrays, Array]
+) -> tuple[Arrays, Arrays]:
     state, parameters, active = primals
     n, m = len(state), len(parameters)
     floor = float(jnp.finfo(state[0].dtype).eps) ** 0.5
 
-    def both(count: Array, state: Arrays, parameters: Arrays) -> tuple[Arrays, list]:
+    def with_tangents(count: Array, state: Arrays, parameters: Arrays) -> Stepped:
         (moved, changes), (slopes, slope_changes) = jax.jvp(
             partial(step, count), (state[:n], parameters[:m]), (state[n:], parameters[m:])
         )
@@ -95,7 +86,7 @@ def _converge_jvp(step: Step, primals: tuple, tangents: tuple) -> tuple[Arrays, 
         ]
         return (*moved, *slopes), [*changes, *slope_changes]
 
-    result = _converge(both, (*state, *tangents[0]), (*parameters, *tangents[1]), active)
+    result = _converge(with_tangents, (*state, *tangents[0]), (*parameters, *tangents[1]), active)
     return result[:n], result[n:]
 
 

@@ -12,8 +12,8 @@ from jaxlinker.numerics.special.calculus import elementwise, widened, with_parti
 from jaxlinker.numerics.special.loops import cases, polynomial
 
 # Where Hankel's forms take over from the power series, for J and Y, and for K.
-_WAVES_FROM = 4
-_DECAY_FROM = 2
+_HANKEL_FROM_JY = 4
+_HANKEL_FROM_K = 2
 
 
 @cache
@@ -51,12 +51,12 @@ def _hankel(n: int, start: complex, terms: int) -> np.ndarray:
 def _oscillating(n: int, x: Array) -> tuple[Array, Array]:
     """J_n and Y_n, for x >= 0."""
     first, second = _near_origin(n, x, -1)
-    fit = _hankel(n, -1j * _WAVES_FROM, 19)
-    p, q = (polynomial(part.tolist(), 2 * _WAVES_FROM / x - 1) for part in (fit.real, fit.imag))
+    fit = _hankel(n, -1j * _HANKEL_FROM_JY, 19)
+    p, q = (polynomial(part.tolist(), 2 * _HANKEL_FROM_JY / x - 1) for part in (fit.real, fit.imag))
     sine, cosine = jnp.sin(x), jnp.cos(x)
     real, imaginary = (sine - cosine, -sine - cosine) if n else (sine + cosine, sine - cosine)
     amplitude = lax.rsqrt(x) / math.sqrt(math.pi)
-    near = x < _WAVES_FROM
+    near = x < _HANKEL_FROM_JY
     second = jnp.where(near, 2 / math.pi * second, amplitude * (p * imaginary + q * real))
     return (
         jnp.where(near, first, amplitude * (p * real - q * imaginary)),
@@ -64,12 +64,8 @@ def _oscillating(n: int, x: Array) -> tuple[Array, Array]:
     )
 
 
-def _j0_dx(value: Array, x: Array) -> Array:
-    return -j1(x)
-
-
 @widened
-@with_partials(_j0_dx)
+@with_partials(lambda y, x: -j1(x))
 def j0(x: Array) -> Array:
     """jv(0, x)."""
     return _oscillating(0, abs(x))[0]
@@ -83,12 +79,8 @@ def j1(x: Array) -> Array:
     return sign * _oscillating(1, sign * x)[0]
 
 
-def _y0_dx(value: Array, x: Array) -> Array:
-    return -y1(x)
-
-
 @widened
-@with_partials(_y0_dx)
+@with_partials(lambda y, x: -y1(x))
 def y0(x: Array) -> Array:
     """The Bessel function of the second kind, of order 0."""
     return _oscillating(0, x)[1]
@@ -141,18 +133,14 @@ def i1(x: Array) -> Array:
 def _decaying(n: int, x: Array, scaled: bool) -> Array:
     """K_n, times exp(x) if `scaled`."""
     near = (-1) ** (n + 1) * _near_origin(n, x, 1)[1]
-    far = polynomial(_hankel(n, _DECAY_FROM, 24).tolist(), 2 * _DECAY_FROM / x - 1)
+    far = polynomial(_hankel(n, _HANKEL_FROM_K, 24).tolist(), 2 * _HANKEL_FROM_K / x - 1)
     far *= math.sqrt(math.pi / 2) * lax.rsqrt(x)
     near, far = (near * jnp.exp(x), far) if scaled else (near, far * subnormal.exp(-x))
-    return cases((x == 0, jnp.inf), (x < _DECAY_FROM, near), otherwise=far)
-
-
-def _k0_dx(value: Array, x: Array) -> Array:
-    return -k1(x)
+    return cases((x == 0, jnp.inf), (x < _HANKEL_FROM_K, near), otherwise=far)
 
 
 @widened
-@with_partials(_k0_dx)
+@with_partials(lambda y, x: -k1(x))
 def k0(x: Array) -> Array:
     """kv(0, x)."""
     return _decaying(0, x, scaled=False)

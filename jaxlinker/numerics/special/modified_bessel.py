@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxlinker.numerics import subnormal
 from jaxlinker.numerics.special.bessel import (
     at_origin,
-    continue_leftwards,
+    extend_to_negative,
     fold_order,
     neighbours,
     power_series,
@@ -30,7 +30,7 @@ def _times_exp(factor: Array, exponent: Array, offset: Array | float = 0) -> Arr
 
 
 def _saddle(v: Array, x: Array) -> Arrays:
-    """For v >= 0: r = hypot(v, x), and where v t - x (cosh t - 1) peaks, and how high."""
+    """For v >= 0: hypot(v, x), the t that maximises v t - x (cosh t - 1), and that maximum."""
     r = jnp.hypot(v, x)
     rise = v * (v / (r + x))
     place = jnp.where(v > x * 1e30, jnp.log(2 * v) - subnormal.log(x), jnp.log1p((v + rise) / x))
@@ -57,26 +57,20 @@ def _first_kind(v: Array, x: Array, scaled: bool, varied: frozenset[int]) -> Arr
         (order < 0, growing + decaying),
         otherwise=growing,
     )
-    return continue_leftwards(value, v, x)
-
-
-def _iv_dx(value: Array, v: Array, x: Array) -> Array:
-    return iv(neighbours(v, x), x).mean(0)
+    return extend_to_negative(value, v, x)
 
 
 @widened
-@with_partials(None, _iv_dx, variants=True)
+@with_partials(None, lambda y, v, x: iv(neighbours(v, x), x).mean(0), variants=True)
 def iv(v: Array, x: Array, *, varied: frozenset[int]) -> Array:
     """The modified Bessel function of the first kind, of real order."""
     return _first_kind(v, x, False, varied)
 
 
-def _ive_dx(value: Array, v: Array, x: Array) -> Array:
-    return ive(neighbours(v, x), x).mean(0) - jnp.sign(x) * value
-
-
 @widened
-@with_partials(None, _ive_dx, variants=True)
+@with_partials(
+    None, lambda y, v, x: ive(neighbours(v, x), x).mean(0) - jnp.sign(x) * y, variants=True
+)
 def ive(v: Array, x: Array, *, varied: frozenset[int]) -> Array:
     """iv(v, x) exp(-|x|)."""
     return _first_kind(v, x, True, varied)
@@ -85,29 +79,28 @@ def ive(v: Array, x: Array, *, varied: frozenset[int]) -> Array:
 def _second_kind(v: Array, x: Array, scaled: bool) -> Array:
     """The integral of cosh(v t) exp(-x cosh t) over t > 0, by the trapezoidal rule."""
     v = jnp.where(v < 0, -v, v)
-    # The grid and the scale are held still, so that derivatives are integrals on the same grid.
-    still = lax.stop_gradient(abs(v))
-    r, place, peak = _saddle(still, lax.stop_gradient(x))
+    # No gradient reaches the grid or the scale, so derivatives are integrals on the same grid.
+    order = lax.stop_gradient(abs(v))
+    r, place, peak = _saddle(order, lax.stop_gradient(x))
     drop = 42
     spacing = 0.66 * lax.rsqrt(r + 10)
     right = 2 * jnp.arcsinh(math.sqrt(drop / 2) * lax.rsqrt(r))
-    left = jnp.minimum(drop / still + jnp.sqrt(2 * drop / still), jnp.sqrt(2 * drop / x))
+    left = jnp.minimum(drop / order + jnp.sqrt(2 * drop / order), jnp.sqrt(2 * drop / x))
     first = lax.stop_gradient(jnp.floor(jnp.maximum(place - left, 0) / spacing))
     # Beyond this the exponent's rounding error swamps the integrand, and K is 0 or infinite.
     resolved = peak < 0.01 / jnp.finfo(x.dtype).eps
     needed = (x > 0) & (r < jnp.inf) & resolved
     count = jnp.where(needed, jnp.ceil((place + right) / spacing) - first, 0)
 
-    def add_node(carry: tuple) -> tuple:
+    def add_node(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         k, total = carry
         t = (first + k) * spacing
         sinh = jnp.sinh(t / 2)
         height = jnp.exp(v * t - (2 * x * sinh) * sinh - peak) * (1 + jnp.exp(-2 * v * t))
         return k - 1, total + jnp.where(k <= count, jnp.where(t == 0, 0.5, 1) * height, 0)
 
-    total = lax.while_loop(
-        lambda c: c[0] >= 0, add_node, (count.max(initial=0), jnp.zeros_like(r))
-    )[1]
+    start = count.max(initial=0), jnp.zeros_like(r)
+    total = lax.while_loop(lambda c: c[0] >= 0, add_node, start)[1]
     value = _times_exp(jnp.where(resolved, total * spacing / 2, 1), peak, 0 if scaled else -x)
     return cases(
         (jnp.isnan(v) | ~(x >= 0), jnp.nan),

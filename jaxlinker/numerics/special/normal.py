@@ -7,9 +7,10 @@ from jax import Array, lax
 from jax.scipy.special import ndtri as _ndtri
 
 from jaxlinker.numerics import subnormal
+from jaxlinker.numerics.cpu.fusion import rarely
 from jaxlinker.numerics.special.calculus import elementwise, forward, widened, with_partials
 from jaxlinker.numerics.special.elementary import exp_square
-from jaxlinker.numerics.special.loops import cases, integrate, polynomial, rarely
+from jaxlinker.numerics.special.loops import cases, integrate, polynomial
 
 _ROOT_PI = math.sqrt(math.pi)
 _ROOT_HALF = math.sqrt(0.5)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxlinker.numerics import subnormal
 from jaxlinker.numerics.special.elementary import log1mexp, log1p_deficit
-from jaxlinker.numerics.special.loops import Arrays
+from jaxlinker.numerics.special.loops import Arrays, Stepped
 
 # From this shape on, quadrature replaces series whose length grows with the shape.
 LARGE_SHAPE = 64
@@ -38,7 +38,7 @@ def deviance(shape: Array, mean: Array, excess: Array) -> Array:
     return jnp.where(ratio < 2, near, excess - shape * log_ratio)
 
 
-def fraction_step(state: Arrays, numerator: Array, denominator: Array) -> tuple[Arrays, list]:
+def fraction_step(state: Arrays, numerator: Array, denominator: Array) -> Stepped:
     """Take in one more level of a continued fraction by Steed's method, as a step of `converge`.
 
     The fraction 1 / (b + ...) starts from the state (1 / b, 1 / b, 1 / b).
@@ -49,21 +49,21 @@ def fraction_step(state: Arrays, numerator: Array, denominator: Array) -> tuple[
     return (total + change, change, following), [(change, total)]
 
 
-def reach(slope: Array, curvature: Array) -> Array:
-    """Where exp(-slope u - curvature u^2 / 2) has fallen far below rounding."""
+def cutoff(slope: Array, curvature: Array) -> Array:
+    """The u at which exp(-slope u - curvature u^2 / 2) is far below the rounding error."""
     drop = 56
     return 2 * drop / (slope + jnp.hypot(slope, jnp.sqrt(2 * drop * curvature)))
 
 
 def newton(residual: Callable[[Array], tuple[Array, Array]], start: Array, active: Array) -> Array:
-    """Solve for a logarithm of a tail. `residual(u)` gives its miss at u, and the next u."""
+    """Newton's method. `residual(u)` returns the error in a log probability, and the next u."""
     eps = jnp.finfo(start.dtype).eps
 
     def body(carry: Arrays) -> Arrays:
         count, u, active = carry
-        miss, moved = residual(u)
-        # Convergence is quadratic, so the step that follows a small miss is the last.
-        unsettled = (abs(miss) > eps**0.5 / 4) & (abs(moved - u) > 2 * eps * (1 + abs(u)))
+        error, moved = residual(u)
+        # Convergence is quadratic, so the step that follows a small error is the last.
+        unsettled = (abs(error) > eps**0.5 / 4) & (abs(moved - u) > 2 * eps * (1 + abs(u)))
         return count + 1, jnp.where(active, moved, u), active & unsettled
 
     carry: Arrays = (jnp.array(0), start, active)

@@ -5,19 +5,17 @@ into one kernel. The derivative of a gather is a scatter, so the product is a pr
 transpose is the product with the transposed matrix.
 """
 
-from __future__ import annotations
-
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
+
+from jaxlinker.numerics import primitives
 
 _SCATTER_COST = 3
 _WIDTHS = range(1, 9)
@@ -25,9 +23,9 @@ _WIDTHS = range(1, 9)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ConstantMatrix:
-    """Entries in any order. Without `weights` each of them is one.
+    """A matrix in COO form, with entries in any order. Without `weights` each entry is one.
 
-    Only `multiply` takes traced weights, of which a zero adds nothing, even times NaN.
+    Only `multiply` takes traced weights. There a zero weight adds nothing, even times NaN.
     """
 
     rows: np.ndarray
@@ -44,7 +42,7 @@ class ConstantMatrix:
 
 
 def _runs(lengths: np.ndarray, width: int) -> np.ndarray:
-    """Return into how many runs of `width` entries each row is cut."""
+    """Return how many runs of `width` entries each row needs. A run is summed without a scatter."""
     return np.maximum(-(-lengths // width), 1)
 
 
@@ -104,24 +102,20 @@ def multiply(x: Array, matrix: ConstantMatrix) -> Array:
     return multiply(sums, rest)
 
 
-def _result(x: Any, matrix: ConstantMatrix) -> Any:
-    return jax.core.ShapedArray((matrix.shape[0], *x.shape[1:]), x.dtype)
-
-
-def _transpose(cotangent: Array, _: Any, matrix: ConstantMatrix) -> list[Array]:
+def _transpose(cotangent: Array, _: object, matrix: ConstantMatrix) -> list[Array]:
     n_rows, n_columns = matrix.shape
     flipped = ConstantMatrix(matrix.columns, matrix.rows, (n_columns, n_rows), matrix.weights)
     return [flipped @ ad.instantiate_zeros(cotangent)]
 
 
-def _batched(operands: Any, axes: Any, matrix: ConstantMatrix) -> tuple[Array, int]:
+def _batched(
+    operands: Sequence[Array], axes: Sequence[int], matrix: ConstantMatrix
+) -> tuple[Array, int]:
     x = jnp.moveaxis(operands[0], axes[0], -1)
     return matrix @ x, x.ndim - 1
 
 
-_product = Primitive("jaxlinker_sparse_product")
-_product.def_impl(multiply)
-_product.def_abstract_eval(_result)
+_product = primitives.define(
+    "sparse_product", multiply, lambda x, matrix: (matrix.shape[0], *x.shape[1:]), _batched
+)
 ad.deflinear2(_product, _transpose)
-batching.primitive_batchers[_product] = _batched
-mlir.register_lowering(_product, mlir.lower_fun(multiply, multiple_results=False))

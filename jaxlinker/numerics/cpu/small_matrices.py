@@ -10,8 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlinker.numerics.linalg.stacks import adjoint
-
 MAX_UNROLLED = 4
 # With this many entries on the right, a longer unrolled substitution repays its compile time.
 MAX_UNROLLED_WIDE = 8
@@ -37,7 +35,7 @@ def _row_numbers(n: int) -> np.ndarray:
 def cholesky(a: Array) -> Array:
     """The lower factor from the lower triangle; all NaN unless positive definite."""
     factor = _cholesky_unrolled(a) if a.shape[-1] <= MAX_UNROLLED else _cholesky_loop(a)
-    # A bad pivot spoils every later one, so the last tells.
+    # A bad pivot spoils every later one, so only the last needs a check.
     return jnp.where(factor[..., -1:, -1:].real > 0, factor, np.nan)
 
 
@@ -62,7 +60,7 @@ def _cholesky_loop(a: Array) -> Array:
         column = _column(a, k)
         pivot = jnp.sqrt(_row(column, k).real).astype(a.dtype)
         column = jnp.where(i == k, pivot, column / pivot)
-        return jnp.where(i.T == k, column, jnp.where(i.T > k, a - column * adjoint(column), a))
+        return jnp.where(i.T == k, column, jnp.where(i.T > k, a - column * column.mT.conj(), a))
 
     return jnp.tril(lax.fori_loop(0, a.shape[-1], step, a))
 
@@ -105,9 +103,8 @@ def eliminate(a: Array) -> tuple[Array, Array]:
 
     def step(k: Array | int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         a, sign = state
-        best = lax.argmax(jnp.where(i >= k, abs(_column(a, k)), -1), a.ndim - 2, np.int32)[
-            ..., None
-        ]
+        candidates = jnp.where(i >= k, abs(_column(a, k)), -1)
+        best = lax.argmax(candidates, a.ndim - 2, np.int32)[..., None]
         top = jnp.take_along_axis(a, best, -2, mode="promise_in_bounds")
         a = jnp.where(i == k, top, jnp.where(i == best, _row(a, k), a))
         pivot = _column(top, k)

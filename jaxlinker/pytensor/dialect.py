@@ -65,7 +65,8 @@ class PyTensorDialect(Dialect):
 
     def source(self, node: Apply) -> str | None:
         # Rewrites and PyMC build most nodes, so the named variables nearby are often the best clue.
-        line, names = users_line(node.outputs[0]), _named_ancestors(node)
+        line = users_line(node.outputs[0])
+        names = _named_ancestors(node)
         if not names:
             return line
         line = line or "a line that PyTensor did not record"

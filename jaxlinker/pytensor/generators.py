@@ -43,6 +43,6 @@ class _KeySeed(Portable, ISpawnableSeedSequence):
         return np.frombuffer(bytearray(hashlib.shake_128(self.entropy).digest(size)), dtype)
 
     def spawn(self, n_children: int) -> list["_KeySeed"]:
-        first, self.spawned = self.spawned, self.spawned + n_children
-        numbers = range(first, self.spawned)
+        numbers = range(self.spawned, self.spawned + n_children)
+        self.spawned += n_children
         return [_KeySeed(self.entropy + number.to_bytes(8, "little")) for number in numbers]

@@ -234,9 +234,11 @@ def _make_branches_lazy(fgraph: FunctionGraph) -> None:
     """Make each IfElse lazy, last first, so that a nested one is rewritten within its branch."""
     seen: set[Apply] = set()
     while pending := {node for node in fgraph.apply_nodes if isinstance(node.op, IfElse)} - seen:
-        order, always = fgraph.toposort(), _needed(fgraph.outputs)
+        order = fgraph.toposort()
+        always = _needed(fgraph.outputs)
         last, *others = (node for node in reversed(order) if node in pending)
-        group, before = [last], _needed(last.inputs, in_branches=True)
+        group = [last]
+        before = _needed(last.inputs, in_branches=True)
         for node in others:
             if node.inputs[0] is last.inputs[0] and {node, last} <= always and node not in before:
                 group.append(node)

@@ -115,7 +115,8 @@ def lower_ravel_multi_index(op: extra_ops.RavelMultiIndex) -> Lowering:
         stride: Array | int = 1
         for index, n, mode in _fastest_first(zip(indices, cast(dims, "int64"), modes), op.order):
             position = bounded(index, n, mode, "invalid entry {value} in coordinates array")
-            result, stride = result + stride * position, stride * n
+            result = result + stride * position
+            stride = stride * n
         return result
 
     return Lowering(ravel_multi_index, peek=EVERY_INPUT)

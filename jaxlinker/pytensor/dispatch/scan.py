@@ -70,7 +70,7 @@ def is_arithmetic(nodes: Iterable[Apply]) -> bool:
     return all(isinstance(n.op, Elemwise) and isinstance(n.op.scalar_op, cheap) for n in nodes)
 
 
-class _Run:
+class _ScanCall:
     """A Scan with the values of its inputs."""
 
     def __init__(self, op: Scan, node: Apply, body: Linked, inputs: list[Value]) -> None:
@@ -219,7 +219,7 @@ def lower_scan(op: Scan, node: Apply, link: Link) -> Lowering:
         n = as_size(inputs[0])
         n = cast(n, "int64") if is_traced(n) else n
         require(n >= 0, IndexError, "Scan was asked to run for {value} steps", n)
-        run = _Run(op, node, body, list(inputs))
+        run = _ScanCall(op, node, body, list(inputs))
         for i, x in enumerate(run.sequences):
             message = f"sequence {i} has shape {x.shape}, too short for {{value}} steps"
             require(n <= x.shape[0], ValueError, message, n)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, from_position, ja
 from jaxlinker.lowering.values import Array, cast
 from jaxlinker.pytensor.dispatch.elemwise import runtime_broadcast_error
 
-IndexingOp = Subtensor | AdvancedSubtensor | IncSubtensor | AdvancedIncSubtensor
+IndexingOp: TypeAlias = Subtensor | AdvancedSubtensor | IncSubtensor | AdvancedIncSubtensor
 
 
 def _bounds(entry: slice) -> tuple[int | None, ...]:
@@ -98,7 +99,8 @@ def lower_inc_subtensor(op: IncSubtensor | AdvancedIncSubtensor, node: Apply) ->
     def inc_subtensor(x: jax.Array, y: Array | Masked, *indices: Array) -> jax.Array:
         if isinstance(op, AdvancedIncSubtensor) and not isinstance(y, Masked):
             _refuse_runtime_broadcast(node, x, y, indices[0])
-        key, x = _key(op, indices), cast(x, working)
+        key = _key(op, indices)
+        x = cast(x, working)
         y = replace(y, data=cast(y.data, working)) if isinstance(y, Masked) else cast(y, working)
         if adds and getattr(op, "ignore_duplicates", False):
             # Where a position is named twice, only its last value is added.

@@ -42,7 +42,8 @@ def get_item(items: list[Value], index: Array | slice) -> Value:
 def insert(items: list[Value], index: Array, item: Value) -> list[Value]:
     if not is_traced(index):
         return [*items[: int(index)], item, *items[int(index) :]]
-    n, stacked = len(items), _stacked([*items, item])
+    n = len(items)
+    stacked = _stacked([*items, item])
     at = jnp.clip(jnp.where(index < 0, index + n, index), 0, n)
     return [_item(stacked, jnp.where(i == at, n, i - (i > at))) for i in range(n + 1)]
 

@@ -128,7 +128,8 @@ def _operands_to_pin(fgraph: FunctionGraph) -> list[Variable]:
     cancelling: set[Variable] = set()
     found = []
     for node in order:
-        result, op = node.outputs[0], op_of(node.outputs[0])
+        result = node.outputs[0]
+        op = op_of(result)
         operands = [x for x in node.inputs if x in sources and sources[x]]
         may_cancel = isinstance(op, _MAY_CANCEL) and _overlap(operands, sources)
         if isinstance(op, CAReduce) and isinstance(op.scalar_op, _COMPARES):

@@ -146,7 +146,8 @@ def _differentiated(node: Apply) -> list[int]:
 
 def reached(fgraph: FunctionGraph, hiding: Sequence[Apply]) -> set[Variable]:
     """Return the variables that get a cotangent by a path through none of the `hiding` switches."""
-    stops, found = set(hiding), set(fgraph.outputs)
+    stops = set(hiding)
+    found = set(fgraph.outputs)
     for node in reversed(fgraph.toposort()):
         if node not in stops and any(y in found and is_float(y) for y in node.outputs):
             found.update(node.inputs[i] for i in _differentiated(node))

@@ -74,7 +74,9 @@ def _sliding(entry: object, sequences: list[Variable]) -> tuple[list[int], int] 
     """If a slice's start and stop are both sequences, return their positions and its step."""
     if not isinstance(entry, slice):
         return None
-    step = 1 if entry.step is None else isinstance(entry.step, Constant) and int(entry.step.data)
+    if entry.step is not None and not isinstance(entry.step, Constant):
+        return None
+    step = 1 if entry.step is None else int(entry.step.data)
     sources = [
         bound.owner.inputs[0]
         for bound in (entry.start, entry.stop)

@@ -1,4 +1,4 @@
-"""Rewrites that steer around those of PyTensor's own that would give wrong results."""
+"""Workarounds for rewrites of PyTensor's that would give wrong results."""
 
 import pytensor.tensor as pt
 from pytensor.compile import optdb
@@ -45,7 +45,7 @@ optdb.register(
 
 @node_rewriter([Blockwise])
 def solve_positive_definite(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """Use the triangle that `lower` names. PyTensor's rewrite reads the lower, as if real."""
+    """Factor the triangle that `lower` names. PyTensor's rewrite assumes a real lower one."""
     op = node.op.core_op
     if not (isinstance(op, Solve) and op.assume_a == "pos"):
         return None
@@ -71,7 +71,10 @@ def _slices_rows(node: Apply) -> bool:
 
 @node_rewriter([Subtensor])
 def keep_while_trace(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """Hide ``trace[1:][-k:]``: shortened, it gets initial rows if the loop ends within k steps."""
+    """Hide ``trace[1:][-k:]`` of a while Scan from `scan_save_mem`, behind a copy.
+
+    The shortened trace would include initial rows if the loop ends within k steps.
+    """
     rows = node.inputs[0]
     if not (_slices_rows(node) and rows.owner is not None and _slices_rows(rows.owner)):
         return None
@@ -81,7 +84,7 @@ def keep_while_trace(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     return [node.op(tensor_copy(rows), *node.inputs[1:])]
 
 
-# Just before `scan_save_mem`, which shortens the traces of a Scan.
+# Just before `scan_save_mem`.
 optdb.register(
     "jaxlinker_keep_while_trace", dfs_rewriter(keep_while_trace), "jaxlinker", position=1.6115
 )
@@ -97,7 +100,8 @@ def indices_in_range_to_slice(fgraph: FunctionGraph, node: Apply) -> object:
     axes = [axis for axis, entry in enumerate(node.op.idx_list) if not isinstance(entry, slice)]
     if len(indices) != 1 or not isinstance(indices[0], Constant) or not axes:
         return None
-    length, index = x.type.shape[axes[0]], indices[0].data
+    length = x.type.shape[axes[0]]
+    index = indices[0].data
     if length is None or not ((-length <= index) & (index < length)).all():
         return None
     return local_adv_idx_to_slice.transform(fgraph, node)

@@ -1,4 +1,4 @@
-"""An ifelse whose branches differ in shape, where no stage can end."""
+"""An ifelse whose branches differ in shape, under a caller's ``jax.jit``."""
 
 import jax
 import numpy as np

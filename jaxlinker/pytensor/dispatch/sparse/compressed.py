@@ -19,10 +19,10 @@ from jaxlinker.numerics import sparse
 from jaxlinker.numerics.sparse import SparseMatrix
 from jaxlinker.numerics.sparse.matrix import oriented
 from jaxlinker.pytensor.dispatch.sparse.values import (
+    as_lowering,
     capacity,
     cast_data,
     check_shapes,
-    as_lowering,
 )
 
 Vector = Array | Masked
@@ -38,7 +38,8 @@ class _Indices(Masked):
 @jax_funcify.register(CSMProperties)
 def lower_properties(op: CSMProperties) -> Lowering:
     def properties(x: SparseMatrix) -> list[Vector]:
-        indptr, shape = cast(x.indptr, "int32"), np.array(x.shape, "int32")
+        indptr = cast(x.indptr, "int32")
+        shape = np.array(x.shape, "int32")
         if is_traced(x.kept) and x.data.size and current_step().may_mask:
             data, minor = (
                 masked.select(jnp.asarray(a), x.kept, 0) for a in (x.data, cast(x.minor, "int32"))

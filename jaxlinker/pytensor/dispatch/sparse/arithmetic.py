@@ -18,11 +18,11 @@ from jaxlinker.numerics.sparse import SparseMatrix
 from jaxlinker.numerics.sparse.arrays import take
 from jaxlinker.pytensor.dispatch.sparse.structure import astype
 from jaxlinker.pytensor.dispatch.sparse.values import (
+    as_lowering,
     capacity,
     cast_data,
     check_shapes,
     is_direct,
-    as_lowering,
     sparsify,
 )
 from jaxlinker.pytensor.versions import sparse_ops as math

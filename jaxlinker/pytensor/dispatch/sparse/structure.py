@@ -8,21 +8,20 @@ from pytensor.graph import Apply, Op
 from pytensor.sparse import basic
 from pytensor.sparse.linalg import SparseBlockDiagonal
 
-from jaxlinker.lowering.values import Array, Known
-from jaxlinker.numerics import sparse
-from jaxlinker.numerics.sparse import SparseMatrix
-from jaxlinker.pytensor.dispatch.sparse.values import (
-    capacity,
-    cast_data,
-    check_shapes,
-    as_lowering,
-    sparsify,
-    storage_format,
-)
 from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
 from jaxlinker.lowering.scope import require
 from jaxlinker.lowering.subscripts import make_slice
-from jaxlinker.lowering.values import cast, namespace
+from jaxlinker.lowering.values import Array, Known, cast, namespace
+from jaxlinker.numerics import sparse
+from jaxlinker.numerics.sparse import SparseMatrix
+from jaxlinker.pytensor.dispatch.sparse.values import (
+    as_lowering,
+    capacity,
+    cast_data,
+    check_shapes,
+    sparsify,
+    storage_format,
+)
 
 
 def astype(x: SparseMatrix, dtype: DTypeLike) -> SparseMatrix:

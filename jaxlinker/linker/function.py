@@ -10,34 +10,38 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.tree_util import PyTreeDef
 
+from jaxlinker.graph import Port
 from jaxlinker.linker.compile import process
-from jaxlinker.linker.compile.signature import array_signature
+from jaxlinker.linker.compile.signature import Signature, array_signature
 from jaxlinker.linker.explain.explanation import Explanation
 from jaxlinker.linker.explain.survey import survey
-from jaxlinker.linker.export.axes import Axes, Limits, open_axes
-from jaxlinker.linker.export.save import Call, save
+from jaxlinker.linker.export.axes import Axes, GivenArguments, Limits, open_axes
+from jaxlinker.linker.export.save import ExampleCall, save
 from jaxlinker.linker.export.trees import numbered
 from jaxlinker.linker.run.edits import edits_at_once
 from jaxlinker.linker.run.history import History
 from jaxlinker.linker.run.linked import CACHED_STAGES
 from jaxlinker.linker.run.stateful import Cell, StatefulGraph, store
 from jaxlinker.linker.trace.settings import are_strict, lenient
-from jaxlinker.lowering.values import is_traced
+from jaxlinker.lowering.values import Value, is_traced
 from jaxlinker.ops.arguments import coerce
 from jaxlinker.pickles import Portable
 from jaxlinker.released import with_current_fields
+
+P = TypeVar("P", bound=Port)
 
 
 class Bound(NamedTuple):
     """One call's graph, its flat arguments, and what gives flat outputs their structure."""
 
     stateful: StatefulGraph
-    arguments: list[Any]
-    restructure: Callable[[list[Any]], Any]
+    arguments: list[Value]
+    restructure: Callable[[list[Value]], object]
 
 
 class Function(Portable):
@@ -46,7 +50,7 @@ class Function(Portable):
     `jl.function`, `jaxlinker.pytensor.link` and `jaxlinker.torch.compile` make one.
     """
 
-    # The names that a state which is passed to `apply` may have to no purpose.
+    # The names that `apply` accepts in a state, and ignores.
     _spare_entries: tuple[str, ...] = ()
     _was_traced = False
 
@@ -55,33 +59,35 @@ class Function(Portable):
         self._cells = dict(cells)
         self._lock = threading.RLock()
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+    def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Bound:
         """Check and flatten the arguments of a call. They may hold tracers."""
         raise NotImplementedError
 
     def _arguments_as_given(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], flat: list[Any]
-    ) -> tuple[Any, Any, list[Any]]:
-        """For `export`: a call with `flat` for its bound arguments, and the positions' names."""
+        self, args: tuple[object, ...], kwargs: dict[str, object], flat: list[Value]
+    ) -> GivenArguments:
+        """For `export`: a call's arguments, with `flat` in place of those that `_bind` returns."""
         raise NotImplementedError
 
-    def _results_as_given(self, args: tuple[Any, ...], kwargs: dict[str, Any], flat: Any) -> Any:
-        """For `export`: the structure of a call's results, around stand-ins."""
+    def _results_as_given(
+        self, args: tuple[object, ...], kwargs: dict[str, object], flat: list[Value]
+    ) -> object:
+        """For `export`: a call's results, with `flat` in place of their arrays."""
         return self._bind(args, kwargs).restructure(flat)
 
     def _with_open_axes(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], axes: Axes
+        self, args: tuple[object, ...], kwargs: dict[str, object], axes: Axes
     ) -> tuple[StatefulGraph, Limits]:
-        """For `export`: a graph with these axes of the bound arguments free, and their ranges."""
+        """For `export`: a graph in which these axes may have any length, within the limits."""
         return self._bind(args, kwargs).stateful, dict.fromkeys(axes.values(), (1, None))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(with_current_fields(state), _lock=threading.RLock())
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if process.forked:
             raise process.fork_error()
         if is_traced((args, kwargs)):
@@ -96,7 +102,7 @@ class Function(Portable):
             return restructure(stateful.call(arguments))
 
     @property
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Value]:
         """A new dict of the current shared variables, parameters and random keys, by name.
 
         Assigning a mapping replaces the entries that it names.
@@ -107,7 +113,7 @@ class Function(Portable):
         return self._current_state()
 
     @state.setter
-    def state(self, values: Mapping[str, Any]) -> None:
+    def state(self, values: Mapping[str, Value]) -> None:
         self._require_known(values)
         with self._lock:
             store(self._cells, values, self._current_state())
@@ -115,7 +121,7 @@ class Function(Portable):
                 self._was_traced = False
                 jax.jit(self).clear_cache()  # type: ignore[attr-defined]
 
-    def _current_state(self) -> dict[str, Any]:
+    def _current_state(self) -> dict[str, Value]:
         with self._lock:
             return {name: cell.get_value() for name, cell in self._cells.items()}
 
@@ -123,7 +129,9 @@ class Function(Portable):
         if unknown := [name for name in names if name not in self._cells]:
             raise KeyError(f"the state has no {unknown}; it has {list(self._cells)}")
 
-    def apply(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def apply(
+        self, state: Mapping[str, Value], /, *args: object, **kwargs: object
+    ) -> tuple[Any, dict[str, Value]]:
         """The pure function with explicit state. Return the outputs and the new state."""
         stateful, arguments, restructure = self._bind(args, kwargs)
         self._require_known(name for name in state if name not in self._spare_entries)
@@ -140,13 +148,13 @@ class Function(Portable):
         # A new object, or JAX would find the trace of an earlier one, with the state of that time.
         return partial(self._with_current_state)
 
-    def _with_current_state(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _with_current_state(self, /, *args: object, **kwargs: object) -> Any:
         return self.apply(self._current_state(), *args, **kwargs)[0]
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+    def explain(self, /, *args: object, **kwargs: object) -> Explanation:
         """Return how a call with these arguments is compiled, and why earlier ones were.
 
-        It compiles and runs the call apart from the usual ones, and changes no state.
+        It compiles and runs the call separately from other calls, and changes no state.
         """
         with lenient(search=False):
             with jax.enable_x64(True):
@@ -162,11 +170,11 @@ class Function(Portable):
         self,
         path: str | os.PathLike[str],
         /,
-        *args: Any,
+        *args: object,
         symbolic_batch: bool | Sequence[int | str] = False,
         symbolic_axes: Mapping[int | str, Mapping[int, str]] | None = None,
         platforms: str | Sequence[str] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         """Write the program for arguments like these, and the current state, for `jl.load`.
 
@@ -182,7 +190,7 @@ class Function(Portable):
             axes = open_axes(stateful, arguments, given, symbolic_batch, symbolic_axes or {})
             stateful, limits = self._with_open_axes(args, kwargs, axes) if axes else (stateful, {})
             results = partial(self._results_as_given, args, kwargs)
-            call = Call(arguments, given, results, axes, limits)
+            call = ExampleCall(arguments, given, results, axes, limits)
             save(stateful, self._current_state(), call, Path(path), platforms)
 
 
@@ -191,24 +199,21 @@ class GraphFunction(Function):
 
     pickled_as = "native function"
 
-    def __init__(self, stateful: StatefulGraph, structure: Any) -> None:
+    def __init__(self, stateful: StatefulGraph, structure: PyTreeDef) -> None:
         super().__init__(stateful.cells)
         self._stateful = stateful
         self._structure = structure
         self._inputs = stateful.graph.inputs[: len(stateful.graph.inputs) - len(stateful.cells)]
-        self._clean: set[Any] = set()
-        self._labels = [
-            f"argument {i}" + (f" ({v.name!r})" if v.name else "")
-            for i, v in enumerate(self._inputs)
-        ]
+        self._checked: set[Signature] = set()
+        self._labels = [argument_label(i, v) for i, v in enumerate(self._inputs)]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._stateful, self._structure)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Checking arguments costs as much as a small call, so each form is checked only once.
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        # Checking arguments costs as much as a small call, so each signature is checked only once.
         key = array_signature(args)
-        if kwargs or key not in self._clean or (self._cells and are_strict()):
+        if kwargs or key not in self._checked or (self._cells and are_strict()):
             return super().__call__(*args, **kwargs)
         stateful = self._stateful
         if not stateful.cells:
@@ -217,33 +222,39 @@ class GraphFunction(Function):
             return self._restructure(stateful.call(args))
 
     @cached_property
-    def _restructure(self) -> Callable[[list[Any]], Any]:
+    def _restructure(self) -> Callable[[list[Value]], object]:
         return self._structure.unflatten
 
-    def _coerce(self, value: Any, variable: Any, label: str) -> Any:
+    def _coerce(self, value: object, variable: Any, label: str) -> Value:
         return coerce(value, variable.type, label)
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+    def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Bound:
         if kwargs or len(args) != len(self._inputs):
             args = by_position([v.name for v in self._inputs], args, kwargs)
         arguments = list(map(self._coerce, args, self._inputs, self._labels))
         key = array_signature(args)
         if jax.config.jax_enable_x64 and all(key) and all(map(operator.is_, args, arguments)):
-            if len(self._clean) > CACHED_STAGES:
-                self._clean.clear()
-            self._clean.add(key)
+            if len(self._checked) > CACHED_STAGES:
+                self._checked.clear()
+            self._checked.add(key)
         return Bound(self._stateful, arguments, self._restructure)
 
-    def _arguments_as_given(self, args: Any, kwargs: Any, flat: list[Any]) -> Any:
+    def _arguments_as_given(
+        self, args: object, kwargs: object, flat: list[Value]
+    ) -> GivenArguments:
         return tuple(flat), {}, [variable.name for variable in self._inputs]
 
-    def _results_as_given(self, args: Any, kwargs: Any, flat: Any) -> Any:
+    def _results_as_given(self, args: object, kwargs: object, flat: list[Value]) -> object:
         return self._structure.unflatten(flat)
 
 
+def argument_label(position: int, variable: Port) -> str:
+    return f"argument {position}" + (f" ({variable.name!r})" if variable.name else "")
+
+
 def by_position(
-    names: Sequence[str | None], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, ...]:
+    names: Sequence[str | None], args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[object, ...]:
     """Return the arguments of a call in the order of their `names`, or say which do not fit."""
     labels = [name or f"argument {i}" for i, name in enumerate(names)]
     rest, left = range(len(args), len(names)), dict(kwargs)
@@ -259,9 +270,9 @@ def by_position(
     return values
 
 
-def state_names(variables: Sequence[Any]) -> dict[Any, str]:
+def state_names(variables: Sequence[P]) -> dict[P, str]:
     """Return a distinct name for each shared variable, its own where that is free."""
-    names: dict[Any, str] = {}
+    names: dict[P, str] = {}
     taken: dict[str, int] = {}
     for variable in variables:
         name = stem = variable.name or "shared"

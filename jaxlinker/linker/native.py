@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 
 from jaxlinker.graph import Graph, leaves
 from jaxlinker.linker.function import Function, GraphFunction, state_names
 from jaxlinker.linker.run.stateful import StatefulGraph
-from jaxlinker.ops.base import Constant, Shared, Tensor, as_tensor
+from jaxlinker.ops.base import Constant, Shared, Tensor, TensorLike, as_tensor
 from jaxlinker.ops.elementwise import Conform
 
 
 def function(
     inputs: Sequence[Tensor],
-    outputs: Any,
+    outputs: object,
     *,
-    updates: Mapping[Shared, Any] | None = None,
+    updates: Mapping[Shared, TensorLike] | None = None,
     checks: bool = True,
     fallback: bool = True,
     pad: bool = True,

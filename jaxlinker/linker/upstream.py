@@ -10,7 +10,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -18,33 +18,40 @@ from jax._src import checkify, compilation_cache, config, pjit, xla_bridge
 from jax._src.export import shape_poly
 from jax._src.interpreters import partial_eval, pxla
 from jax._src.lax import linalg
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.sharding import Sharding
+from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
+
+# The length of an axis: a number, or one of JAX's symbolic sizes, whose class is private.
+Dim: TypeAlias = int | shape_poly._DimExpr
+XlaOptions: TypeAlias = dict[str, str | int | bool]
 
 # ``with jax.enable_x64(True)`` in two halves, which cost a tenth of the context manager.
 swap_x64 = jax.enable_x64.swap_local
 restore_x64 = jax.enable_x64.set_local
 _environment = threading.Lock()
-# By default XLA takes subnormal numbers for zero.
-EXACT_ON_CPU: dict[str, Any] = {"xla_cpu_ftz": False}
+# By default XLA flushes subnormal numbers to zero on the CPU.
+KEEP_SUBNORMALS: XlaOptions = {"xla_cpu_ftz": False}
 
 
-def cpu_options(inline: bool) -> dict[str, Any]:
+def cpu_options(inline: bool) -> XlaOptions:
     """Return XLA's options for one CPU program. `inline` is for the device of `inline_cpu`."""
     if jax.__version_info__ < (0, 12):
         # The first pass drops optimization barriers before the fusion that they should limit. The
         # second makes one kernel of a small loop, and fails if that holds a barrier.
         passes = "cse_barrier_expander,small-while-loop-hoisting"
-        return EXACT_ON_CPU | {"xla_disable_hlo_passes": passes}
+        return KEEP_SUBNORMALS | {"xla_disable_hlo_passes": passes}
     # The default order lets small kernels run side by side, and waking a thread costs more.
-    in_turn = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    return EXACT_ON_CPU | (in_turn if inline else {})
+    sequential = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    return KEEP_SUBNORMALS | (sequential if inline else {})
 
 
-def sound_options(lowered: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Return XLA's `options` for the CPU, changed where they would fail a lowered function.
+def sound_options(lowered: Lowered, options: XlaOptions) -> XlaOptions:
+    """Return XLA's `options` for the CPU, changed to avoid the bugs that this function would meet.
 
-    In JAX 0.10 an arctangent in 512-bit registers returns whatever they held, and the library that
-    takes long reductions can crash on seven axes or more.
+    In JAX 0.10, an arctangent in 512-bit registers returns whatever they held before, and the
+    library that XLA gives long reductions to ("ynn") can crash on seven axes or more.
     """
     if jax.__version_info__ >= (0, 12):
         return options
@@ -71,13 +78,13 @@ def forget_traces() -> None:
     pjit._infer_params_cached.cache_clear()
 
 
-def launcher(compiled: Any) -> Callable[..., Any]:
+def launcher(compiled: Compiled) -> Callable[..., list[jax.Array]]:
     """Return the C++ function behind a compiled one, whose Python wrapper costs a microsecond."""
     return compiled._executable.create_cpp_call(compiled._params) or compiled
 
 
 @functools.cache
-def inline_cpu() -> Any:
+def inline_cpu() -> Sharding:
     """Return the sharding of a CPU device that computes on the caller's thread.
 
     JAX's own hands all but trivial programs to another thread, which costs ten microseconds and
@@ -88,7 +95,7 @@ def inline_cpu() -> Any:
         return jax.device_put(0, client.devices()[0]).sharding
 
 
-def new_single_threaded_cpu() -> Any:
+def new_single_threaded_cpu() -> Sharding:
     """Like `inline_cpu`, for a new device that has a single thread for its large operations.
 
     XLA takes the size of a client's pool of threads from the environment alone.
@@ -105,7 +112,7 @@ def new_single_threaded_cpu() -> Any:
                 os.unsetenv("PJRT_NPROC")
 
 
-def beyond_text(lowered: Any) -> tuple[list[Any], list[Any], Any] | None:
+def beyond_text(lowered: Any) -> tuple[list[jax.Device], list[jax.Array], object] | None:
     """Return what a lowered function holds besides its text, or None if that is Python code.
 
     That is its devices, the constants that it takes as arguments, and all else that decides its
@@ -115,15 +122,11 @@ def beyond_text(lowered: Any) -> tuple[list[Any], list[Any], Any] | None:
     if options["host_callbacks"]:
         return None
     arguments = sorted(options["kept_var_idx"]), options["committed"], options["in_shardings"]
-    devices = list(lowering._device_list)
-    return (
-        devices,
-        list(lowering.const_args),
-        (*arguments, options["out_shardings"], lowering._compiler_options_kvs),
-    )
+    rest = *arguments, options["out_shardings"], lowering._compiler_options_kvs
+    return list(lowering._device_list), list(lowering.const_args), rest
 
 
-def with_types_of(lowered: Any, loaded: Any) -> jax.stages.Compiled:
+def with_types_of(lowered: Any, loaded: Any) -> Compiled:
     """Return the stored executable of a lowered function, with the types that it has here.
 
     Those that were pickled with it are not equal to them: JAX compares the default layout, and the
@@ -137,7 +140,7 @@ def with_types_of(lowered: Any, loaded: Any) -> jax.stages.Compiled:
         all_args_info=own["all_args_info"],
     )
     constants = lowered._lowering.const_args
-    return jax.stages.Compiled(executable.load(), constants, lowered.args_info, lowered.out_tree)
+    return Compiled(executable.load(), constants, lowered.args_info, lowered.out_tree)
 
 
 def fix_precision_of_callbacks(lowered: Any) -> None:
@@ -147,7 +150,7 @@ def fix_precision_of_callbacks(lowered: Any) -> None:
     """
     precision, options = jax.config.jax_enable_x64, lowered._lowering.compile_args
 
-    def call(callback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(callback: Callable[..., object], *args: object, **kwargs: object) -> object:
         with jax.enable_x64(precision):
             return callback(*args, **kwargs)
 
@@ -174,66 +177,70 @@ def bind_lapack() -> None:
     linalg.initialize_lapack()
 
 
-class Judge(Protocol):
-    """Answers for symbolic sizes where Python compares them."""
+class GuardRecorder(Protocol):
+    """Decides Python's comparisons of symbolic sizes, and records what a trace thus assumes."""
 
-    def is_negative(self, size: Any) -> bool: ...
+    def is_negative(self, size: Dim) -> bool: ...
 
-    def taken_for_nonzero(self, size: Any) -> None: ...
+    def assume_nonzero(self, size: Dim) -> None: ...
 
 
-class _Verdicts(dict[Any, Any]):
-    """Stands in for a scope's cache of bounds, which JAX asks first for every ``<`` and ``max``."""
+class _GuardedBounds(dict[Dim, object]):
+    """Replaces a ``SymbolicScope``'s cache of bounds, which JAX reads for each ``<`` or ``max``."""
 
-    judge: Judge | None = None
+    recorder: GuardRecorder | None = None
 
-    def get(self, size: Any, default: Any = None) -> Any:
-        if self.judge is None:
+    def get(self, size: Dim, default: object = None) -> object:
+        if self.recorder is None:
             return -math.inf, math.inf, shape_poly.BoundsPrecision.BEST
-        bounds = (-math.inf, -1) if self.judge.is_negative(size) else (0, math.inf)
+        bounds = (-math.inf, -1) if self.recorder.is_negative(size) else (0, math.inf)
         return *bounds, shape_poly.BoundsPrecision.BEST
 
 
 @functools.cache
 def _report_equality() -> None:
-    """JAX's symbolic sizes are true, and unequal unless spelt alike, without telling anyone.
+    """Patch ``==`` and ``bool`` of symbolic sizes to tell their `GuardRecorder`, if they have one.
 
-    They still are after this. Only those of `symbolic_sizes` act differently: they tell.
+    JAX silently takes different formulas for unequal, and every formula for true. The patch
+    changes none of those answers.
     """
     symbolic: Any = shape_poly._DimExpr
     is_equal = symbolic.__eq__
 
-    def reporting(self: Any, other: Any) -> bool:
+    def reporting(self: shape_poly._DimExpr, other: object) -> bool:
         answer = is_equal(self, other)
-        if not answer and (judge := getattr(self.scope._bounds_cache, "judge", None)):
-            comparable = isinstance(other, int | np.integer | np.ndarray) and np.ndim(other) == 0
+        if not answer and (recorder := getattr(self.scope._bounds_cache, "recorder", None)):
             if isinstance(other, float | np.floating) and float(other).is_integer():
-                comparable, other = True, int(other)
-            if comparable or getattr(other, "scope", None) is self.scope:
+                other = int(other)
+            is_integer = isinstance(other, int | np.integer | np.ndarray) and np.ndim(other) == 0
+            if is_integer or getattr(other, "scope", None) is self.scope:
                 if isinstance(gap := self - other, symbolic):
-                    judge.taken_for_nonzero(gap)
+                    recorder.assume_nonzero(gap)
         return answer
 
-    symbolic.__eq__, symbolic.__bool__ = reporting, lambda self: not reporting(self, 0)
+    symbolic.__eq__ = reporting
+    symbolic.__bool__ = lambda self: not reporting(self, 0)
 
 
 @contextmanager
-def symbolic_sizes(names: Sequence[str], judge: Judge) -> Iterator[Sequence[Any]]:
-    """Yield symbolic sizes, of any sign, whose comparisons go to `judge` while the block lasts.
+def symbolic_sizes(names: Sequence[str], recorder: GuardRecorder) -> Iterator[Sequence[Dim]]:
+    """Yield symbolic sizes, of any sign, whose comparisons go to `recorder` inside the block.
 
     JAX's own refuse each ``<`` that does not hold for all sizes, and may be wrong about ``==``.
     """
     _report_equality()
-    scope, verdicts = jax.export.SymbolicScope(), _Verdicts()
+    scope = jax.export.SymbolicScope()
     sizes = jax.export.symbolic_shape(", ".join(names), scope=scope)
-    scope._bounds_cache, verdicts.judge = verdicts, judge
+    bounds: Any = _GuardedBounds()
+    bounds.recorder = recorder
+    scope._bounds_cache = bounds
     try:
         yield sizes
     finally:
-        verdicts.judge = None
+        bounds.recorder = None
 
 
-def expansion(equation: Any) -> Any:
+def expansion(equation: JaxprEqn) -> ClosedJaxpr | None:
     """Return the jaxpr that a high-level primitive, such as JAX 0.12's ``nonzero``, stands for."""
     if equation.primitive.name != "call_hi_primitive":
         return None
@@ -241,15 +248,17 @@ def expansion(equation: Any) -> Any:
     return jax.make_jaxpr(expand)(*(operand.aval for operand in equation.invars))
 
 
-def on_checkify(primitive: Any, check: Callable[..., tuple[jax.Array, Any, jax.Array]]) -> None:
-    """Make a primitive of ours that returns True a user's check for ``checkify``.
+def on_checkify(
+    primitive: Primitive, check: Callable[..., tuple[jax.Array, object, jax.Array]]
+) -> None:
+    """Make ``checkify`` treat a primitive of ours, which returns True, as a ``checkify.check``.
 
     `check` gets its operands and parameters. It returns whether it has failed, an object whose
     ``format`` makes the message, and an array to call that with. The public ``debug_check`` is an
     effect, with which a plain ``jax.jit`` loses its quick dispatch and cannot be exported.
     """
 
-    def rule(*arguments: Any, **parameters: Any) -> tuple[Any, Any]:
+    def rule(*arguments: Any, **parameters: object) -> tuple[checkify.Error, np.bool_]:
         # JAX 0.12 passes a context before the error so far.
         start = 1 + next(i for i, x in enumerate(arguments) if isinstance(x, checkify.Error))
         before, (enabled, *operands) = arguments[:start], arguments[start:]
@@ -272,7 +281,7 @@ def scan_counts(parameters: dict[str, Any]) -> tuple[int, int]:
 
 
 def with_weakness(x: jax.Array, weak_type: bool) -> jax.Array:
-    """Return an array that promotes as a Python number does, or not. No public function sets it."""
+    """Return `x` with its ``weak_type`` set, which no public function does."""
     if x.weak_type == weak_type:
         return x
     options = {"new_dtype": x.dtype, "weak_type": weak_type, "sharding": None}
@@ -293,7 +302,7 @@ def has_numpy_form(x: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return isinstance(x.dtype, np.dtype)
 
 
-def moved(x: jax.Array, sharding: Any, committed: bool) -> jax.Array:
+def moved(x: jax.Array, sharding: Sharding, committed: bool) -> jax.Array:
     """Return an array of one CPU device on another, with the same memory. See `placed_like`."""
     if not has_numpy_form(x):
         data = moved(jax.random.key_data(x), sharding, committed)

@@ -14,7 +14,7 @@ import pytest
 import jaxlinker as jl
 from jaxlinker.linker.compile import process
 from jaxlinker.linker.compile.stage import CompiledStage
-from jaxlinker.linker.run import linked, variants
+from jaxlinker.linker.run import linked
 from jaxlinker.ops.base import Shared
 
 x, i = jl.tensor("x", "float64", (None,)), jl.scalar("i", "int64")
@@ -119,7 +119,6 @@ def test_results_of_every_kind_reach_numpy():
 
 def test_old_stages_are_freed(monkeypatch):
     monkeypatch.setattr(linked, "CACHED_STAGES", 3)
-    monkeypatch.setattr(variants, "CACHED_STAGES", 3)
     f = jl.function([x], x + 1, pad=False)
     alive, build = weakref.WeakSet(), CompiledStage.__init__
     monkeypatch.setattr(CompiledStage, "__init__", lambda s, *a: alive.add(s) or build(s, *a))

@@ -1,8 +1,8 @@
 """Keeping subnormal numbers before JAX 0.12.2, whose runtime ignores the option for that.
 
-It sets the processor to take them for zero: in each thread of a device's pool for good, and in the
-calling thread for the length of a call. So programs run on our own devices, whose pools `stop_on`
-sets back, and begin with `stopped`. JAX's devices stay as they are.
+It sets the processor to flush them to zero: permanently in each thread of a device's pool, and in
+the calling thread during a call. So programs run on our own devices, whose pools `stop_on` resets,
+and begin with `stopped`, which resets the calling thread. JAX's devices stay as they are.
 
 Only a handler of XLA's foreign function interface runs in those threads. The structures here are
 the leading fields of those in its c_api.h.
@@ -65,15 +65,15 @@ class _Frame(Structure):
 
 
 class _Request(Structure):
-    """For `schedule` the subject is a task, and for `count_threads` the place of the answer."""
+    """The arguments of `schedule`, with a task, or of `count_threads`, with a result's address."""
 
     _fields_ = [*_HEAD, ("context", c_void_p), ("subject", c_void_p), ("data", c_void_p)]
 
 
 class _Handler:
-    """Calls `action` with each frame. That may be C code, and then no Python code runs.
+    """An FFI target that calls `action` with each frame.
 
-    Python code would take a pending Ctrl-C, which a callback cannot pass on.
+    If that is C code, no Python runs: it would take a pending Ctrl-C, and could not pass it on.
     """
 
     def __init__(self, name: str, action: Callable[[int], int | None]) -> None:
@@ -143,7 +143,7 @@ def _stop_in_pool(sharding: jax.sharding.Sharding) -> None:
 
 
 def stop_on(sharding: jax.sharding.Sharding) -> None:
-    """Prepare one of our own devices, which must be idle the first time."""
+    """Stop the flushing in the pool of one of our own devices. It must be idle the first time."""
     if IS_FORCED:
         # A new thread is outside the caller's traces, and takes no Ctrl-C.
         with _registering, ThreadPoolExecutor(1) as thread:
@@ -151,7 +151,7 @@ def stop_on(sharding: jax.sharding.Sharding) -> None:
 
 
 def stopped(inputs: T) -> T:
-    """Return the traced inputs of a program for a device that `stop_on` has prepared."""
+    """Return a program's traced inputs, ordered after a call that stops its thread's flushing."""
     if not IS_FORCED:
         return inputs
     return jax.lax.optimization_barrier((_call.bind(name=_THREAD), inputs))[1]

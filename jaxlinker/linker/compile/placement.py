@@ -66,8 +66,8 @@ class AutoMesh:
 
     def __init__(self, mesh: Mesh) -> None:
         self.given = mesh
-        self.mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.auto = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        self.replicated = NamedSharding(self.auto, PartitionSpec())
 
     @classmethod
     def of(cls, layouts: object) -> AutoMesh | None:
@@ -82,14 +82,14 @@ class AutoMesh:
     def layout(self, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         """Return an argument's layout on the automatic mesh. An uncommitted one is replicated."""
         if isinstance(x.sharding, NamedSharding) and x.sharding.mesh == self.given:
-            return placed(x, x.sharding.update(mesh=self.mesh))
+            return placed(x, x.sharding.update(mesh=self.auto))
         return placed(x, x.sharding or self.replicated)
 
     def inward(self, values: list[Value]) -> list[Value]:
-        return _moved(values, self.given, self.mesh)
+        return _moved(values, self.given, self.auto)
 
     def outward(self, values: list[Value]) -> list[Value]:
-        return _moved(values, self.mesh, self.given)
+        return _moved(values, self.auto, self.given)
 
 
 def _moved(values: list[Value], source: Mesh, target: Mesh) -> list[Value]:

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -52,11 +51,10 @@ def host_memory() -> float:
 
 
 def require_memory(compiled: jax.stages.Compiled) -> None:
-    """Refuse a CPU program that the system would let start, and then kill."""
-    executable: Any = compiled.runtime_executable()
-    if executable.client.platform != "cpu":
+    """Refuse a CPU program that needs more memory than there is, lest the process be killed."""
+    executable, memory = compiled.runtime_executable(), compiled.memory_analysis()
+    if executable is None or memory is None or executable.client.platform != "cpu":
         return
-    memory: Any = compiled.memory_analysis()
     needed = memory.output_size_in_bytes + memory.temp_size_in_bytes
     if needed > host_memory():
         outputs = ", ".join(map(layout, jax.tree.leaves(compiled.out_info)))
@@ -92,7 +90,7 @@ def require_threads(count: int) -> None:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Hold the cycle collector off while a graph is rewritten or traced.
+    """Pause Python's garbage collector while a graph is rewritten or traced.
 
     Both make many objects that live on, and each full pass over PyMC's heap takes 0.1 s.
     """

@@ -12,6 +12,8 @@ import numpy as np
 
 from jaxlinker.lowering.values import Value, to_device, to_host
 
+# One entry for each argument: ``(shape, dtype)`` for a NumPy array, those with ``weak_type`` and
+# the sharding for a JAX array, and ``(structure, signature of the leaves)`` for a pytree.
 Signature = tuple[Any, ...]
 
 
@@ -21,10 +23,10 @@ def signature(values: Sequence[Value]) -> Signature:
 
 
 class LastSignature:
-    """Spares hundreds of weights a new look in each call, and keeps none of them alive."""
+    """Caches the signature of many unchanged arrays, such as weights, by weak references."""
 
     def __init__(self) -> None:
-        self._last: tuple[list[Any], Signature] = [], ()
+        self._last: tuple[list[weakref.ref[jax.Array]], Signature] = [], ()
 
     def of(self, values: Sequence[Value]) -> Signature:
         references, found = self._last
@@ -47,12 +49,8 @@ def _concrete(value: Value) -> Hashable:
 
 def _entry(value: Value) -> Hashable:
     if isinstance(value, jax.Array):
-        return (
-            value.shape,
-            value.dtype,
-            value.weak_type,
-            value.sharding if value.committed else None,
-        )
+        sharding = value.sharding if value.committed else None
+        return value.shape, value.dtype, value.weak_type, sharding
     if isinstance(value, np.ndarray | np.generic):
         return value.shape, value.dtype
     if np.isscalar(value):
@@ -69,7 +67,7 @@ def is_numpy(entry: Any) -> bool:
 
 
 def abstract(entry: Any) -> Any:
-    """Return stand-ins for the value that one entry of a signature describes."""
+    """Return the ``ShapeDtypeStruct``, or the pytree of those, for one entry of a signature."""
     if not isinstance(entry[0], tuple):
         return jax.tree.unflatten(entry[0], map(abstract, entry[1]))
     shape, dtype, weak_type, sharding = (*entry, False, None)[:4]
@@ -83,7 +81,7 @@ class Frozen:
     def __init__(self, value: Value) -> None:
         if type(value) is np.ndarray:
             self.value = value.copy()
-            self._key: Any = value.shape, value.dtype, value.tobytes()
+            self._key: Hashable = value.shape, value.dtype, value.tobytes()
         else:
             self.value = jax.tree.map(np.copy, to_host(value))
             leaves, structure = jax.tree.flatten(self.value)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jaxlinker.linker import upstream
 from jaxlinker.linker.compile import flushing
-from jaxlinker.linker.compile.exact import keeping_subnormals
 from jaxlinker.linker.compile.placement import (
     AutoMesh,
     ResultPlacement,
@@ -23,7 +23,8 @@ from jaxlinker.linker.compile.placement import (
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.linker.compile.signature import Frozen, Signature, abstract, is_numpy
 from jaxlinker.linker.compile.stored import compile_lowered
-from jaxlinker.linker.compile.transfer import Box, Packing, is_cheap_to_copy, make_boxes
+from jaxlinker.linker.compile.subnormals import keeping_subnormals, to_own_device
+from jaxlinker.linker.compile.transfer import InputBuffer, Packing, input_buffers, is_cheap_to_copy
 from jaxlinker.linker.plan.stages import Stage
 from jaxlinker.linker.trace.evaluate import evaluate
 from jaxlinker.lowering.checks import PASSED, FailedCheck, failure_of
@@ -34,7 +35,7 @@ from jaxlinker.lowering.values import Value, to_device
 class OutputInfo(NamedTuple):
     """The `structure` of a stage's flat outputs. If a status follows them, `table` explains it."""
 
-    structure: Any
+    structure: PyTreeDef
     table: list[FailedCheck]
     has_status: bool
 
@@ -49,24 +50,30 @@ def trace_stage(
     values = list(inputs)
     for position, frozen in zip(stage.keyed, keyed):
         values[position] = frozen.value
-    table: list[FailedCheck] = []
     # A status needs 64 bits, which only a constant folded for ``jax_fn`` can lack.
-    scope = Scope(table if jax.config.jax_enable_x64 else None, checks)
-    results, structure = jax.tree.flatten(
-        to_device(evaluate(stage, values, scope, keeping_subnormals))
-    )
-    info = OutputInfo(structure, table, bool(scope.statuses))
+    scope = Scope([] if jax.config.jax_enable_x64 else None, checks)
+    return with_status(evaluate(stage, values, scope, keeping_subnormals), scope)
+
+
+def with_status(outputs: list[Value], scope: Scope) -> tuple[list[jax.Array], OutputInfo]:
+    """Flatten traced outputs, and append the status of the scope's checks if it has any."""
+    results, structure = jax.tree.flatten(to_device(outputs))
+    info = OutputInfo(structure, scope.table or [], bool(scope.statuses))
     return [*results, scope.status()] if info.has_status else results, info
 
 
 class CompiledStage:
-    """The executable of a stage. `run` returns finished JAX arrays, or NumPy's if `to_numpy`."""
+    """The executable of a stage. `run` returns ready JAX arrays, or NumPy's if `to_numpy`.
+
+    Where it can, it runs on the device of `upstream.inline_cpu`. Arguments get there in one of
+    three ways: small ones are `buffered`, large ones `viewed` as NumPy's, and the others `moved`.
+    """
 
     def __init__(self, stage: Stage, trace: Trace, signature: Signature, to_numpy: bool) -> None:
         layouts = list(map(abstract, signature))
-        self.spread = AutoMesh.of(layouts)
+        self.mesh = AutoMesh.of(layouts)
         self.packing = Packing() if to_numpy else None
-        self.on_cpu = on_cpu = self.spread is None and runs_on_cpu(layouts)
+        self.on_cpu = on_cpu = self.mesh is None and runs_on_cpu(layouts)
         dense = {
             i: x
             for i, x in enumerate(layouts)
@@ -80,15 +87,17 @@ class CompiledStage:
         if self.sharding is not None:
             flushing.stop_on(self.sharding)
         self.moved = [i for i in range(len(layouts)) if inline and i not in dense]
-        self.home = ResultPlacement.of(layouts) if inline and not to_numpy else None
+        self.placement = ResultPlacement.of(layouts) if inline and not to_numpy else None
         copied = [i for i in dense if inline or (on_cpu and is_numpy(signature[i]))]
-        self.boxed = {i: dense[i] for i in copied if is_cheap_to_copy(dense[i])}
-        self.viewed = [i for i in copied if i not in self.boxed and not is_numpy(signature[i])]
-        self.spare_boxes: list[list[Box]] = []
+        self.buffered = {i: dense[i] for i in copied if is_cheap_to_copy(dense[i])}
+        self.viewed = [i for i in copied if i not in self.buffered and not is_numpy(signature[i])]
+        self.spare_buffers: list[list[InputBuffer]] = []
 
-        tuned = upstream.cpu_options(on_cpu and awaited) | stage.program.dialect.cpu_options
-        on_cpus = self.spread is not None and self.spread.mesh.devices.flat[0].platform == "cpu"
-        options = tuned if on_cpu else upstream.EXACT_ON_CPU if on_cpus else None
+        options = None
+        if on_cpu:
+            options = upstream.cpu_options(awaited) | stage.program.dialect.cpu_options
+        elif self.mesh is not None and self.mesh.auto.devices.flat[0].platform == "cpu":
+            options = upstream.KEEP_SUBNORMALS
         with on_platform_of(layouts):
             self.compiled, info = self._compile(trace, layouts, options)
         self.launch = upstream.launcher(self.compiled)
@@ -97,41 +106,37 @@ class CompiledStage:
         self.structure = None if flat else info.structure
 
     def _compile(
-        self,
-        trace: Trace,
-        layouts: list[Any],
-        xla_options: dict[str, Any] | None,
+        self, trace: Trace, layouts: list[Any], xla_options: upstream.XlaOptions | None
     ) -> tuple[jax.stages.Compiled, OutputInfo]:
-        spread, packing, found = self.spread, self.packing, []
+        mesh, packing, infos = self.mesh, self.packing, []
 
         def linked(*inputs: Value) -> list[jax.Array]:
             results, info = trace(inputs if self.sharding is None else flushing.stopped(inputs))
-            found.append(info)
-            if spread is not None and info.has_status:  # Every process must see a failure.
-                results[-1] = jax.lax.with_sharding_constraint(results[-1], spread.replicated)
+            infos.append(info)
+            if mesh is not None and info.has_status:  # Every process must see a failure.
+                results[-1] = jax.lax.with_sharding_constraint(results[-1], mesh.replicated)
             return results if packing is None else packing.pack(results)
 
-        options: dict[str, Any] = {"compiler_options": xla_options}
-        if spread is not None:
-            layouts = jax.tree.map(spread.layout, layouts)
-            options |= {} if packing is None else {"out_shardings": spread.replicated}
+        jit = partial(jax.jit, compiler_options=xla_options)
+        if mesh is not None:
+            layouts = jax.tree.map(mesh.layout, layouts)
+            jit = jit if packing is None else partial(jit, out_shardings=mesh.replicated)
         elif self.sharding is not None:
             layouts = jax.tree.map(partial(placed, sharding=self.sharding), layouts)
-            options |= {"out_shardings": self.sharding}
-        jitted = jax.jit(linked, **options)
-        mesh = nullcontext() if spread is None else jax.set_mesh(None)
-        with jax.core.eval_context(), jax.disable_jit(False), mesh:
+            jit = partial(jit, out_shardings=self.sharding)
+        no_mesh = nullcontext() if mesh is None else jax.set_mesh(None)
+        with jax.core.eval_context(), jax.disable_jit(False), no_mesh:
             with collector_paused():
-                lowered = jitted.lower(*layouts)
+                lowered = jit(linked).lower(*layouts)
             sound = None if xla_options is None else upstream.sound_options(lowered, xla_options)
             if sound == xla_options:
-                return compile_lowered(lowered), found[-1]
+                return compile_lowered(lowered), infos[-1]
         return self._compile(trace, layouts, sound)
 
     def _finished(self, arguments: list[Value]) -> list[Value]:
-        """Run the executable to its end."""
+        """Run the executable, and wait for its results."""
         for position in self.moved:
-            arguments[position] = jax.tree.map(self._to_own_device, arguments[position])
+            arguments[position] = to_own_device(arguments[position])
         try:
             outputs = self.launch(*arguments)
         except ValueError:
@@ -143,28 +148,29 @@ class CompiledStage:
             return self.packing.unpack(outputs)
         if outputs:  # Until they are ready, JAX reads the arguments' memory and may yet fail.
             outputs[-1].block_until_ready()
-        return outputs if self.home is None else [upstream.moved(y, *self.home) for y in outputs]
-
-    def _to_own_device(self, x: Value) -> Value:
-        return upstream.moved(x, self.sharding, True) if isinstance(x, jax.Array) else x
+        return (
+            outputs
+            if self.placement is None
+            else [upstream.moved(y, *self.placement) for y in outputs]
+        )
 
     def run(self, values: Sequence[Value]) -> list[Value]:
         """Compute the stage's outputs."""
         try:
-            boxes = self.spare_boxes.pop()
+            buffers = self.spare_buffers.pop()
         except IndexError:
-            boxes = make_boxes(self.boxed, self.sharding)
-        arguments = [*values] if self.spread is None else self.spread.inward([*values])
+            buffers = input_buffers(self.buffered, self.sharding)
+        arguments = [*values] if self.mesh is None else self.mesh.inward([*values])
         if self.viewed:
             for position in self.viewed:
                 arguments[position] = np.asarray(arguments[position])
-        for position, host, device in boxes:
+        for position, host, device in buffers:
             host[...] = arguments[position]
             arguments[position] = device
         outputs = self._finished(arguments)
-        self.spare_boxes.append(boxes)
+        self.spare_buffers.append(buffers)
         if self.has_status and (status := np.asarray(outputs.pop()).item()) != PASSED:
             raise failure_of(status, self.table)
-        if self.spread is not None:
-            outputs = self.spread.outward(outputs)
+        if self.mesh is not None:
+            outputs = self.mesh.outward(outputs)
         return outputs if self.structure is None else self.structure.unflatten(outputs)

@@ -9,20 +9,20 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 _SMALL_BYTES = 1 << 15
 ALIGNMENT = 64
 
-# An argument's position, and NumPy's and JAX's views of one piece of memory.
-Box = tuple[int, np.ndarray, jax.Array]
+# An argument's position, and the array to copy it into, and the view of that to pass in its place.
+InputBuffer = tuple[int, np.ndarray, jax.Array | np.ndarray]
 
 
-def is_cheap_to_copy(x: Any) -> bool:
+def is_cheap_to_copy(x: np.ndarray | jax.Array | jax.ShapeDtypeStruct) -> bool:
     """Whether copying an array costs less than handing it over."""
     return 0 < math.prod(x.shape) * x.dtype.itemsize <= _SMALL_BYTES
 
@@ -33,20 +33,22 @@ def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
-def make_boxes(layouts: Mapping[int, Any], sharding: Any) -> list[Box]:
+def input_buffers(
+    layouts: Mapping[int, jax.ShapeDtypeStruct], sharding: Sharding | None
+) -> list[InputBuffer]:
     """Return CPU arrays to copy arguments into. One call at a time may use them, until it ends."""
-    boxes = []
+    buffers: list[InputBuffer] = []
     for position, layout in layouts.items():
         host = aligned_zeros(layout.shape, layout.dtype)
         with jax.core.eval_context():
             device = jax.device_put(host, sharding, may_alias=True)
         if len(device.devices()) == 1 and device.unsafe_buffer_pointer() == host.ctypes.data:
-            boxes.append((position, host, device))
-    return boxes
+            buffers.append((position, host, device))
+    return buffers
 
 
 class Packing:
-    """Joins small results of one width into one buffer, and parts them again in NumPy."""
+    """Joins small results of one item size into one buffer, and splits that again in NumPy."""
 
     def pack(self, results: Sequence[jax.Array]) -> list[jax.Array]:
         """Return the buffers for `results`, while they are traced."""

@@ -6,7 +6,6 @@ import importlib.util
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 from jaxlinker.linker.explain.picture import as_digraph
 from jaxlinker.linker.explain.survey import Survey
@@ -36,7 +35,7 @@ class Explanation:
     def __repr__(self) -> str:
         return self.text()
 
-    def _repr_svg_(self) -> Any:
+    def _repr_svg_(self) -> str | None:
         if importlib.util.find_spec("graphviz") is None or shutil.which("dot") is None:
             return None  # The notebook shows the text.
         return as_digraph(self._survey).pipe("svg", encoding="utf-8")

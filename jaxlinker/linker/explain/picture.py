@@ -6,14 +6,17 @@ import html
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from jaxlinker.linker.explain.survey import Argument, Node, Part, Survey
+from jaxlinker.linker.explain.survey import ArgumentInfo, NodeInfo, StageInfo, Survey
 from jaxlinker.linker.explain.text import commonest, counted, nested, plain
+
+if TYPE_CHECKING:
+    import graphviz
 
 _MAX_NODES = 30
 _MAX_ARGUMENTS = 8
-_RUNS = 10  # A larger graph is merged into about this many runs, around as many notable nodes.
+_RUNS = 10  # A larger graph gets about this many boxes of consecutive nodes, and of notable ones.
 _FILL = {
     "argument": "#dbeafe",
     "at compile time": "#fef3c7",
@@ -36,7 +39,7 @@ def _label(heading: str, lines: Sequence[tuple[str, str]]) -> str:
     return f'<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="1">{cells}</TABLE>>'
 
 
-def _argument_box(group: list[Argument]) -> dict[str, str]:
+def _argument_box(group: list[ArgumentInfo]) -> dict[str, str]:
     first = group[0]
     if len(group) > 1:
         noun = "state array" if first.is_state else "argument"
@@ -49,7 +52,7 @@ def _argument_box(group: list[Argument]) -> dict[str, str]:
     return {"label": _label(heading, lines), "fillcolor": fill}
 
 
-def _node_box(group: list[Node], part: Part) -> dict[str, str]:
+def _node_box(group: list[NodeInfo], info: StageInfo) -> dict[str, str]:
     first, inside = group[0], [node for node, _ in nested(group)]
     checks = [check for node in inside for check in node.checks]
     box = {"peripheries": "2"} if any(node.is_result for node in group) else {}
@@ -63,7 +66,7 @@ def _node_box(group: list[Node], part: Part) -> dict[str, str]:
         lines = [(", ".join(first.outputs), "black"), (first.source, _GREY)]
         lines.append((counted(len(inside) - 1, "inner node") if first.inner else "", _GREY))
         lines.append(("" if first.runs == "compiled" else first.runs, _AMBER))
-        lines.append(("its shape depends on data" if first in part.cuts else "", _AMBER))
+        lines.append(("its shape depends on data" if first in info.cuts else "", _AMBER))
         box["fillcolor"] = _FILL.get(first.runs, "white")
     if hidden := sum(node.runs == "as Python code" for node in inside if [node] != group):
         lines.append((counted(hidden, "Python fallback"), _RED))
@@ -73,7 +76,7 @@ def _node_box(group: list[Node], part: Part) -> dict[str, str]:
     return {"label": _label(heading, lines), **box}
 
 
-def _argument_groups(arguments: list[Argument]) -> list[list[Argument]]:
+def _argument_groups(arguments: list[ArgumentInfo]) -> list[list[ArgumentInfo]]:
     if len(arguments) <= _MAX_ARGUMENTS:
         return [[argument] for argument in arguments]
     ranked = sorted(arguments, key=lambda a: (a.value is None, a.is_state))
@@ -83,26 +86,26 @@ def _argument_groups(arguments: list[Argument]) -> list[list[Argument]]:
     return [*([argument] for argument in alone), *filter(None, merged)]
 
 
-def _node_groups(survey: Survey) -> dict[Part, list[list[Node]]]:
+def _node_groups(survey: Survey) -> dict[StageInfo, list[list[NodeInfo]]]:
     """Merge neighbours in the order of execution, which cannot make a cycle."""
-    nodes = [node for part in survey.stages for node in part.nodes]
+    nodes = [node for info in survey.stages for node in info.nodes]
     if len(nodes) <= _MAX_NODES:
-        return {part: [[node] for node in part.nodes] for part in survey.stages}
+        return {info: [[node] for node in info.nodes] for info in survey.stages}
     notable = [
         *(node for node in nodes if node.runs == "as Python code"),
-        *(node for part in survey.stages for node in part.cuts),
+        *(node for info in survey.stages for node in info.cuts),
         *(a.needed_by for a in survey.arguments if a.needed_by is not None),
         *sorted((node for node in nodes if len(node.inner) > 10), key=lambda n: -len(n.inner)),
     ]
     alone = set(list(dict.fromkeys(notable))[:_RUNS])
     length = math.ceil(len(nodes) / _RUNS)
 
-    def run(node: Node) -> Any:
+    def run(node: NodeInfo) -> NodeInfo | int:
         return node if node in alone else node.number // length
 
     return {
-        part: [list(group) for _, group in itertools.groupby(part.nodes, run)]
-        for part in survey.stages
+        info: [list(group) for _, group in itertools.groupby(info.nodes, run)]
+        for info in survey.stages
     }
 
 
@@ -116,8 +119,7 @@ def _without_shortcuts(edges: dict[str, set[str]]) -> dict[str, set[str]]:
     return kept
 
 
-def as_digraph(survey: Survey) -> Any:
-    """Return the drawing as a ``graphviz.Digraph``."""
+def as_digraph(survey: Survey) -> graphviz.Digraph:
     try:
         import graphviz
     except ImportError as error:
@@ -128,26 +130,21 @@ def as_digraph(survey: Survey) -> Any:
         node_attr={**font, "shape": "box", "style": "rounded,filled", "fillcolor": "white"},
         edge_attr={"color": _GREY, "arrowsize": "0.7"},
     )
-    boxes: dict[Node | Argument, str] = {}
+    boxes: dict[NodeInfo | ArgumentInfo, str] = {}
     for i, arguments in enumerate(_argument_groups(survey.arguments)):
         drawing.node(f"a{i}", **_argument_box(arguments))
         boxes.update(dict.fromkeys(arguments, f"a{i}"))
     edges: dict[str, set[str]] = {}
     groups = _node_groups(survey)
-    for number, part in enumerate(survey.stages, 1):
+    for number, info in enumerate(survey.stages, 1):
         with drawing.subgraph(name=f"cluster{number}") as cluster:
-            cost = "" if part.flops is None else f"{part.flops:,.0f} flops\\l"
-            cluster.attr(
-                label=f"stage {number}\\l{cost}",
-                labeljust="l",
-                labelloc="b",
-                fontsize="10",
-                fontcolor=_GREY,
-            )
+            cost = "" if info.flops is None else f"{info.flops:,.0f} flops\\l"
+            cluster.attr(label=f"stage {number}\\l{cost}", labeljust="l", labelloc="b")
+            cluster.attr(fontsize="10", fontcolor=_GREY)
             cluster.attr(style="rounded,filled", fillcolor="#f6f8fa", color="#d0d7de")
-            for group in groups[part]:
+            for group in groups[info]:
                 name = f"n{group[0].number}"
-                cluster.node(name, **_node_box(group, part))
+                cluster.node(name, **_node_box(group, info))
                 boxes.update(dict.fromkeys(group, name))
                 edges[name] = {boxes[source] for node in group for source in node.reads} - {name}
     if any(len(group) > 1 for found in groups.values() for group in found):

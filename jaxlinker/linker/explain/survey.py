@@ -1,4 +1,4 @@
-"""Gathering the facts of one call."""
+"""Recording what `explain` shows of one call: its arguments, stages, nodes and checks."""
 
 from __future__ import annotations
 
@@ -7,24 +7,25 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 
+from jaxlinker.graph import Node
 from jaxlinker.linker.compile.signature import signature
 from jaxlinker.linker.plan.describe import layout, title
 from jaxlinker.linker.plan.dialect import Dialect
 from jaxlinker.linker.plan.program import Program, Step
 from jaxlinker.linker.plan.stages import Stage
-from jaxlinker.linker.run.history import History, form, origin, shown
+from jaxlinker.linker.run.history import History, describe_entry, origin, shown
 from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.linker.trace.observe import Observer, observing
+from jaxlinker.lowering.checks import FailedCheck
 from jaxlinker.lowering.scope import current_scope
-from jaxlinker.lowering.values import is_known, to_host
+from jaxlinker.lowering.values import Value, is_known, to_host
 
 
 @dataclass(eq=False)
-class Node:
+class NodeInfo:
     """One node. `inputs` and `outputs` hold dtypes and shapes, and `inner` its inner graphs' nodes.
 
     `runs` is "compiled", "at compile time", "between stages" or "as Python code".
@@ -37,30 +38,30 @@ class Node:
     outputs: list[str] = field(default_factory=list)
     runs: str = "not reached"
     checks: list[str] = field(default_factory=list)
-    inner: list[Node] = field(default_factory=list)
-    reads: list[Node | Argument] = field(default_factory=list, repr=False)
+    inner: list[NodeInfo] = field(default_factory=list)
+    reads: list[NodeInfo | ArgumentInfo] = field(default_factory=list, repr=False)
     number: int = -1
     is_result: bool = False
 
 
 @dataclass(eq=False)
-class Argument:
+class ArgumentInfo:
     """An argument or a piece of state. If it has a `value`, the node `needed_by` compiles it in."""
 
     name: str
     layout: str
     is_state: bool
     value: str | None = None
-    needed_by: Node | None = None
+    needed_by: NodeInfo | None = None
 
 
 @dataclass(eq=False)
-class Part:
+class StageInfo:
     """A stage. `cuts` says why nodes could not run earlier, and the numbers are XLA's estimates."""
 
-    nodes: list[Node]
+    nodes: list[NodeInfo]
     is_compiled: bool
-    cuts: dict[Node, str]
+    cuts: dict[NodeInfo, str]
     flops: float | None = None
     bytes_accessed: float | None = None
     memory: dict[str, int] = field(default_factory=dict)
@@ -70,8 +71,8 @@ class Part:
 class Survey:
     """All that is known of a call. `failure` is what it raises, if anything."""
 
-    arguments: list[Argument]
-    stages: list[Part]
+    arguments: list[ArgumentInfo]
+    stages: list[StageInfo]
     compilations: int
     recompiles: list[str]
     failure: Exception | None
@@ -92,22 +93,22 @@ def _short_name(op: str) -> str:
 
 
 class _Recorder(Observer):
-    """Keeps a Node for each node that is traced. A later trace overwrites an earlier one."""
+    """Keeps a NodeInfo for each node that is traced. A later trace overwrites an earlier one."""
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__()
         self.dialect = dialect
-        self.nodes: dict[Any, Node] = {}
-        self.programs: dict[Stage, Any] = {}
-        self._open: list[dict[Node, None]] = []
-        self._claimed: dict[int, Any] = {}
+        self.nodes: dict[Node, NodeInfo] = {}
+        self.programs: dict[Stage, jax.stages.Compiled] = {}
+        self._open: list[dict[NodeInfo, None]] = []
+        self._claimed: dict[int, FailedCheck] = {}
 
-    def node(self, step: Step) -> Node:
+    def node(self, step: Step) -> NodeInfo:
         if step.node not in self.nodes:
             dialect, node = self.dialect, step.node
             source = _short_source(dialect.source(node))
             op = _short_name(dialect.name(node))
-            self.nodes[node] = Node(op, title(dialect, node, op), source)
+            self.nodes[node] = NodeInfo(op, title(dialect, node, op), source)
         return self.nodes[step.node]
 
     @contextmanager
@@ -129,7 +130,7 @@ class _Recorder(Observer):
             node.checks = list(dict.fromkeys([*node.checks, *found]))
 
     def saw(
-        self, program: Program, step: Step, inputs: Sequence[Any], outputs: Sequence[Any]
+        self, program: Program, step: Step, inputs: Sequence[Value], outputs: Sequence[Value]
     ) -> None:
         if step.measures:
             return
@@ -147,9 +148,9 @@ class _Recorder(Observer):
 
 
 def survey(
-    stateful: StatefulGraph, values: Sequence[Any], n_arguments: int, history: History
+    stateful: StatefulGraph, values: Sequence[Value], n_arguments: int, history: History
 ) -> Survey:
-    """Compile and run a graph apart from its usual calls, and change no state."""
+    """Compile and run a graph under an observer. Its state and its caches do not change."""
     dialect = stateful.options.dialect
     recorder, failure = _Recorder(dialect), None
     with jax.enable_x64(True):
@@ -161,13 +162,13 @@ def survey(
             failure = error
         with observing(recorder):
             program, stages = stateful.linked.program, stateful.linked.stages(key)
-        forms = list(map(form, key))
+        layouts = list(map(describe_entry, key))
 
     arguments = [
-        Argument(dialect.label(variable) or f"argument {i}", forms[i], i >= n_arguments)
+        ArgumentInfo(dialect.label(variable) or f"argument {i}", layouts[i], i >= n_arguments)
         for i, variable in enumerate(stateful.graph.inputs)
     ]
-    makers: dict[int, Node | Argument] = dict(enumerate(arguments))
+    makers: dict[int, NodeInfo | ArgumentInfo] = dict(enumerate(arguments))
     steps = [step for stage in stages for step in stage.steps if not step.measures]
     for number, step in enumerate(steps):
         node = recorder.node(step)
@@ -175,40 +176,40 @@ def survey(
         node.reads = list(dict.fromkeys(makers[slot] for slot in step.inputs if slot in makers))
         makers.update(dict.fromkeys(step.outputs, node))
     for maker in map(makers.get, program.outputs):
-        if isinstance(maker, Node):
+        if isinstance(maker, NodeInfo):
             maker.is_result = True
-    parts = [_part(stage, recorder) for stage in stages]
+    infos = [_stage_info(stage, recorder) for stage in stages]
     for stage in stages:
-        for slot in (stage.inputs[i] for i in stage.keyed):
+        for slot in stage.keyed_slots:
             if slot < len(arguments):
                 arguments[slot].value = shown(to_host(values[slot]))
                 arguments[slot].needed_by = recorder.node(stage.needed[slot])
     reasons = list(history.reasons)
     return Survey(
-        arguments, parts, history.count, reasons, failure, history.padded, history.unpadded
+        arguments, infos, history.count, reasons, failure, history.padded, history.unpadded
     )
 
 
-def _part(stage: Stage, recorder: _Recorder) -> Part:
+def _stage_info(stage: Stage, recorder: _Recorder) -> StageInfo:
     nodes = [recorder.node(step) for step in stage.steps if not step.measures]
     cuts = {
         recorder.node(stage.needed[slot]): "has a shape that depends on data"
         if slot in stage.needed[slot].sizes
         else f"needs {origin(stage, slot)} at compile time"
-        for slot in (stage.inputs[i] for i in stage.keyed)
+        for slot in stage.keyed_slots
         if slot >= len(stage.program.inputs)
     }
     if stage.eager:
         cuts = dict.fromkeys(nodes, "has outputs whose shapes cannot be foreseen")
-    part = Part(nodes, not stage.eager, cuts)
+    info = StageInfo(nodes, not stage.eager, cuts)
     if stage in recorder.programs:
         compiled = recorder.programs[stage]
         cost, memory = compiled.cost_analysis() or {}, compiled.memory_analysis()
-        part.flops, part.bytes_accessed = max(cost.get("flops", 0), 0), cost.get("bytes accessed")
+        info.flops, info.bytes_accessed = max(cost.get("flops", 0), 0), cost.get("bytes accessed")
         if memory is not None:
-            part.memory = {
+            info.memory = {
                 "arguments": memory.argument_size_in_bytes,
                 "outputs": memory.output_size_in_bytes,
                 "temporary": memory.temp_size_in_bytes,
             }
-    return part
+    return info

@@ -1,4 +1,4 @@
-"""The axes whose lengths a file leaves open: how they are chosen, stored and checked."""
+"""The axes that have symbolic lengths in a file: choosing them, and checking a call's lengths."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ from jaxlinker.lowering.values import Value
 
 # The name of each open length, by argument and axis.
 Axes = dict[tuple[int, int], str]
+# A call's positional and keyword arguments with a `Leaf` for each array, and the positions' names.
+GivenArguments = tuple[tuple[object, ...], dict[str, object], Sequence[str | None]]
 # The least and the greatest length of each name.
 Limits = dict[str, tuple[int, int | None]]
 
 _BATCH = "batch"
-# JAX's functions of sizes, and the sizes that stages compute, have the other names.
+# The excluded names are those of JAX's functions of sizes, and of the sizes that stages compute.
 _NAME = re.compile(r"(?!(min|max|mod|floordiv|n\d+_\d+)$)[A-Za-z]\w*", re.ASCII)
 
 
@@ -37,13 +39,13 @@ def refusal(names: Sequence[str], reason: str) -> ExportError:
 def open_axes(
     stateful: StatefulGraph,
     arguments: list[Value],
-    call: tuple[Any, Any, list[Any]],
+    call: GivenArguments,
     batch: bool | Sequence[int | str],
     named: Mapping[int | str, Mapping[int, str]],
 ) -> Axes:
     """Return what the keywords of `export` ask for, by position among the graph's arguments."""
     args, kwargs, names = call
-    given = {**dict(enumerate(args)), **dict(zip(names, args)), **kwargs}
+    given: dict[object, object] = {**dict(enumerate(args)), **dict(zip(names, args)), **kwargs}
     slots = {x.position: i for i, x in enumerate(numbered(arguments)) if isinstance(x, Leaf)}
 
     def arrays_of(keys: Sequence[int | str], keyword: str) -> list[int]:
@@ -65,10 +67,9 @@ def open_axes(
         if not isinstance(own, Mapping) or not all(_NAME.fullmatch(str(n)) for n in own.values()):
             raise ExportError(f"symbolic_axes needs plain names, as in {{1: 'length'}}, got {own}")
         for axis, name in own.items():
-            arrays = arrays_of([key], "symbolic_axes")
-            if not (
-                arrays := [i for i in arrays if -arguments[i].ndim <= axis < arguments[i].ndim]
-            ):
+            found = arrays_of([key], "symbolic_axes")
+            arrays = [i for i in found if -arguments[i].ndim <= axis < arguments[i].ndim]
+            if not arrays:
                 raise ExportError(f"the argument {key!r} has no array with an axis {axis}")
             axes |= {(i, axis % arguments[i].ndim): name for i in arrays}
     for name in axes.values():
@@ -76,10 +77,10 @@ def open_axes(
         if len({arguments[i].shape[axis] for i, axis in places}) > 1:
             inputs = stateful.graph.inputs
             shapes = ", ".join(f"{inputs[i]}: {layout(arguments[i])}" for i, _ in places)
-            raise ExportError(
-                f"the axes for {called([name])} must have one length, got {shapes}"
-                + ": name them, as in symbolic_batch=[0]" * (batch is True and name == _BATCH)
-            )
+            message = f"the axes for {called([name])} must have one length, got {shapes}"
+            if batch is True and name == _BATCH:
+                message += ": name them, as in symbolic_batch=[0]"
+            raise ExportError(message)
     return axes
 
 
@@ -92,13 +93,12 @@ def open_lengths(header: dict[str, Any], shapes: Sequence[tuple[int, ...]]) -> d
     for position, (entry, shape) in enumerate(zip(header["inputs"], shapes)):
         label = entry["name"] or f"input {position}"
         stored = tuple(_BATCH if n is None else n for n in entry["shape"])
-        if len(shape) != len(stored) or any(
-            type(m) is int and n != m for n, m in zip(shape, stored)
-        ):
+        differs = any(type(m) is int and n != m for n, m in zip(shape, stored))
+        if differs or len(shape) != len(stored):
             raise ValueError(f"{label} has shape {shape}, but was exported with shape {stored}")
         for axis, (n, name) in enumerate(zip(shape, stored)):
             if isinstance(name, str):
-                found[name][label + f", axis {axis}" * bool(axis)] = n
+                found[name][f"{label}, axis {axis}" if axis else label] = n
     for name, sizes in found.items():
         low, high = header["limits"][name] if "limits" in header else header[_BATCH]
         if len({*sizes.values()}) > 1 or not all(low <= n <= (high or n) for n in sizes.values()):

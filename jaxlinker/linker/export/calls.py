@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import jax
+import numpy as np
 from jax import Array
 from jax.custom_batching import sequential_vmap
 from jax.export import Exported
+
+T = TypeVar("T")
+FlatFunction = Callable[..., Sequence[Array]]
 
 
 def with_narrow_integers(exported: Exported) -> Exported:
     """Return a program that takes and returns 32 bits for 64, to call with 64 bits off."""
 
-    def narrow(dtype: Any) -> Any:
+    def narrow(dtype: np.dtype) -> np.dtype | str:
         return {"int64": "int32", "uint64": "uint32"}.get(dtype.name, dtype)
 
     @jax.jit
@@ -23,18 +27,15 @@ def with_narrow_integers(exported: Exported) -> Exported:
         return [y.astype(narrow(y.dtype)) for y in results]
 
     layouts = [jax.ShapeDtypeStruct(x.shape, narrow(x.dtype)) for x in exported.in_avals]
-    options: Any = {
-        "platforms": exported.platforms,
-        "disabled_checks": exported.disabled_safety_checks,
-    }
+    checks = exported.disabled_safety_checks
+    export = jax.export.export(narrowed, platforms=exported.platforms, disabled_checks=checks)
     with jax.core.eval_context(), jax.enable_x64(True):
         # Serialising traces the gradient now, while 64 bits are on.
-        wrapped = jax.export.export(narrowed, **options)(*layouts)
-        return jax.export.deserialize(wrapped.serialize(vjp_order=int(exported.has_vjp())))
+        return jax.export.deserialize(export(*layouts).serialize(vjp_order=int(exported.has_vjp())))
 
 
-def mappable(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `call` with a rule for ``jax.vmap``, which JAX lacks: one member after another."""
+def mappable(call: FlatFunction) -> FlatFunction:
+    """Give an exported program the rule for ``jax.vmap`` that it lacks: a loop over the batch."""
 
     @sequential_vmap
     def pull(inputs: list[Array], cotangents: list[Array]) -> list[Array]:
@@ -56,10 +57,12 @@ def _is_float(x: Array) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact)
 
 
-def _floats(arrays: list[Array]) -> list[Array]:
+def _floats(arrays: Sequence[Array]) -> list[Array]:
     return list(filter(_is_float, arrays))
 
 
-def _merged(arrays: list[Array], floats: Any, other: Callable[[Array], Any]) -> list[Any]:
+def _merged(
+    arrays: list[Array], floats: Iterable[Array], other: Callable[[Array], T]
+) -> list[Array | T]:
     rest = iter(floats)
     return [next(rest) if _is_float(x) else other(x) for x in arrays]

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxlinker.errors import ExportError
 from jaxlinker.linker.cache.files import overwriting
@@ -19,11 +20,12 @@ FORMAT = 2
 _MAGIC = b"JAXLINKR"
 _PREFIX = struct.Struct("<8sIQQ")  # Magic, format, the file's length, the header's length.
 _DIGEST_BYTES = 32
+Blob = bytes | bytearray | memoryview
 
 
-def to_blob(array: Any) -> np.ndarray:
+def to_blob(array: ArrayLike) -> memoryview:
     """Return the bytes of an array, in C order."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def from_blob(blob: memoryview, dtype: str, shape: Sequence[int]) -> np.ndarray:
@@ -31,8 +33,8 @@ def from_blob(blob: memoryview, dtype: str, shape: Sequence[int]) -> np.ndarray:
     return np.frombuffer(blob, jnp.dtype(dtype)).reshape(shape)
 
 
-def write(path: Path, header: dict[str, Any], blobs: Sequence[Any]) -> None:
-    """Replace the file at `path` in one step."""
+def write(path: Path, header: dict[str, object], blobs: Sequence[Blob]) -> None:
+    """Replace the file at `path` atomically."""
     text = json.dumps({**header, "blobs": [len(blob) for blob in blobs]}).encode()
     total = _PREFIX.size + len(text) + sum(map(len, blobs)) + _DIGEST_BYTES
     digest = hashlib.sha256()

@@ -9,11 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 import jax
+from jax.export import DisabledSafetyCheck
+from jax.stages import Wrapped
 
 from jaxlinker.errors import ExportError
+from jaxlinker.linker.compile.stage import OutputInfo, Trace
 from jaxlinker.lowering.checks import FailedCheck, to_words
 
-_USUAL_PLATFORMS = ("cpu", "cuda")
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
@@ -24,27 +26,35 @@ class Programs:
     """
 
     def __init__(self) -> None:
-        self._traced: list[tuple[Any, list[Any]]] = []
+        self._traced: list[tuple[Wrapped, list[jax.ShapeDtypeStruct]]] = []
         self.pinned = False
 
-    def add(self, function: Any, layouts: list[Any]) -> int:
-        """Trace a function, and return its number."""
-        function.trace(*layouts)
-        self._traced.append((function, layouts))
-        return len(self._traced) - 1
+    def add(self, function: Trace, layouts: list[jax.ShapeDtypeStruct]) -> tuple[int, OutputInfo]:
+        """Trace a function of a list of arrays. Return its number, and what its outputs are."""
+        infos = []
+
+        @jax.jit
+        def linked(*leaves: jax.Array) -> list[jax.Array]:
+            results, info = function(leaves)
+            infos.append(info)
+            # The status becomes two 32-bit words, for callers that have 64 bits off.
+            return [*results[:-1], to_words(results[-1])] if info.has_status else results
+
+        linked.trace(*layouts)
+        self._traced.append((linked, layouts))
+        return len(self._traced) - 1, infos[-1]
 
     def export(self, platforms: str | Sequence[str] | None) -> list[jax.export.Exported]:
-        """Lower for all of `platforms`, or else for as many of the usual ones as possible."""
+        """Lower for all of `platforms`, or else for JAX's own and, if possible, CPU and CUDA."""
         if platforms is not None:
             names = list(dict.fromkeys([platforms] if isinstance(platforms, str) else platforms))
             if not names or not set(names) <= set(_PLATFORMS):
                 raise ExportError(f"platforms must be some of {_PLATFORMS}, got {platforms!r}")
             return self._lowered(names)
         own = jax.export.default_export_platform()
-        with suppress(ExportError):
-            return self._lowered(list(dict.fromkeys([*_USUAL_PLATFORMS, own])))
-        with suppress(ExportError):
-            return self._lowered(list(dict.fromkeys(["cpu", own])))
+        for others in (("cpu", "cuda"), ("cpu",)):
+            with suppress(ExportError):
+                return self._lowered(list(dict.fromkeys([*others, own])))
         return self._lowered([own])
 
     def _lowered(self, platforms: list[str]) -> list[jax.export.Exported]:
@@ -65,20 +75,19 @@ class Programs:
             raise ExportError(f"JAX cannot store this program for {where}: {error}") from error
 
 
-def _lapack(function: Any, layouts: list[Any]) -> list[jax.export.DisabledSafetyCheck]:
-    """Return what lets an export hold the function's calls of LAPACK."""
+def _lapack(function: Wrapped, layouts: list[jax.ShapeDtypeStruct]) -> list[DisabledSafetyCheck]:
+    """Return the safety checks of ``jax.export`` that would refuse a function's LAPACK calls."""
     text = function.trace(*layouts).lower(lowering_platforms=("cpu",)).as_text()
     kernels = sorted(set(re.findall(r"custom_call @(lapack_\w+)", text)))
-    return list(map(jax.export.DisabledSafetyCheck.custom_call, kernels))
+    return list(map(DisabledSafetyCheck.custom_call, kernels))
 
 
-def with_split_status(results: list[jax.Array]) -> list[jax.Array]:
-    """Return results with their status as two words, for callers that have 64 bits off."""
-    return [*results[:-1], to_words(results[-1])]
+def stored_checks(info: OutputInfo) -> list[dict[str, object]]:
+    return list(map(stored_check, info.table)) if info.has_status else []
 
 
-def stored_check(check: FailedCheck) -> dict[str, Any]:
-    """Return a check whose error is of the nearest builtin class."""
+def stored_check(check: FailedCheck) -> dict[str, object]:
+    """Return a check as JSON. Its error's class becomes the nearest builtin one."""
     sample = check.error(check.message)
     kind = next(c for c in type(sample).__mro__ if getattr(builtins, c.__name__, None) is c)
     text = sample.args[0] if len(sample.args) == 1 else sample

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from jaxlinker.errors import ExportError
 from jaxlinker.linker.compile.signature import Frozen
-from jaxlinker.linker.compile.stage import trace_stage
+from jaxlinker.linker.compile.stage import OutputInfo, trace_stage
 from jaxlinker.linker.export import container, trees
-from jaxlinker.linker.export.axes import Axes, Limits, refusal
-from jaxlinker.linker.export.programs import Programs, stored_check, with_split_status
-from jaxlinker.linker.export.staged import Staged
+from jaxlinker.linker.export.axes import Axes, GivenArguments, Limits, refusal
+from jaxlinker.linker.export.programs import Programs, stored_checks
+from jaxlinker.linker.export.staged import StageTree
 from jaxlinker.linker.export.trees import Leaf, numbered
 from jaxlinker.linker.plan.describe import describe
 from jaxlinker.linker.plan.program import Program
@@ -27,17 +28,16 @@ from jaxlinker.lowering.scope import NeedsValue
 from jaxlinker.lowering.values import Value
 
 
-class Call(NamedTuple):
+class ExampleCall(NamedTuple):
     """The example call of an export.
 
-    `given` holds its positional and keyword arguments around stand-ins, and the positions' names.
     `results` gives flat outputs their structure. The `axes` of the flat `arguments` may have any
     length within `limits`.
     """
 
     arguments: list[Value]
-    given: tuple[Any, Any, list[Any]]
-    results: Callable[[list[Any]], Any]
+    given: GivenArguments
+    results: Callable[[list[Value]], object]
     axes: Axes
     limits: Limits
 
@@ -47,22 +47,26 @@ class _Traced(NamedTuple):
 
     programs: Programs
     stages: list[Stage]
-    structure: Any
-    header: dict[str, Any]
+    structure: PyTreeDef
+    header: dict[str, object]
 
 
 def save(
     stateful: StatefulGraph,
     state: Mapping[str, Value],
-    call: Call,
+    call: ExampleCall,
     path: Path,
     platforms: str | Sequence[str] | None,
 ) -> None:
     """Do the work of `Function.export`. 64 bits must be on."""
-    _refuse_fallbacks(stateful)
+    if nodes := stateful.findings.fallbacks:
+        places = "\n".join(describe(stateful.options.dialect, node) for node in nodes[:5])
+        raise ExportError(
+            f"a file cannot hold Python callbacks: register a lowering for the Op\n{places}"
+        )
     arguments = call.arguments
     values = [*arguments, *(state[name] for name in stateful.cells)]
-    traced = _Flat(stateful, values, call.axes, call.limits).trace()
+    traced = _ExportTracer(stateful, values, call.axes, call.limits).trace()
     exported, structure = traced.programs.export(platforms), traced.structure
     results = structure.unflatten(map(Leaf, range(structure.num_leaves)))
     inputs = numbered(values)
@@ -81,11 +85,12 @@ def save(
     }
     if len(traced.stages) == 1:
         program, header["no_gradient"] = _serialized(exported[0])
-        blobs: list[Any] = [program]
+        blobs: list[container.Blob] = [program]
     else:
-        blobs, header["n_programs"] = [program.serialize() for program in exported], len(exported)
-    users = {s.inputs[i]: s.needed[s.inputs[i]] for s in traced.stages for i in s.keyed}
-    header["inputs"] = []
+        blobs = [program.serialize() for program in exported]
+        header["n_programs"] = len(exported)
+    users = {slot: stage.needed[slot] for stage in traced.stages for slot in stage.keyed_slots}
+    entries = []
     for slot, tree in enumerate(inputs):
         for leaf, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values[slot])):
             entry = {
@@ -99,25 +104,18 @@ def save(
             if entry["is_state"] or "fixed_for" in entry:
                 entry["blob"] = len(blobs)
                 blobs.append(container.to_blob(value))
-            header["inputs"].append(entry)
-    container.write(path, header, blobs)
+            entries.append(entry)
+    container.write(path, header | {"inputs": entries}, blobs)
 
 
-def _refuse_fallbacks(stateful: StatefulGraph) -> None:
-    if nodes := stateful.findings.fallbacks:
-        places = "\n".join(describe(stateful.options.dialect, node) for node in nodes[:5])
-        raise ExportError(
-            f"a file cannot hold Python callbacks: register a lowering for the Op\n{places}"
-        )
-
-
-class _Flat:
-    """A graph as JAX functions of flat arrays, for arguments like `values`."""
+class _ExportTracer:
+    """Traces a graph into JAX functions of flat arrays, for arguments like `values`."""
 
     def __init__(
         self, stateful: StatefulGraph, values: list[Value], axes: Axes, limits: Limits
     ) -> None:
-        self.stateful, self.values, self.opened = stateful, values, {slot for slot, _ in axes}
+        self.stateful, self.values = stateful, values
+        self.opened = {slot for slot, _ in axes}
         self.layouts = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), values)
         bounds = [f"{name} >= {low}" for name, (low, _) in limits.items() if low > 1]
         bounds += [f"{name} <= {high}" for name, (_, high) in limits.items() if high]
@@ -135,19 +133,20 @@ class _Flat:
         program = self.stateful.linked.program
         if not self.opened:
             return with_revisions(program, self._attempt)[1]
-        with_revisions(program, _Flat(self.stateful, self.values, {}, {})._attempt)
+        with_revisions(program, _ExportTracer(self.stateful, self.values, {}, {})._attempt)
         try:
             return with_revisions(program, self._attempt)[1]
         except Exception as error:  # The example's own size has just worked.
             reason = "\n".join([str(error), *getattr(error, "__notes__", ())])
-            cause = "a size does not follow from it by a formula" * isinstance(error, NeedsValue)
-            raise refusal(list(self.sizes), cause + reason) from error
+            if isinstance(error, NeedsValue):
+                reason = f"a size does not follow from it by a formula{reason}"
+            raise refusal(list(self.sizes), reason) from error
 
     def _attempt(self, program: Program) -> _Traced:
         small = [is_small(x) and i not in self.opened for i, x in enumerate(self.values)]
         stages, checks = plan(program, small), self.stateful.options.checks
         for stage in stages:
-            for slot in {stage.inputs[i] for i in stage.keyed} & self.opened:
+            for slot in self.opened.intersection(stage.keyed_slots):
                 raise ExportError(
                     f"the value of {program.inputs[slot]} is needed at compile time\n"
                     + describe(program.dialect, stage.needed[slot].node)
@@ -155,28 +154,23 @@ class _Flat:
         if len(stages) == 1 and not stages[0].eager:
             with observing(Formulas() if self.opened else None):
                 return self._whole(stages[0], checks)
-        staged = Staged(stages, self.values, checks)
+        staged = StageTree(stages, self.values, checks)
         tree, programs = staged.tree(self.layouts, self.scope, self.sizes)
         return _Traced(programs, stages, staged.structure, {"stages": tree})
 
     def _whole(self, stage: Stage, checks: bool) -> _Traced:
-        structure, found = jax.tree.structure(self.values), []
+        layouts, structure = jax.tree.flatten(self.layouts)
         keyed = [Frozen(self.values[slot]) for slot in stage.keyed]
 
-        @jax.jit
-        def linked(*leaves: jax.Array) -> list[jax.Array]:
-            results, info = trace_stage(stage, keyed, checks, jax.tree.unflatten(structure, leaves))
-            found.append(info)
-            return with_split_status(results) if info.has_status else results
+        def trace(leaves: Sequence[jax.Array]) -> tuple[list[jax.Array], OutputInfo]:
+            return trace_stage(stage, keyed, checks, jax.tree.unflatten(structure, leaves))
 
         programs = Programs()
-        programs.add(linked, jax.tree.leaves(self.layouts))
-        info = found[-1]
-        table = list(map(stored_check, info.table)) if info.has_status else []
-        return _Traced(programs, [stage], info.structure, {"checks": table})
+        _, info = programs.add(trace, layouts)
+        return _Traced(programs, [stage], info.structure, {"checks": stored_checks(info)})
 
 
-def _serialized(exported: Any) -> tuple[bytes, str | None]:
+def _serialized(exported: jax.export.Exported) -> tuple[bytearray, str | None]:
     """Return a program's bytes, and why they hold no gradient if they do not."""
     plain = exported.serialize()  # This says so if flatbuffers is not installed.
     try:
@@ -185,7 +179,7 @@ def _serialized(exported: Any) -> tuple[bytes, str | None]:
         return plain, str(error).partition("\n")[0]
 
 
-def _state_names(stateful: StatefulGraph, state: list[Any]) -> dict[int, str]:
+def _state_names(stateful: StatefulGraph, state: Sequence[object]) -> dict[int, str]:
     """Name each array of the state. One that is part of a list or a sparse matrix says which."""
     return {
         leaf.position: name + jax.tree_util.keystr(path)
@@ -195,7 +189,7 @@ def _state_names(stateful: StatefulGraph, state: list[Any]) -> dict[int, str]:
 
 
 def _updates(
-    stateful: StatefulGraph, state: list[Any], results: list[Any]
+    stateful: StatefulGraph, state: Sequence[object], results: Sequence[object]
 ) -> list[tuple[int, int]]:
     """Pair the position of each input that a call replaces with that of its new value."""
     before, pairs = dict(zip(stateful.cells, state)), list[tuple[int, int]]()

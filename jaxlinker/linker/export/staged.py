@@ -1,4 +1,4 @@
-"""A function of several stages as a tree of programs, which the sizes computed so far lead through.
+"""A function of several stages as a tree of programs. The sizes computed so far choose the next.
 
 A later stage is traced for each case of those sizes: 0, 1, and a symbol for any larger one, since
 broadcasting and emptiness make the first two special. A condition has two cases.
@@ -16,10 +16,11 @@ import jax
 import numpy as np
 
 from jaxlinker.errors import ExportError, warn
-from jaxlinker.linker.compile.exact import keeping_subnormals
+from jaxlinker.linker.compile.placement import placed
 from jaxlinker.linker.compile.signature import Frozen, signature
-from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, trace_stage
-from jaxlinker.linker.export.programs import Programs, stored_check, with_split_status
+from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, trace_stage, with_status
+from jaxlinker.linker.compile.subnormals import keeping_subnormals
+from jaxlinker.linker.export.programs import Programs, stored_check, stored_checks
 from jaxlinker.linker.plan.describe import describe
 from jaxlinker.linker.plan.program import Step, last_uses
 from jaxlinker.linker.plan.revise import Revise
@@ -28,6 +29,7 @@ from jaxlinker.linker.run.history import origin
 from jaxlinker.linker.trace.evaluate import evaluate
 from jaxlinker.linker.trace.formulas import Formulas
 from jaxlinker.linker.trace.observe import observing
+from jaxlinker.linker.upstream import Dim
 from jaxlinker.lowering.checks import FailedCheck
 from jaxlinker.lowering.scope import Scope, current_scope, current_step, entering
 from jaxlinker.lowering.values import Value, to_device, to_host
@@ -42,7 +44,7 @@ Pattern = int | str
 
 @dataclass(frozen=True)
 class _Path:
-    """What is settled on the way to a stage.
+    """What is known on one path from the root of the tree to a stage.
 
     Each slot has `layouts`, and `places` in the list of all flat arrays. `formulas` has None for an
     element that only a run can tell. `sizes` holds the dimension that each symbol stands for.
@@ -52,23 +54,24 @@ class _Path:
     places: dict[int, list[int]]
     formulas: dict[int, np.ndarray]
     chosen: dict[Hashable, Pattern]
-    sizes: dict[str, Any]
+    sizes: dict[str, Dim]
 
-    def with_arrays(self, slots: Sequence[int], layouts: Sequence[Any]) -> _Path:
+    def with_arrays(self, slots: Sequence[int], layouts: Sequence[object]) -> _Path:
         count = itertools.count(1 + max(itertools.chain([-1], *self.places.values())))
         places = {s: [next(count) for _ in jax.tree.leaves(x)] for s, x in zip(slots, layouts)}
         shapes = self.layouts | dict(zip(slots, layouts))
         return replace(self, layouts=shapes, places=self.places | places)
 
 
-class Staged:
+class StageTree:
     """Runs the stages on the example `values`, and then traces them for other data."""
 
     # Elements with one key share a symbol. Without this, sizes are those of the example.
     symbol_of: Callable[[Element], Hashable] | None
 
     def __init__(self, stages: list[Stage], values: list[Value], checks: bool) -> None:
-        self.stages, self.checks = [*stages[:-1], _returning_all(stages[-1])], checks
+        self.stages = [*stages[:-1], _returning_all(stages[-1])]
+        self.checks = checks
         self.program, self.n_arguments = stages[0].program, len(values)
         self.example = dict(enumerate(values))
         for stage in self.stages:
@@ -86,11 +89,11 @@ class Staged:
             outputs = CompiledStage(stage, trace, signature(inputs), False).run(inputs)
             self.example.update(zip(stage.outputs, outputs))
         self.structure = jax.tree.structure(outputs)
-        self.needed = {s.inputs[i] for s in self.stages for i in s.keyed}
+        self.needed = {slot for stage in self.stages for slot in stage.keyed_slots}
 
     def tree(
-        self, layouts: list[Any], scope: Any, sizes: dict[str, Any]
-    ) -> tuple[dict[str, Any], Programs]:
+        self, layouts: Sequence[object], scope: jax.export.SymbolicScope, sizes: dict[str, Dim]
+    ) -> tuple[dict[str, object], Programs]:
         """Return the first stage's description, which holds those of the others."""
         self.scope = scope
         start = _Path({}, {}, {}, {}, sizes).with_arrays(range(len(layouts)), layouts)
@@ -113,14 +116,14 @@ class Staged:
     def _in_example(self, element: Element) -> int:
         return int(np.ravel(self.example[element[0]])[element[1]])
 
-    def _stage(self, number: int, path: _Path) -> dict[str, Any]:
+    def _stage(self, number: int, path: _Path) -> dict[str, object]:
         stage = self.stages[number]
         blob, info, layouts, formulas = self._trace(stage, path)
         entry = {
             "program": blob,
             "reads": [place for slot in stage.inputs for place in path.places[slot]],
             "sizes": list(path.sizes),
-            "checks": list(map(stored_check, info.table)) if info.has_status else [],
+            "checks": stored_checks(info),
         }
         if number + 1 == len(self.stages):
             if info.structure != self.structure:
@@ -128,10 +131,10 @@ class Staged:
             return entry
         path = replace(path.with_arrays(stage.outputs, layouts), formulas=path.formulas | formulas)
         later = self.stages[number + 1]
-        slots = [later.inputs[i] for i in later.keyed if later.inputs[i] >= self.n_arguments]
+        slots = [slot for slot in later.keyed_slots if slot >= self.n_arguments]
         unknown = [(s, i) for s in slots for i, n in enumerate(path.formulas[s].flat) if n is None]
         entry["decides"] = [(path.places[s][0], i, origin(later, s)) for s, i in unknown]
-        entry["cases"] = cases = list[dict[str, Any]]()
+        entry["cases"] = cases = list[dict[str, object]]()
         for patterns, following in self._cases(unknown, path):
             try:
                 cases.append({"when": patterns, "stage": self._stage(number + 1, following)})
@@ -139,8 +142,7 @@ class Staged:
                 if not cases:
                     raise
                 if not isinstance(error, Revise):
-                    check = FailedCheck(_constant(error), "")
-                    cases.append({"when": patterns, "error": stored_check(check)})
+                    cases.append({"when": patterns, "error": _stored_error(error)})
         return entry
 
     def _cases(self, unknown: list[Element], path: _Path) -> Iterator[tuple[list[Pattern], _Path]]:
@@ -148,7 +150,8 @@ class Staged:
         keys, options = list[Hashable](), dict[Hashable, list[Pattern]]()
         for element in unknown:
             key: Hashable = element
-            found: list[Pattern] = [value := self._in_example(element)]
+            value = self._in_example(element)
+            found: list[Pattern] = [value]
             if path.layouts[element[0]].dtype == bool:
                 found.append(1 - value)
             elif self.symbol_of is not None and value >= 0:
@@ -169,14 +172,15 @@ class Staged:
             following = replace(path, formulas=formulas, chosen=chosen, sizes=sizes)
             yield [chosen[key] for key in keys], following
 
-    def _trace(self, stage: Stage, path: _Path) -> tuple[int, OutputInfo, Any, dict[int, Any]]:
+    def _trace(
+        self, stage: Stage, path: _Path
+    ) -> tuple[int, OutputInfo, list[object], dict[int, np.ndarray]]:
         """Return the number of a stage's program, and its outputs' layouts and formulas."""
         layouts, structure = jax.tree.flatten([path.layouts[slot] for slot in stage.inputs])
         stage = replace(stage, steps=[_with_sizes(step, path.formulas) for step in stage.steps])
         found = []
 
-        @jax.jit
-        def linked(*leaves: jax.Array) -> list[jax.Array]:
+        def trace(leaves: Sequence[jax.Array]) -> tuple[list[jax.Array], OutputInfo]:
             inputs, known = jax.tree.unflatten(structure, leaves[: len(layouts)]), Formulas()
             for i, slot in enumerate(stage.inputs):
                 if slot in path.formulas:
@@ -187,23 +191,17 @@ class Staged:
             with observing(known):
                 outputs = evaluate(stage, inputs, scope, keeping_subnormals)
             formulas = {s: known.of(y) for s, y in zip(stage.outputs, outputs) if s in self.needed}
-            shapes = jax.tree.map(_layout, outputs := to_device(outputs))
-            results, tree = jax.tree.flatten(outputs)
-            info = OutputInfo(tree, scope.table or [], bool(scope.statuses))
-            found.append((info, shapes, formulas))
-            return with_split_status([*results, scope.status()]) if scope.statuses else results
+            outputs = to_device(outputs)
+            found.append((jax.tree.map(placed, outputs), formulas))
+            return with_status(outputs, scope)
 
         # An empty array for each symbol, from whose shape JAX reads it.
         markers = [jax.ShapeDtypeStruct((n, 0), bool) for n in path.sizes.values()]
-        return self.programs.add(linked, [*layouts, *markers]), *found[-1]
+        return *self.programs.add(trace, [*layouts, *markers]), *found[-1]
 
 
-def _layout(x: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
-
-
-def _constant(error: Exception) -> Callable[[str], Exception]:
-    return lambda _: error
+def _stored_error(error: Exception) -> dict[str, object]:
+    return stored_check(FailedCheck(lambda _: error, ""))
 
 
 def _returning_all(last: Stage) -> Stage:

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxlinker.errors import ExportError
-from jaxlinker.lowering.values import is_traced, to_host
+from jaxlinker.lowering.values import Value, is_traced, to_host
 from jaxlinker.numerics.sparse import SparseMatrix
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -25,16 +25,16 @@ _PLAIN = (type(None), bool, int, float, str)
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """Stands for one of a program's flat inputs or outputs."""
+    """A placeholder for one of a program's flat inputs or outputs."""
 
     position: int
     dtype: str | None = None
 
 
-class Record(dict[Any, Any]):
-    """Stands for a mapping or dataclass whose class is absent. Its entries are attributes too."""
+class Record(dict[Any, Value]):
+    """Replaces a mapping or dataclass, whose class a file does not hold. Keys are attributes."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Value:
         if name not in self:
             raise AttributeError(name)
         return self[name]
@@ -45,7 +45,7 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
+def _fields(value: object) -> Mapping[str, object] | None:
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value):
@@ -53,13 +53,13 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def describe(value: Any) -> dict[str, Any]:
+def describe(value: Value) -> dict[str, object]:
     """Describe a tree that has a Leaf for each array."""
     if isinstance(value, Leaf):
         return {"array": value.position}
     if type(value) in _PLAIN:
         return {"fixed": value}
-    head: dict[str, Any]
+    head: dict[str, object]
     if isinstance(value, SparseMatrix):
         head = {"kind": "sparse", "shape": value.shape, "format": value.format}
         head["index_dtypes"] = value.major.dtype, value.minor.dtype
@@ -82,7 +82,7 @@ def describe(value: Any) -> dict[str, Any]:
 _named_tuple = lru_cache(namedtuple)
 
 
-def build(tree: dict[str, Any], arrays: Sequence[Any]) -> Any:
+def build(tree: dict[str, Any], arrays: Sequence[Value]) -> Value:
     """Return the value that a description stands for."""
     if "items" not in tree:
         return arrays[tree["array"]] if "array" in tree else tree["fixed"]
@@ -90,11 +90,8 @@ def build(tree: dict[str, Any], arrays: Sequence[Any]) -> Any:
     if kind == "sparse":
         data, major, minor, kept = items
         matrix = SparseMatrix(data, major, minor, kept, tuple(tree["shape"]), tree["format"])
-        return (
-            _to_scipy(matrix)
-            if isinstance(items[0], jax.Array) and not is_traced(items)
-            else matrix
-        )
+        is_concrete = isinstance(data, jax.Array) and not is_traced(items)
+        return _to_scipy(matrix) if is_concrete else matrix
     if kind == "namedtuple":
         return _named_tuple(tree["name"], tuple(tree["keys"]), rename=True)(*items)
     if kind in ("dict", "record"):
@@ -102,7 +99,7 @@ def build(tree: dict[str, Any], arrays: Sequence[Any]) -> Any:
     return tuple(items) if kind == "tuple" else items
 
 
-def gather(tree: dict[str, Any], value: Any, label: str, arrays: dict[int, Any]) -> None:
+def gather(tree: dict[str, Any], value: object, label: str, arrays: dict[int, object]) -> None:
     """Put the arrays of `value` into `arrays` by position, or say how it differs from `tree`."""
     if "array" in tree:
         arrays[tree["array"]] = value
@@ -126,7 +123,7 @@ def gather(tree: dict[str, Any], value: Any, label: str, arrays: dict[int, Any])
             gather(item, value[i], f"{label}[{i}]", arrays)
 
 
-def _to_scipy(matrix: SparseMatrix) -> Any:
+def _to_scipy(matrix: SparseMatrix) -> object:
     import scipy.sparse  # Slow to import, and needed for sparse results only.
 
     held = to_host(matrix)
@@ -135,7 +132,7 @@ def _to_scipy(matrix: SparseMatrix) -> Any:
     return kind((held.data, held.minor, held.indptr), held.shape, copy=True)
 
 
-def _from_scipy(tree: dict[str, Any], value: Any, label: str) -> list[Any]:
+def _from_scipy(tree: dict[str, Any], value: Any, label: str) -> list[object]:
     shape, layout = tuple(tree["shape"]), tree["format"]
     if not hasattr(value, "asformat") or value.shape != shape:
         raise TypeError(f"{label} must be a SciPy sparse matrix of shape {shape}")
@@ -144,7 +141,7 @@ def _from_scipy(tree: dict[str, Any], value: Any, label: str) -> list[Any]:
     return [held.data, *map(np.asarray, (held.major, held.minor), tree["index_dtypes"]), held.kept]
 
 
-def numbered(values: Sequence[Any]) -> list[Any]:
-    """Return values with a numbered stand-in for each array."""
+def numbered(values: Sequence[Value]) -> list[Any]:
+    """Return pytrees with a numbered `Leaf` in place of each array."""
     positions = itertools.count()
     return jax.tree.map(lambda x: Leaf(next(positions), x.dtype.name), list(values))

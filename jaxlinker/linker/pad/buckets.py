@@ -1,4 +1,4 @@
-"""The sizes that one symbolic trace holds for, and the room that a program gives each length."""
+"""The sizes that one symbolic trace holds for, and the buckets that its lengths are padded to."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jaxlinker.pickles import Portable
 
 PREFIX = "size_"
 Sizes = Sequence[int]
-# A capacity for each of `ShapeSpec.lengths`.
+# The padded value of each of `ShapeSpec.lengths`.
 Bucket = tuple[int, ...]
 # An axis is a fixed length, or the text of a formula.
 Shape = tuple[int | str, ...]
@@ -29,9 +29,9 @@ _OPERATORS: dict[object, Callable[[Any, Any], Any]] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
 }
-# From coarse to fine: the least room, and the number of bucket between two powers of two.
-_GRAINS = ((64, 1), (8, 1), (8, 2), (4, 4))
-_TOLERATED = 1.25
+# From coarse to fine: the smallest step between buckets, and their number for each power of two.
+_SPACINGS = ((64, 1), (8, 1), (8, 2), (4, 4))
+_MAX_WORK_RATIO = 1.25
 _LONGEST = 1 << 29  # Positions have 32 bits.
 # Padding of this many elements in all takes about a thousandth of a compilation's time.
 SLACK = 1 << 19
@@ -63,7 +63,7 @@ def _function_of(node: ast.expr) -> Callable[[Sequence[Any]], Any]:
 
 
 def _span(size: int, least: int, steps: int) -> tuple[int, int]:
-    """Return the ends of the span that holds a size: the one nearer to zero, and the other."""
+    """Return the ends of the bucket that holds a size: the one nearer to zero, and the other."""
     sign, size = (-1, -size) if size < 0 else (1, size)
     step = max(least, (1 << max(size - 1, 1).bit_length()) // (2 * steps))
     far = max(-(-size // step), 1) * step
@@ -75,9 +75,9 @@ class ShapeSpec(Portable):
     """What a trace assumes of its sizes, and how its shapes follow from them. It can be pickled.
 
     `lengths` holds the formula of every axis that varies. The formulas in `not_negative` and
-    `not_zero` are the comparisons that tracing made. `terms` counts the elements that are
-    computed: each is a factor, and the positions of the lengths that it multiplies. `sources`
-    holds for each size an input and its axis of that length, where the sizes are lengths.
+    `not_zero` are the guards. `terms` estimates the work as a polynomial: each is a coefficient,
+    and the positions of the lengths that it multiplies. After `template_for`, `sources` holds
+    the input and the axis from which to read each size.
     """
 
     pickled_as = "Extent"
@@ -122,28 +122,29 @@ class ShapeSpec(Portable):
         return [tuple([formula(n)(sizes) if isinstance(n, str) else n for n in s]) for s in shapes]
 
     def padded(self, shapes: Iterable[Shape], bucket: Bucket) -> list[tuple[int, ...]]:
-        """Return the shapes that `inputs` or `outputs` have in a program with these bucket."""
-        room = dict(zip(self.lengths, bucket))
-        return [tuple(room[n] if isinstance(n, str) else n for n in shape) for shape in shapes]
+        """Return the shapes that `inputs` or `outputs` have in a program with this bucket."""
+        capacity = dict(zip(self.lengths, bucket))
+        return [tuple(capacity[n] if isinstance(n, str) else n for n in shape) for shape in shapes]
 
     def work(self, bucket: Bucket) -> int:
         """Return about how many elements are computed along the axes that vary."""
         return int(sum(k * math.prod([bucket[i] for i in axes]) for k, axes in self.terms))
 
     def bucket(self, sizes: Sizes, compiled: Iterable[Bucket] = (), slack: int = SLACK) -> Bucket:
-        """Return bucket for these sizes: some of `compiled` if they serve, or else new ones.
+        """Return a bucket for these sizes: one of `compiled` if it will do, or else a new one.
 
-        Bucket serve if the lengths fit, and the padding adds at most a quarter and `slack` elements
-        to the work. With several sizes each may double it, since close bucket would be too many.
-        New bucket are the widest that serve, so that they serve many other sizes too.
+        It will do if the lengths fit, and padding adds at most a quarter and `slack` elements to
+        the work. With several sizes each may double the work, since finer buckets would be too
+        many. A new bucket is the widest that will do, so that it holds many other sizes too.
         """
         lengths = self.measure(sizes)
-        most = self.work(lengths) * (_TOLERATED if len(sizes) == 1 else 2 ** len(sizes)) + slack
+        ratio = _MAX_WORK_RATIO if len(sizes) == 1 else 2 ** len(sizes)
+        most = self.work(lengths) * ratio + slack
         fitting = [bucket for bucket in compiled if all(map(operator.le, lengths, bucket))]
         if fitting and self.work(best := min(fitting, key=self.work)) <= most:
             return best
-        for grain in _GRAINS:
-            near, far = zip(*(_span(size, *grain) for size in sizes))
+        for spacing in _SPACINGS:
+            near, far = zip(*(_span(size, *spacing) for size in sizes))
             bucket = lengths
             # A length may fall as a size grows, as that of x[k:] does.
             for i in range(len(sizes) + 1):

@@ -16,14 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.export import is_symbolic_dim as varies
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxlinker.linker.pad.buckets import formula
+from jaxlinker.linker.upstream import Dim
+from jaxlinker.lowering.values import Operand
 
-# An int, or one of JAX's symbolic sizes, whose class is private.
-Dim: TypeAlias = Any
 Dims: TypeAlias = Sequence[Dim]
-Rule: TypeAlias = Callable[..., Array | Sequence[Array]]
+Results: TypeAlias = Array | Sequence[Array]
+Rule: TypeAlias = Callable[..., Results]
 RULES: dict[str, Rule] = {}
 R = TypeVar("R", bound=Rule)
 
@@ -33,7 +34,7 @@ class Unpaddable(Exception):
 
 
 def rule(names: str) -> Callable[[R], R]:
-    """Register ``function(site, *operands)`` for the primitives of these names."""
+    """Register ``function(ctx, *operands)`` for the primitives of these names."""
 
     def register(function: R) -> R:
         RULES.update(dict.fromkeys(names.split(), function))
@@ -42,8 +43,11 @@ def rule(names: str) -> Callable[[R], R]:
     return register
 
 
-class Frame:
-    """The lengths of one padded program: `capacities` are known, and `sizes` are traced."""
+class Padder:
+    """Gives the padded and the true length of each axis in one program, and fills the padding.
+
+    `capacities` holds the padded lengths, and `sizes` the traced values of the symbols.
+    """
 
     def __init__(self, capacities: Mapping[Dim, int], sizes: Sequence[Array]) -> None:
         self._capacities, self._sizes = capacities, sizes
@@ -58,41 +62,44 @@ class Frame:
     def padded_shape(self, shape: Dims) -> tuple[int, ...]:
         return tuple(map(self.capacity, shape))
 
-    def true(self, dim: Dim) -> Any:
+    def true(self, dim: Dim) -> int | Array:
         """Return the value of a size: an int, or a traced scalar if it varies."""
         if not varies(dim):
             return int(dim)
         return self._lengths[dim] if dim in self._lengths else formula(str(dim))(self._sizes)
 
-    def inside(self, shape: Dims, axes: Iterable[int]) -> Array | None:
+    def mask(self, shape: Dims, axes: Iterable[int]) -> Array | None:
         """Return where an array is not padding along `axes`, or None if none of them varies."""
         masks = [
-            along(axis, self.capacity(shape[axis]), len(shape))
-            < self.true(shape[axis]).astype("int32")
+            along(axis, self.capacity(n), len(shape)) < jnp.asarray(self.true(n), "int32")
             for axis in axes
-            if varies(shape[axis])
+            if varies(n := shape[axis])
         ]
         return reduce(jnp.logical_and, masks) if masks else None
 
-    def filled(self, x: Array, shape: Dims, axes: Iterable[int], value: Any) -> Array:
+    def filled(self, x: Array, shape: Dims, axes: Iterable[int], value: Operand) -> Array:
         """Return `x` with `value` in its padding along `axes`."""
         if id(x) in self.zeroed and isinstance(value, int) and value == 0:
             return x
-        inside = self.inside(shape, axes)
-        return x if inside is None else jnp.where(inside, x, jnp.asarray(value, x.dtype))
+        mask = self.mask(shape, axes)
+        return x if mask is None else jnp.where(mask, x, jnp.asarray(value, x.dtype))
 
 
 @dataclass(frozen=True)
-class Site:
-    """An equation in a frame. `run` evaluates an inner jaxpr there, and `place` names the node."""
+class RuleContext:
+    """One equation of a padded program. `run` evaluates an inner jaxpr; `place` names the node."""
 
     equation: JaxprEqn
-    frame: Frame
+    padder: Padder
     run: Callable[..., list[Array]]
     place: str
 
     def __getitem__(self, name: str) -> Any:
         return self.equation.params[name]
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
 
     def shape(self, position: int = 0) -> Dims:
         """Return the symbolic shape of an operand."""
@@ -102,21 +109,24 @@ class Site:
         """Return the symbolic shape of a result."""
         return shape_of(self.equation.outvars[position])
 
-    def bind(self, *operands: Array, **changes: Any) -> Any:
+    def filled(self, x: Array, axes: Iterable[int], value: Operand, position: int = 0) -> Array:
+        """Return `x`, the operand at `position`, with `value` in its padding along `axes`."""
+        return self.padder.filled(x, self.shape(position), axes, value)
+
+    def bind(self, *operands: Array, **changes: object) -> Any:
         """Apply the primitive, with some parameters changed."""
         return self.equation.primitive.bind(*operands, **self.equation.params | changes)
 
     def refusal(self, why: str) -> Unpaddable:
-        return Unpaddable(
-            f"{self.equation.primitive.name} {why}" + f", in node {self.place}" * bool(self.place)
-        )
+        where = f", in node {self.place}" if self.place else ""
+        return Unpaddable(f"{self.name} {why}{where}")
 
     def require_fixed(self, *dims: Dim, what: str) -> None:
         if any(map(varies, dims)):
             raise self.refusal(f"has no rule for padding where {what} varies")
 
 
-def shape_of(variable: Any) -> Dims:
+def shape_of(variable: Var | Literal) -> Dims:
     return getattr(variable.aval, "shape", ())
 
 
@@ -138,8 +148,8 @@ def fitted_along(x: Array, axis: int, length: int) -> Array:
     return fitted(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
 
-def neutral(name: str, dtype: np.dtype) -> Any:
-    """Return the element that leaves the operation `name` without effect."""
+def neutral(name: str, dtype: np.dtype) -> Operand:
+    """Return the identity element of the operation `name`."""
     if name in ("sum", "add", "sub", "or", "xor", "prod", "mul"):
         return name in ("prod", "mul")
     if dtype.kind == "b":

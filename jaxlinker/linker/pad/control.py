@@ -10,10 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlinker.linker import upstream
-from jaxlinker.linker.pad.context import Site, rule, varies
+from jaxlinker.linker.pad.context import RuleContext, rule, varies
 
-# The parameter that holds what a call computes. A padded program is never differentiated, so
-# the rules for derivatives that some of these carry are left behind.
+# The carry of a scan, and its rows of results or all of those.
+_ScanState = tuple[list[Array], list[Array]]
+
+# For each primitive that is a call, the parameter that holds its jaxpr. A padded program is never
+# differentiated, so custom derivative rules are dropped.
 CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
@@ -26,38 +29,38 @@ CALLS = {
 
 
 @rule(" ".join(CALLS))
-def _call(at: Site, *operands: Array) -> list[Array]:
-    return at.run(at[CALLS[at.equation.primitive.name]], *operands)
+def _call(ctx: RuleContext, *operands: Array) -> list[Array]:
+    return ctx.run(ctx[CALLS[ctx.name]], *operands)
 
 
 @rule("custom_linear_solve")
-def _linear_solve(at: Site, *operands: Array) -> list[Array]:
-    counts = at["const_lengths"]
+def _linear_solve(ctx: RuleContext, *operands: Array) -> list[Array]:
+    counts = ctx["const_lengths"]
     start = counts.matvec + counts.vecmat
     own = operands[start : start + counts.solve]
-    return at.run(at["jaxprs"].solve, *own, *operands[sum(counts) :])
+    return ctx.run(ctx["jaxprs"].solve, *own, *operands[sum(counts) :])
 
 
 @rule("cond")
-def _branch(at: Site, index: Array, *operands: Array) -> list[Array]:
-    branches = [partial(at.run, branch) for branch in at["branches"]]
-    if (platforms := at.equation.params.get("branches_platforms")) is None:
+def _branch(ctx: RuleContext, index: Array, *operands: Array) -> list[Array]:
+    branches = [partial(ctx.run, branch) for branch in ctx["branches"]]
+    if (platforms := ctx.equation.params.get("branches_platforms")) is None:
         return lax.switch(index, branches, *operands)
     named = {name: f for names, f in zip(platforms, branches) for name in names or ["default"]}
     return lax.platform_dependent(*operands, **named)
 
 
 @rule("while")
-def _while(at: Site, *operands: Array) -> list[Array]:
-    first, second = at["cond_nconsts"], at["cond_nconsts"] + at["body_nconsts"]
-    shape = at["cond_jaxpr"].out_avals[0].shape
+def _while(ctx: RuleContext, *operands: Array) -> list[Array]:
+    first, second = ctx["cond_nconsts"], ctx["cond_nconsts"] + ctx["body_nconsts"]
+    shape = ctx["cond_jaxpr"].out_avals[0].shape
 
     def running(carry: Sequence[Array]) -> Array:
-        [flags] = at.run(at["cond_jaxpr"], *operands[:first], *carry)
-        return at.frame.filled(flags, shape, range(len(shape)), False)
+        [flags] = ctx.run(ctx["cond_jaxpr"], *operands[:first], *carry)
+        return ctx.padder.filled(flags, shape, range(len(shape)), False)
 
     def advance(carry: Sequence[Array]) -> list[Array]:
-        after = at.run(at["body_jaxpr"], *operands[first:second], *carry)
+        after = ctx.run(ctx["body_jaxpr"], *operands[first:second], *carry)
         if not shape:
             return after
         flags = running(carry)  # Under vmap, each member of the batch stops on its own.
@@ -68,27 +71,28 @@ def _while(at: Site, *operands: Array) -> list[Array]:
 
 
 @rule("scan")
-def _scan(at: Site, *operands: Array) -> list[Array]:
-    first, carried = upstream.scan_counts(at.equation.params)
+def _scan(ctx: RuleContext, *operands: Array) -> list[Array]:
+    first, carried = upstream.scan_counts(ctx.equation.params)
     start, xs = list(operands[first : first + carried]), list(operands[first + carried :])
 
-    def step(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
-        results = at.run(at["jaxpr"], *operands[:first], *carry, *rows)
+    def step(carry: list[Array], rows: list[Array]) -> _ScanState:
+        results = ctx.run(ctx["jaxpr"], *operands[:first], *carry, *rows)
         return results[:carried], results[carried:]
 
-    if not varies(at["length"]):
-        carry, ys = lax.scan(step, start, xs, at["length"], at["reverse"], at["unroll"])
+    if not varies(ctx["length"]):
+        carry, ys = lax.scan(step, start, xs, ctx["length"], ctx["reverse"], ctx["unroll"])
         return [*carry, *ys]
-    length, options = at.frame.true(at["length"]), {"allow_negative_indices": False}
+    length = ctx.padder.true(ctx["length"])
+    options = {"allow_negative_indices": False}
 
-    def advance(count: Array, state: Any) -> Any:
-        i = length - 1 - count if at["reverse"] else count
+    def advance(count: Array, state: _ScanState) -> _ScanState:
+        i = length - 1 - count if ctx["reverse"] else count
         rows = [lax.dynamic_index_in_dim(x, i, 0, False, **options) for x in xs]
         carry, rows = step(state[0], rows)
         write = partial(lax.dynamic_update_index_in_dim, index=i, axis=0, **options)
         return carry, list(map(write, state[1], rows))
 
-    stacked: list[Any] = [y.aval for y in at.equation.outvars[carried:]]
-    blank = [jnp.zeros(at.frame.padded_shape(y.shape), y.dtype) for y in stacked]
+    stacked: list[Any] = [y.aval for y in ctx.equation.outvars[carried:]]
+    blank = [jnp.zeros(ctx.padder.padded_shape(y.shape), y.dtype) for y in stacked]
     carry, ys = lax.fori_loop(jnp.zeros_like(length), length, advance, (start, blank))
     return [*carry, *ys]

@@ -4,32 +4,22 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxlinker.linker import upstream
 from jaxlinker.linker.pad import arithmetic, control, moves  # noqa: F401  They register the rules.
-from jaxlinker.linker.pad.context import RULES, Dim, Dims, Frame, Site, fitted, shape_of, varies
+from jaxlinker.linker.pad.context import RULES, Dims, Padder, RuleContext, fitted, shape_of, varies
+from jaxlinker.linker.upstream import Dim
 
-# What a multiplication in a matrix product costs, beside an element of elementwise work.
+# The cost of one multiplication in a matrix product, relative to one elementwise operation.
 _PRODUCT_TERM = 1 / 16
-
-
-def _leaves(parameter: Any) -> Iterator[Any]:
-    if isinstance(parameter, tuple | list):
-        for item in parameter:
-            yield from _leaves(item)
-    else:
-        yield parameter
-
-
-def _opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", [])
 
 
 def _work(equation: JaxprEqn) -> Iterator[tuple[Dims, float]]:
@@ -43,8 +33,8 @@ def _work(equation: JaxprEqn) -> Iterator[tuple[Dims, float]]:
         yield (*results[0], shape_of(equation.invars[0])[-1]), _PRODUCT_TERM / 2
 
 
-class Outline:
-    """What varies in a jaxpr and in those inside it.
+class SymbolicJaxpr:
+    """A jaxpr with symbolic shapes, and what varies in it and in the jaxprs inside it.
 
     `lengths` holds the symbolic lengths, and `elements` counts the computed elements by the
     lengths that they are a multiple of.
@@ -58,13 +48,14 @@ class Outline:
         self._expansions: dict[int, ClosedJaxpr] = {}
         self._visit(closed)
 
-    def _note(self, variables: Any) -> bool:
+    def _note(self, variables: Iterable[Var | Literal]) -> bool:
         found = [n for variable in variables for n in shape_of(variable) if varies(n)]
         self.lengths.update(dict.fromkeys(found))
         return bool(found)
 
-    def _visit(self, closed: Any) -> bool:
-        jaxpr = _opened(closed)[0]
+    def _visit(self, closed: Jaxpr | ClosedJaxpr) -> bool:
+        """Record a jaxpr's lengths and work, and return whether anything in it varies."""
+        jaxpr = getattr(closed, "jaxpr", closed)
         found = self._note([*jaxpr.constvars, *jaxpr.invars])
         for equation in jaxpr.eqns:
             if self._visit_equation(equation):
@@ -73,7 +64,8 @@ class Outline:
         return found
 
     def _visit_equation(self, equation: JaxprEqn) -> bool:
-        parts = list(_leaves(list(equation.params.values())))
+        parameters = list(equation.params.values())
+        parts = jax.tree.leaves(parameters, is_leaf=lambda x: not isinstance(x, tuple | list))
         if id(equation) not in self._expansions and (inner := upstream.expansion(equation)):
             self._expansions[id(equation)] = inner
         if id(equation) in self._expansions:
@@ -85,12 +77,14 @@ class Outline:
         found = self._note([*equation.invars, *equation.outvars])
         return found or any(nested) or any(map(varies, parts))
 
-    def evaluate(self, frame: Frame, outer: str, closed: Any, *operands: Array) -> list[Array]:
+    def evaluate(
+        self, padder: Padder, outer: str, closed: Jaxpr | ClosedJaxpr, *operands: Array
+    ) -> list[Array]:
         """Return the padded results of the jaxpr, or of one inside it."""
-        jaxpr, constants = _opened(closed)
-        values = dict(zip(jaxpr.constvars, constants, strict=True))
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.constvars, getattr(closed, "consts", []), strict=True))
         for variable, operand in zip(jaxpr.invars, operands, strict=True):
-            values[variable] = settled(frame, operand, shape_of(variable))
+            values[variable] = in_padded_shape(padder, operand, shape_of(variable))
 
         def read(atom: Any) -> Array:
             value = atom.val if isinstance(atom, Literal) else values[atom]
@@ -98,27 +92,27 @@ class Outline:
 
         for equation in jaxpr.eqns:
             place = "/".join(filter(None, [outer, str(equation.source_info.name_stack)]))
-            site = Site(equation, frame, partial(self.evaluate, frame, place), place)
+            ctx = RuleContext(equation, padder, partial(self.evaluate, padder, place), place)
             with equation.ctx.manager:
-                results = self._apply(site, list(map(read, equation.invars)))
+                results = self._apply(ctx, list(map(read, equation.invars)))
             for variable, result in zip(equation.outvars, results, strict=True):
-                values[variable] = settled(frame, result, shape_of(variable))
+                values[variable] = in_padded_shape(padder, result, shape_of(variable))
         return list(map(read, jaxpr.outvars))
 
-    def _apply(self, site: Site, operands: list[Any]) -> Any:
-        equation, name = site.equation, site.equation.primitive.name
+    def _apply(self, ctx: RuleContext, operands: list[Array]) -> Sequence[Array]:
+        equation, name = ctx.equation, ctx.name
         if id(equation) in self._expansions:
-            return site.run(self._expansions[id(equation)], *operands)
-        # Those with rules for derivatives cannot be bound from their parameters alone.
+            return ctx.run(self._expansions[id(equation)], *operands)
+        # A call with a custom derivative cannot be bound from its parameters alone.
         if id(equation) not in self._varying and (name == "jit" or name not in control.CALLS):
-            result = site.bind(*operands)
+            result = ctx.bind(*operands)
         elif name in RULES:
-            result = RULES[name](site, *operands)
+            result = RULES[name](ctx, *operands)
         else:
-            raise site.refusal("has no rule for padding")
+            raise ctx.refusal("has no rule for padding")
         return result if equation.primitive.multiple_results else [result]
 
 
-def settled(frame: Frame, x: Array, shape: Any) -> Array:
+def in_padded_shape(padder: Padder, x: Array, shape: Dims) -> Array:
     """Return a value in the padded shape that its readers expect."""
-    return fitted(x, frame.padded_shape(shape)) if shape else x
+    return fitted(x, padder.padded_shape(shape)) if shape else x

@@ -1,4 +1,4 @@
-"""Deciding comparisons of symbolic sizes by an example, and keeping a record of them."""
+"""Shape guards: comparisons of symbolic sizes, which an example decides and a trace relies on."""
 
 from __future__ import annotations
 
@@ -8,55 +8,61 @@ from contextlib import contextmanager
 
 from jaxlinker.linker import upstream
 from jaxlinker.linker.pad.buckets import PREFIX, Sizes, formula
-from jaxlinker.linker.pad.context import Dim, Dims, varies
+from jaxlinker.linker.pad.context import Dims, varies
+from jaxlinker.linker.upstream import Dim
 
 
 class Guards:
-    """The judge of one trace, in which size i is spelt ``spellings[i]``.
+    """Records the shape guards of one symbolic trace, in which size i is ``substitutions[i]``.
 
-    Two formulas that are equal only for some sizes must count as unequal, since they get different
-    bucket. If they are equal for the example, as ``n % 2`` and 0 may be, `closer` offers spellings
-    with which they are one formula.
+    Two formulas that are equal only for some sizes must count as unequal, since they are padded to
+    different lengths. If they are equal for the example, as ``n % 2`` and 0 may be, `refined`
+    holds substitutions that make them one formula, with which to trace again.
     """
 
-    def __init__(self, example: Sizes, spellings: Sequence[str]) -> None:
-        self.example, self.spellings = example, spellings
+    def __init__(self, example: Sizes, substitutions: Sequence[str]) -> None:
+        self.example, self.substitutions = example, substitutions
         self.not_negative: dict[str, None] = {}
         self.not_zero: dict[str, None] = {}
-        self.closer: list[str] | None = None
+        self.refined: list[str] | None = None
 
     @contextmanager
     def symbols(self) -> Iterator[Dims]:
-        """Yield the sizes as they are spelt."""
+        """Yield the symbolic sizes after substitution, and record their comparisons meanwhile."""
         names = [f"{PREFIX}{i}" for i in range(len(self.example))]
         with upstream.symbolic_sizes(names, self) as self._plain:
-            self._spelt = [formula(text)(self._plain) for text in self.spellings]
-            for plain, spelt in zip(self._plain, self._spelt):
-                if varies(gap := plain - spelt):
+            sizes = [formula(text)(self._plain) for text in self.substitutions]
+            for plain, substituted in zip(self._plain, sizes):
+                if varies(gap := plain - substituted):  # Guard that the two are equal.
                     self.not_negative |= dict.fromkeys([str(gap), str(-gap)])
-            yield self._spelt
+            yield sizes
 
     def is_negative(self, size: Dim) -> bool:
         answer = formula(str(size))(self.example) < 0
         self.not_negative[str(-size - 1 if answer else size)] = None
         return answer
 
-    def taken_for_nonzero(self, size: Dim) -> None:
+    def assume_nonzero(self, size: Dim) -> None:
         if (text := str(size)) not in self.not_zero:
             self.not_zero[text] = None
-            if self.closer is None and formula(text)(self.example) == 0:
-                self.closer = self._solved(size)
+            if self.refined is None and formula(text)(self.example) == 0:
+                self.refined = self._solved(size)
 
     def _solved(self, zero: Dim) -> list[str] | None:
-        """Return spellings in which one more size follows from others, or has a divisor."""
+        """Solve ``zero == 0`` for one size, and return the substitutions with that solution.
+
+        The size then follows from other sizes, or is a multiple of the divisor of a ``mod``.
+        """
         if found := re.fullmatch(r"mod\((.*), (\d+)\)", str(zero)):
             multiple, divisor = formula(found[1])(self._plain), int(found[2])
             zero = multiple - divisor * (multiple // divisor)
         for i, size in enumerate(self._plain):
             name = f"{PREFIX}{i}"
-            for rest in (size - zero, size + zero) if self.spellings[i] == name else ():
+            if self.substitutions[i] != name:
+                continue
+            for rest in (size - zero, size + zero):
                 others = re.sub(r"floordiv\(.*\)", "", str(rest)) if found else str(rest)
                 if varies(rest) and name not in re.findall(r"\w+", others):
                     sizes = [*self._plain[:i], rest, *self._plain[i + 1 :]]
-                    return [str(formula(text)(sizes)) for text in self.spellings]
+                    return [str(formula(text)(sizes)) for text in self.substitutions]
         return None

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,14 @@ from jaxlinker.linker import upstream
 from jaxlinker.linker.compile.placement import AutoMesh, on_platform_of, placed
 from jaxlinker.linker.compile.signature import Frozen, Signature, abstract
 from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, trace_stage
-from jaxlinker.linker.compile.transfer import Box, aligned_zeros, make_boxes
+from jaxlinker.linker.compile.transfer import InputBuffer, aligned_zeros, input_buffers
 from jaxlinker.linker.pad.buckets import Bucket, Sizes
 from jaxlinker.linker.pad.constraints import Numbers, SizeConstraints
 from jaxlinker.linker.pad.context import Dims, Unpaddable, varies
 from jaxlinker.linker.pad.template import Template
 from jaxlinker.linker.plan.stages import Stage, is_small
 from jaxlinker.linker.trace import observe
+from jaxlinker.linker.trace.formulas import Formulas
 from jaxlinker.lowering.checks import PASSED, FailedCheck, failure_of
 from jaxlinker.lowering.values import Value
 
@@ -58,8 +59,8 @@ class StageCall(NamedTuple):
         return tuple(shared), tuple(numbers)
 
     def with_numbers(self, numbers: Dims) -> tuple[Signature, dict[int, Dims]]:
-        """The reverse of `split`. Return a signature, and the elements of the keyed sizes."""
-        rest: Iterator[Any] = iter(numbers)
+        """The inverse of `split`. Return a signature, and the elements of the keyed sizes."""
+        rest = iter(numbers)
         key = list(self.key)
         elements: dict[int, Dims] = {}
         for position, entry in enumerate(self.key):
@@ -72,22 +73,16 @@ class StageCall(NamedTuple):
 
 
 class SymbolicStage:
-    """The template of a stage, for the calls of one constraints."""
+    """The template of a stage, for calls whose sizes vary as those `seen`, of which `call` is last."""
 
-    def __init__(
-        self,
-        stage: Stage,
-        checks: bool,
-        call: StageCall,
-        constraints: SizeConstraints,
-        sizes: Sizes,
-    ) -> None:
+    def __init__(self, stage: Stage, checks: bool, call: StageCall, seen: list[Numbers]) -> None:
         given = list(map(abstract, call.key))
         if AutoMesh.of(given) is not None:
             raise Unpaddable("the arguments are spread over a mesh")
-        self.stage, self.call, self.constraints = stage, call, constraints
+        self.stage, self.call = stage, call
+        self.constraints = constraints = SizeConstraints.of(seen)
 
-        def layouts(symbols: Dims) -> list[Any]:
+        def layouts(symbols: Dims) -> list[jax.ShapeDtypeStruct]:
             key = call.with_numbers(constraints.numbers(symbols))[0]
             return jax.tree.map(placed, list(map(abstract, key)))
 
@@ -102,7 +97,7 @@ class SymbolicStage:
             return results
 
         with on_platform_of(given):
-            self.template = Template(traced, layouts, sizes)
+            self.template = Template(traced, layouts, [seen[-1][i] for i in constraints.free])
         self.spec = self.template.spec
         if self.info.structure != jax.tree.structure([0] * len(stage.outputs)):
             raise Unpaddable("a result is a list or a sparse matrix")
@@ -111,7 +106,7 @@ class SymbolicStage:
 def _of_sizes(elements: Dims, like: np.ndarray) -> jax.Array:
     """Return symbolic sizes as a traced array whose formulas are known."""
     value = jnp.stack([jnp.asarray(n, like.dtype) for n in elements]).reshape(like.shape)
-    observer: Any = observe.current.get()
+    observer = cast(Formulas, observe.current.get())  # That of the `Template`.
     return observer.assume(value, np.array(elements, object).reshape(like.shape))
 
 
@@ -124,7 +119,7 @@ class TrueRegions(NamedTuple):
 
 
 class PaddedStage(CompiledStage):
-    """The executable of a symbolic stage for some bucket. Its last argument holds the sizes.
+    """The executable of a symbolic stage for one bucket. Its last argument holds the sizes.
 
     Arguments are padded and results are cut in NumPy, since JAX would compile that for each size.
     """
@@ -147,7 +142,7 @@ class PaddedStage(CompiledStage):
             return symbolic.template(bucket, inputs[-1], *inputs[:-1]), symbolic.info
 
         super().__init__(symbolic.stage, trace, tuple(key), to_numpy)
-        self._spare: list[tuple[list[Box], Regions]] = []
+        self._spare: list[tuple[list[InputBuffer], Regions]] = []
         self.viewed = [position for position in self.viewed if position not in self.padded]
         self.keeps = sum(x.size * x.dtype.itemsize for x in self.padded.values()) <= _KEPT_BYTES
 
@@ -162,27 +157,27 @@ class PaddedStage(CompiledStage):
             [(i, tuple(map(slice, shape))) for i, shape in zip(cut, results)],
         )
 
-    def _new_boxes(self) -> list[Box]:
-        boxes = make_boxes(self.boxed | self.padded if self.on_cpu else {}, self.sharding)
-        for position in self.padded.keys() - {box[0] for box in boxes}:
-            host: Any = aligned_zeros(self.padded[position].shape, self.padded[position].dtype)
-            boxes.append((position, host, host))
-        return boxes
+    def _new_buffers(self) -> list[InputBuffer]:
+        buffers = input_buffers(self.buffered | self.padded if self.on_cpu else {}, self.sharding)
+        for position in self.padded.keys() - {buffer[0] for buffer in buffers}:
+            host = aligned_zeros(self.padded[position].shape, self.padded[position].dtype)
+            buffers.append((position, host, host))
+        return buffers
 
-    def run_padded(self, fit: TrueRegions, values: Sequence[Value]) -> list[Value]:
+    def run_padded(self, true: TrueRegions, values: Sequence[Value]) -> list[Value]:
         """Compute the stage's outputs, in their true shapes."""
-        sizes, regions, results = fit
+        sizes, regions, results = true
         try:
-            boxes, written = self._spare.pop()
+            buffers, written = self._spare.pop()
         except IndexError:
-            boxes, written = self._new_boxes(), regions
+            buffers, written = self._new_buffers(), regions
         arguments = [*values, sizes]
-        if written is not regions:
-            for position, host, _ in boxes:
+        if written is not regions:  # A call of other sizes has left data in the padding.
+            for position, host, _ in buffers:
                 host[written.get(position, ...)] = 0
         for position in self.viewed:
             arguments[position] = np.asarray(arguments[position])
-        for position, host, device in boxes:
+        for position, host, device in buffers:
             host[regions.get(position, ...)] = arguments[position]
             arguments[position] = device
         outputs = self._finished(arguments)
@@ -192,11 +187,11 @@ class PaddedStage(CompiledStage):
             else:
                 outputs[i] = upstream.placed_like(outputs[i], np.asarray(outputs[i])[region])
         if self.keeps:
-            self._spare.append((boxes, regions))
+            self._spare.append((buffers, regions))
         if self.has_status and (status := np.asarray(outputs.pop()).item()) != PASSED:
             raise failure_of(status, [self._in_numbers(check, sizes) for check in self.table])
         return outputs
 
     def _in_numbers(self, check: FailedCheck, sizes: np.ndarray) -> FailedCheck:
-        mend = partial(self.spec.in_numbers, sizes=sizes.tolist())
-        return replace(check, message=mend(check.message), where=mend(check.where))
+        fill_in = partial(self.spec.in_numbers, sizes=sizes.tolist())
+        return replace(check, message=fill_in(check.message), where=fill_in(check.where))

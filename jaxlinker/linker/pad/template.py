@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -13,8 +13,8 @@ from jax import Array
 
 from jaxlinker.linker import upstream
 from jaxlinker.linker.pad.buckets import PREFIX, Bucket, Shape, ShapeSpec, Sizes
-from jaxlinker.linker.pad.context import Dims, Frame, Unpaddable, varies
-from jaxlinker.linker.pad.evaluate import Outline
+from jaxlinker.linker.pad.context import Dims, Padder, Unpaddable, varies
+from jaxlinker.linker.pad.evaluate import SymbolicJaxpr
 from jaxlinker.linker.pad.guards import Guards
 from jaxlinker.linker.plan.program import Step
 from jaxlinker.linker.plan.revise import Revise
@@ -23,10 +23,14 @@ from jaxlinker.linker.trace.observe import observing
 from jaxlinker.lowering.scope import Signal
 
 __all__ = ["Template", "Unpaddable", "padded", "template_for"]
+Layouts = Callable[[Dims], Sequence[jax.ShapeDtypeStruct]]
 
 
-class _Watch(Formulas):
-    """Keeps the first error of a step. A lowering may take it for one that the true sizes raise."""
+class _FirstError(Formulas):
+    """Keeps the first error of a step, which a branch's lowering would turn into a run-time check.
+
+    That would be wrong if only the symbolic sizes cause it.
+    """
 
     error: Exception | None = None
 
@@ -49,44 +53,38 @@ class Template:
     if the function cannot be traced so.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        layouts: Callable[[Dims], Sequence[Any]],
-        example: Sizes,
-    ) -> None:
-        spellings = [f"{PREFIX}{i}" for i in range(len(example))]
+    def __init__(self, function: Callable[..., object], layouts: Layouts, example: Sizes) -> None:
+        substitutions = [f"{PREFIX}{i}" for i in range(len(example))]
         while True:
-            guards, error = Guards(example, spellings), None
+            guards, error = Guards(example, substitutions), None
             try:
                 self._trace(function, layouts, guards)
-            except Exception as caught:  # The true sizes will raise it again if it is theirs.
+            except Exception as caught:  # If the true sizes cause it, the exact trace raises it.
                 error = caught
-            if guards.closer is None:
+            if guards.refined is None:
                 break
-            spellings = guards.closer
+            substitutions = guards.refined
         if error is not None:
             raise Unpaddable(_reason(error)) from error
 
-    def _trace(
-        self, function: Callable[..., Any], layouts: Callable[[Dims], Sequence[Any]], guards: Guards
-    ) -> None:
-        with guards.symbols() as symbols, observing(watch := _Watch()), jax.disable_jit(False):
+    def _trace(self, function: Callable[..., object], layouts: Layouts, guards: Guards) -> None:
+        first = _FirstError()
+        with guards.symbols() as symbols, observing(first), jax.disable_jit(False):
             given = layouts(symbols)
             trace = jax.make_jaxpr(lambda *xs: function(symbols, *xs), return_shape=True)
             closed, results = trace(*given)
-            self._outline = outline = Outline(closed)
-        if watch.error is not None:
-            raise watch.error
+            self._jaxpr = jaxpr = SymbolicJaxpr(closed)
+        if first.error is not None:
+            raise first.error
         self.structure = jax.tree.structure(results)
-        place = {length: i for i, length in enumerate(outline.lengths)}
+        place = {length: i for i, length in enumerate(jaxpr.lengths)}
         self.spec = ShapeSpec(
-            tuple(map(str, outline.lengths)),
+            tuple(map(str, jaxpr.lengths)),
             tuple(guards.not_negative),
             tuple(guards.not_zero),
             tuple(map(_as_text, jax.tree.leaves(given))),
             tuple(map(_as_text, jax.tree.leaves(results))),
-            tuple((n, tuple(place[a] for a in axes)) for axes, n in outline.elements.items()),
+            tuple((n, tuple(place[a] for a in axes)) for axes, n in jaxpr.elements.items()),
         )
 
     def __call__(self, bucket: Bucket, sizes: Array, *arrays: Array) -> Any:
@@ -95,12 +93,12 @@ class Template:
         `sizes` is a traced vector that `spec` admits and whose lengths fit `bucket`. The padding
         of the results may hold anything. Raises `Unpaddable` if a primitive has no rule.
         """
-        outline = self._outline
-        frame = Frame(dict(zip(outline.lengths, bucket)), list(sizes))
+        jaxpr = self._jaxpr
+        padder = Padder(dict(zip(jaxpr.lengths, bucket)), list(sizes))
         leaves = _underivable(jax.tree.leaves(arrays))
-        frame.zeroed.update((id(x), x) for x in leaves)
-        results = outline.evaluate(frame, "", outline.closed, *leaves)
-        weak = [y.weak_type for y in outline.closed.out_avals]  # A later stage promotes by it.
+        padder.zeroed.update((id(x), x) for x in leaves)
+        results = jaxpr.evaluate(padder, "", jaxpr.closed, *leaves)
+        weak = [y.weak_type for y in jaxpr.closed.out_avals]  # A later stage promotes by it.
         return jax.tree.unflatten(self.structure, map(upstream.with_weakness, results, weak))
 
 
@@ -110,19 +108,18 @@ def _underivable(arrays: list[Array]) -> list[Array]:
 
 
 @_underivable.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
     raise TypeError("padding would leak into this derivative: pad jax.grad(f), and not f")
 
 
-def _as_text(layout: Any) -> Shape:
+def _as_text(layout: jax.ShapeDtypeStruct) -> Shape:
     return tuple(str(n) if varies(n) else int(n) for n in layout.shape)
 
 
 def _reason(error: Exception) -> str:
     if not isinstance(error, Revise):
-        first, *rest = "\n".join([str(error), *getattr(error, "__notes__", ())]).splitlines() or [
-            ""
-        ]
+        text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        first, *rest = text.split("\n")
         nodes = [line.strip() for line in rest if line.lstrip().startswith("in node")]
         return " ".join([f"tracing with symbolic sizes fails ({first})", *nodes[:1]])
     if error.step is None:
@@ -132,7 +129,9 @@ def _reason(error: Exception) -> str:
 
 
 def template_for(
-    function: Callable[..., Any], arrays: Sequence[Any], axes: Sequence[Collection[int]]
+    function: Callable[..., object],
+    arrays: Sequence[Array | np.ndarray],
+    axes: Sequence[Collection[int]],
 ) -> Template:
     """Trace ``function(*arrays)`` for any lengths of the axes ``axes[i]`` of ``arrays[i]``.
 
@@ -147,8 +146,8 @@ def template_for(
         results = program(np.array(sizes), *padded(arrays, spec.padded(spec.inputs, bucket)))
 
     The results' true shapes are ``spec.shapes(spec.outputs, sizes)``, and
-    ``spec.in_numbers`` mends the message of a failed check. Both this function and the tracing
-    of the program raise `Unpaddable` where the arrays need a program of their own.
+    ``spec.in_numbers`` puts the true sizes into the message of a failed check. Both this function
+    and the tracing of the program raise `Unpaddable` where the arrays need an exact program.
     """
     sources = {x.shape[i]: (k, i) for k, (x, own) in enumerate(zip(arrays, axes)) for i in own}
     example = list(sources)
@@ -167,7 +166,7 @@ def template_for(
     return template
 
 
-def padded(arrays: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+def padded(arrays: Sequence[np.ndarray], shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
     """Return arrays with zeros after each axis, up to these shapes."""
     results = [np.zeros(shape, x.dtype) for x, shape in zip(arrays, shapes, strict=True)]
     for x, result in zip(arrays, results):

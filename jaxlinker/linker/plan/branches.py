@@ -1,6 +1,7 @@
-"""Branches that decide a shape, in a trace that cannot end a stage.
+"""Branches whose results differ in shape, under a caller's ``jax.jit``, where no cut is possible.
 
-The steps that follow such a branch move into it, as far as values whose shapes are declared.
+``lax.cond`` needs equal shapes. So the steps that depend on such a branch move into both of its
+sides, up to the first values whose shapes are declared.
 """
 
 from __future__ import annotations
@@ -24,16 +25,17 @@ _MAX_CONDITIONS = 5
 
 @dataclass(frozen=True, eq=False)
 class _Joined(Branch):
-    """Branches on one condition with their followers, among which are other `conditions`.
+    """The branches on one condition, merged with the steps that depend on them.
 
-    With none at all, it is a branch inside such a step, whose condition is known there.
+    `conditions` counts the traced conditions inside, its own included. It is 0 for a branch inside
+    a merged step, where its condition is known.
     """
 
     conditions: int = 1
 
 
 def joined(link: Callable[[Program], Linked], program: Program, request: Revise) -> Program | None:
-    """Return the program with one step for a branch that decides a size, and for its followers."""
+    """Return the program with a branch that decides a size and its dependents as one step."""
     branch = None if current_scope().direct else _deciding(program, request)
     if branch is None:
         return None
@@ -77,12 +79,12 @@ def _conditions(step: Step) -> int:
 
 
 def _branches(step: Step, condition: int | None = None) -> bool:
-    """Whether a step is an open branch, on the slot `condition` if that is given."""
+    """Whether a step is a branch that is not yet decided, on the slot `condition` if given."""
     return _conditions(step) > 0 and condition in (None, step.inputs[0])
 
 
 def _deciding(program: Program, request: Revise) -> Step | None:
-    """Return the last branch on which a value depends that a step needs, and finds traced."""
+    """Return the last branch upstream of the traced values that a step needs to know."""
     step = request.step
     if step is None or not isinstance(request.cause, NeedsValue | None):
         return None

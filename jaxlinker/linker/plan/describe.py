@@ -39,7 +39,7 @@ def size_in_bytes(count: float) -> str:
 
 
 def title(dialect: Dialect, node: Node, op: str) -> str:
-    """Return the name of a node's Op, after those that the user gave to its outputs."""
+    """Return ``a, b = op`` if the user has named a node's outputs, and else `op`."""
     made = ", ".join(name for name in map(dialect.label, node.outputs) if name)
     return f"{made} = {op}" if made else op
 

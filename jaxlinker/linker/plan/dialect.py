@@ -10,21 +10,22 @@ import jax.numpy as jnp
 
 from jaxlinker.dispatch.host import host_form
 from jaxlinker.graph import Node, Port
+from jaxlinker.linker.upstream import XlaOptions
 from jaxlinker.lowering.fallback import PythonCode, perform
 from jaxlinker.lowering.registry import Factory, Link, jax_funcify
 from jaxlinker.lowering.values import Value
 from jaxlinker.ops.base import Constant, Tensor, as_tensor
 from jaxlinker.pickles import Portable
 
-# A node in NumPy. It may decline, with None.
+# Computes a node's outputs in NumPy, or returns None for inputs that it does not handle.
 Reference: TypeAlias = Callable[[list[Value]], list[Value] | None]
 
 
 class Dialect(Portable):
-    """The ways of one kind of graph. `cpu_options` are XLA's, for its executables on the CPU."""
+    """How to read one front end's graphs. `cpu_options` are added to XLA's options on the CPU."""
 
     pickled_as = "native dialect"
-    cpu_options: dict[str, Any] = {}
+    cpu_options: XlaOptions = {}
 
     def factory(self, node: Node) -> Factory | None:
         """Return the registered function that lowers `node`, if there is one."""
@@ -38,7 +39,7 @@ class Dialect(Portable):
         return PythonCode(lambda inputs: perform(node, [x.copy() for x in inputs]), None, gradient)
 
     def reference(self, node: Node) -> Reference | None:
-        """Return the node in NumPy, if the front end has that.
+        """Return a NumPy implementation of the node, if the front end has one.
 
         It folds known values faster than JAX can, and shows which error bad shapes should raise.
         """

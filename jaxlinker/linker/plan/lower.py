@@ -57,13 +57,13 @@ class Findings:
             self.wide = f"{what} is {dtype}"
 
     def interned(self, value: Value) -> Value:
-        """Make one array of equal ones, since JAX's program, a cache key, tells them apart."""
+        """Return one object for equal arrays. JAX's program, a cache key, tells two apart."""
         if type(value) is not np.ndarray or value.nbytes > _INTERNED_BYTES:
             return value
         return self.arrays.setdefault((value.shape, value.dtype, value.tobytes()), value)
 
     def report(self, options: Options) -> None:
-        """Refuse all the Ops that cannot run at once, and warn of new Python code."""
+        """Raise one error for all Ops that cannot run, and warn of new Python fallbacks."""
         refused = [] if options.fallback else self.fallbacks
         if self.missing or refused:
             reason = "no lowering (and fallback=False)" if refused else "no lowering"
@@ -107,10 +107,11 @@ def lower(
         read = tuple(slot_of(variable, node) for variable in node.inputs)
         step = lower_node(node, read, n_slots, options, findings, link)
         n_slots += len(node.outputs)
-        # Masked values combine only if they share a mask, so a mask spelt twice becomes one.
+        # Masked values combine only if they share a mask, so equal nodes are merged.
         same = seen.setdefault((node.op, read), step) if step.lowering.masked else step
         if same is step or same.dtypes != step.dtypes:
-            steps.append(same := step)
+            same = step
+            steps.append(step)
         for variable, slot in zip(node.outputs, same.outputs):
             slots.setdefault(variable, slot)
     results = tuple(slot_of(variable, None) for variable in graph.outputs)
@@ -126,7 +127,8 @@ def lower_node(
     link: Callable[[Program], Linked],
 ) -> Step:
     """Return the step of a node that reads the slots `inputs`."""
-    dialect, has_inner_graph, finished = options.dialect, False, False
+    dialect = options.dialect
+    has_inner_graph = finished = False
 
     def link_inner(inputs: Sequence[Port], outputs: Sequence[Port]) -> Linked:
         nonlocal has_inner_graph

@@ -69,7 +69,7 @@ class Step:
 
 
 def needed_slots(steps: Sequence[Step], wanted: Callable[[int], bool]) -> dict[int, Step]:
-    """Return the slots to work out on the host, each with the step that needs it.
+    """Return the slots that must be known at compile time, each with the step that needs it.
 
     `wanted` says which of the slots that steps merely prefer to know are to count.
     """
@@ -106,7 +106,7 @@ class Program:
 
     @cached_property
     def needed(self) -> dict[int, Step]:
-        """The slots to work out on the host if the program cannot be cut into stages."""
+        """The slots that must be known at compile time if the program is not cut into stages."""
         return needed_slots(self.steps, lambda slot: True)
 
     @cached_property
@@ -115,7 +115,7 @@ class Program:
 
     @cached_property
     def barriers(self) -> frozenset[int]:
-        """The slots at which a long chain is cut, so that XLA does not fuse across them."""
+        """The slots that get an optimization barrier, so that XLA fuses a long chain in parts."""
         total: dict[int, int] = {}
         since: dict[int, int] = {}
         cuts: list[int] = []

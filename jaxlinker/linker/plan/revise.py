@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from jax import errors
 
@@ -31,7 +32,7 @@ class Revise(Exception):
 
     Either masked values from the nodes `unmask` met a use that needs their true shape, or `step`
     could not run on `inputs`. Then `cause` is its request or error, or None for a traced static
-    input, and `is_fault` says whether that error is one that no known value would mend.
+    input, and `is_fault` says whether that error would occur with known values too.
     """
 
     step: Step | None = None
@@ -58,16 +59,15 @@ def revised(program: Program, request: Revise) -> Program | None:
         static = step.static.union(small)
     unknown = frozenset(i for i, x in enumerate(inputs) if not is_known(x))
     if static != step.static:
-        changes: dict[str, Any] = {"static": static}
+        change = partial(replace, static=static)
     elif isinstance(cause, NeedsValue) and step.has_inner_graph and not unknown <= step.wanted:
-        changes = {"wanted": step.wanted | unknown}
+        change = partial(replace, wanted=step.wanted | unknown)
     elif not step.eager:
         is_jax = isinstance(cause, (Signal, *ASKS_FOR_A_VALUE))
-        changes = {"eager": True, "calls_python": bool(unknown) and not is_jax}
+        change = partial(replace, eager=True, calls_python=bool(unknown) and not is_jax)
     else:
         return None
-    twins = [other for other in program.steps if other.node is step.node]
-    return program.with_steps({twin: replace(twin, **changes) for twin in twins})
+    return program.with_steps({s: change(s) for s in program.steps if s.node is step.node})
 
 
 def with_revisions(

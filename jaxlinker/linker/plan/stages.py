@@ -27,8 +27,8 @@ class Binding(IntEnum):
 class Stage:
     """Steps that are compiled as one function, or that run as they are if `eager`.
 
-    `keyed` holds the positions of the inputs whose values are compiled in, and `needed` the step
-    that needs each slot on the host.
+    `keyed` holds the positions of the inputs whose values are compiled in, and so are part of the
+    cache key. `needed` is as in `needed_slots`, and `dying` as in `last_uses`.
     """
 
     program: Program
@@ -39,6 +39,10 @@ class Stage:
     keyed: list[int]
     needed: dict[int, Step]
     dying: list[list[int]]
+
+    @property
+    def keyed_slots(self) -> list[int]:
+        return [self.inputs[i] for i in self.keyed]
 
 
 def _schedule(
@@ -58,7 +62,8 @@ def _schedule(
         for slot in step.static_inputs:
             if binding[slot] is Binding.DATA and slot in made and not eager:
                 stage = max(stage, made[slot] + 1)
-        stage += stage % 2 != eager
+        if stage % 2 != eager:
+            stage += 1
         groups[stage].append(step)
         made.update(dict.fromkeys(step.outputs, stage))
         binding.update(dict.fromkeys(step.outputs, time))
@@ -68,44 +73,35 @@ def _schedule(
 def plan(program: Program, small: Sequence[bool]) -> list[Stage]:
     """Cut a program into stages, given which of its inputs are small."""
     groups, binding = _schedule(program, small)
+
+    def stage(number: int, inputs: list[int], outputs: list[int]) -> Stage:
+        steps, eager = groups[number], number % 2 == 1
+        needed = {} if eager else needed_slots(steps, lambda slot: binding[slot] < Binding.DATA)
+        keyed = [i for i, slot in enumerate(inputs) if slot in needed]
+        dying = last_uses(steps, outputs)
+        return Stage(program, steps, inputs, outputs, eager, keyed, needed, dying)
+
     if set(groups) <= {0}:
-        inputs = list(range(len(small)))
-        return [_stage(program, groups[0], inputs, list(program.outputs), False, binding)]
+        return [stage(0, list(range(len(small))), list(program.outputs))]
     stages, read_later = [], set(program.outputs)
     for number in sorted(groups, reverse=True):
         steps = groups[number]
         made = {slot for step in steps for slot in step.outputs}
         read = {slot for step in steps for slot in step.reads} - made - set(program.constants)
-        outputs = sorted(made & read_later)
-        stages.append(_stage(program, steps, sorted(read), outputs, number % 2 == 1, binding))
+        stages.append(stage(number, sorted(read), sorted(made & read_later)))
         read_later |= read
     return stages[::-1]
 
 
 def uncut(program: Program) -> Stage:
-    """Return a program as one stage, for a trace that cannot end one."""
-    steps, inputs, outputs = program.steps, range(len(program.inputs)), program.outputs
+    """Return a program as one stage, as it must be in a caller's trace."""
+    steps, inputs, outputs = [*program.steps], [*range(len(program.inputs))], [*program.outputs]
     keyed = [slot for slot in inputs if slot in program.needed]
-    return Stage(
-        program, [*steps], [*inputs], [*outputs], False, keyed, program.needed, program.dying
-    )
-
-
-def _stage(
-    program: Program,
-    steps: list[Step],
-    inputs: list[int],
-    outputs: list[int],
-    eager: bool,
-    binding: dict[int, Binding],
-) -> Stage:
-    needed = {} if eager else needed_slots(steps, lambda slot: binding[slot] < Binding.DATA)
-    keyed = [i for i, slot in enumerate(inputs) if slot in needed]
-    return Stage(program, steps, inputs, outputs, eager, keyed, needed, last_uses(steps, outputs))
+    return Stage(program, steps, inputs, outputs, False, keyed, program.needed, program.dying)
 
 
 def is_small(value: object) -> bool:
-    """Whether a value is the kind that sizes are made of, and so worth recompiling for."""
+    """Whether a value could be a size, a shape or a flag, and so is worth recompiling for."""
     if not isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
         return False
     if value.ndim == 0:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 
@@ -14,7 +13,7 @@ from jaxlinker.linker.plan.dialect import NATIVE, Dialect
 from jaxlinker.linker.plan.lower import Options, lower_node
 from jaxlinker.linker.plan.program import Program
 from jaxlinker.linker.run.checkable import checkable
-from jaxlinker.linker.run.linked import Family, LinkedGraph, link
+from jaxlinker.linker.run.linked import LinkContext, LinkedGraph, link
 from jaxlinker.linker.trace.settings import lenient
 from jaxlinker.lowering.registry import by_hand, call_factory, jax_funcify, pack, unsupported
 from jaxlinker.lowering.scope import is_linked
@@ -22,9 +21,9 @@ from jaxlinker.lowering.values import Value, is_traced
 
 
 def lower_by_hand(
-    dialect: Dialect, op: object, node: Node | None, keywords: dict[str, Any]
+    dialect: Dialect, op: object, node: Node | None, keywords: dict[str, object]
 ) -> Callable[..., Value]:
-    """Return the function of `op`: as its factory made it, or linked if `node` is one of it."""
+    """Return the JAX function of `op`. Given its `node`, that is linked as a graph of one step."""
     options = Options(dialect)
     if node is not None and node.op is op and not keywords:
         return _of_node(node, options)
@@ -43,13 +42,14 @@ def lower_by_hand(
 
 
 def _of_node(node: Node, options: Options) -> Callable[..., Value]:
-    dialect, family, n = options.dialect, Family(options), len(node.inputs)
+    dialect, n = options.dialect, len(node.inputs)
+    context = LinkContext(options)
     if dialect.factory(node) is None:
         raise unsupported([node.op])
-    step = lower_node(node, tuple(range(n)), n, options, family.findings, family.linked)
-    family.findings.report(options)
+    step = lower_node(node, tuple(range(n)), n, options, context.findings, context.linked)
+    context.findings.report(options)
     slots = n + len(step.outputs)
-    linked = family.linked(Program(dialect, (*node.inputs,), {}, (step,), step.outputs, slots))
+    linked = context.linked(Program(dialect, (*node.inputs,), {}, (step,), step.outputs, slots))
 
     def function(*inputs: Value) -> Value:
         if len(inputs) != n:

@@ -1,8 +1,8 @@
 """Run-time checks in a caller's trace, where only ``checkify`` can return them.
 
-The graph is traced without its checks. If it has any, a primitive that computes nothing holds on
-to its inputs, and only ``checkify`` makes that trace the graph again, with checks. Where
-nothing is compiled or mapped, as in a bare ``jax.grad``, the primitive gets real values and raises.
+The graph is traced without its checks. If it has any, its inputs also go to a primitive that
+computes nothing, whose rule for ``checkify`` traces the graph again, with checks. Where nothing
+is compiled or mapped, as in a bare ``jax.grad``, the primitive gets real values and raises.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters.partial_eval import JaxprTracer
 
 from jaxlinker.linker import upstream
 from jaxlinker.lowering import control
@@ -36,7 +37,7 @@ _after = Primitive("jaxlinker_after")
 def checkable(trace: Compute, values: Sequence[Value], call: Compute | None = None) -> list[Value]:
     """Return ``trace(values)``, with run-time checks for ``checkify``.
 
-    `call` makes them on concrete values, if JAX turns out to have those.
+    `call` runs the checks instead, if the tracers turn out to hold concrete values.
     """
     with entering(Scope()), counting_dropped() as dropped:
         outputs = trace(values)
@@ -50,9 +51,8 @@ def checkable(trace: Compute, values: Sequence[Value], call: Compute | None = No
         given = dict(zip(places, operands))
         compute(jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(fixed)]))
 
-    mark = _checks.bind(
-        *(leaves[i] for i in places), run=partial(run, trace), call=call and partial(run, call)
-    )
+    run_now = None if call is None else partial(run, call)
+    mark = _checks.bind(*(leaves[i] for i in places), run=partial(run, trace), call=run_now)
     if not is_traced(mark):
         return outputs
     return jax.tree.map(lambda y: _after.bind(y, mark) if is_traced(y) else y, outputs)
@@ -75,7 +75,7 @@ def _check(
 ) -> tuple[jax.Array, _Message, jax.Array]:
     table: list[FailedCheck] = []
 
-    @jax.jit  # Which leaves out all that no check needs.
+    @jax.jit  # XLA then leaves out all that no check needs.
     def verdict(*operands: jax.Array) -> tuple[jax.Array, jax.Array]:
         with entering(Scope([], checking=True, transformed=True, repeated=True)) as scope:
             run(*operands)
@@ -93,24 +93,28 @@ def _check_now(*operands: jax.Array, run: Run, call: Run | None) -> np.bool_:
     return np.True_
 
 
-def _checks_jvp(primals: Any, tangents: Any, **parameters: Any) -> tuple[Any, ad.Zero]:
+def _checks_jvp(
+    primals: Sequence[jax.Array], tangents: object, **parameters: object
+) -> tuple[jax.Array, ad.Zero]:
     mark = _checks.bind(*primals, **parameters)
     return mark, ad.Zero(jax.typeof(mark).to_tangent_aval())
 
 
-def _checks_batched(operands: Any, axes: Any, run: Run, call: Run | None) -> tuple[Any, None]:
+def _checks_batched(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], run: Run, call: Run | None
+) -> tuple[jax.Array, None]:
     """A mapped ``lax.cond`` runs both branches, so this must not raise by itself."""
     return _checks.bind(*operands, run=control.vmap(run, tuple(axes)), call=None), None
 
 
-def _after_split(trace: Any, y: Any, mark: Any) -> Any:
-    """In a derivative rule, a result must not come to depend on tangents that others read."""
+def _after_partial_eval(trace: Any, y: JaxprTracer, mark: JaxprTracer) -> JaxprTracer:
+    """Keep a known result known, even if the checks read tangents, as in a custom JVP rule."""
     if y.is_known() and not mark.is_known():
         return y
     return trace.default_process_primitive(_after, (y, mark), {})
 
 
-def _after_transposed(cotangent: Any, y: Any, mark: Any) -> list[Any]:
+def _after_transposed(cotangent: jax.Array, y: object, mark: object) -> list[jax.Array | None]:
     return [cotangent if ad.is_undefined_primal(y) else None, None]
 
 
@@ -127,5 +131,5 @@ _after.def_abstract_eval(lambda y, mark: y)
 mlir.register_lowering(_after, lambda context, y, mark: [y])
 ad.primitive_jvps[_after] = lambda primals, tangents: (_after.bind(*primals), tangents[0])
 ad.primitive_transposes[_after] = _after_transposed
-partial_eval.custom_partial_eval_rules[_after] = _after_split
+partial_eval.custom_partial_eval_rules[_after] = _after_partial_eval
 batching.primitive_batchers[_after] = lambda operands, axes: (_after.bind(*operands), axes[0])

@@ -1,7 +1,7 @@
-"""Telling ``f.state[name] = value``, which would edit a copy and lose it, from any other use.
+"""Detecting ``f.state[name] = value`` in the caller's bytecode, since it would edit a mere copy.
 
-The copy cannot refuse by itself. To JAX a subclass of `dict` is another kind of tree, which could
-not be mapped together with a plain one, or carried through a loop that returns one.
+A read-only subclass of `dict` would not do. To JAX that is another kind of pytree, which could
+not be mapped together with a plain dict, or carried through a loop that returns one.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ def edits_at_once(code: CodeType, offset: int) -> bool:
         is_augmented = (step.opname, step.arg) == ("COPY", 2)  # As in ``f.state[name] += 1``.
         if above == 1 and (step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") or is_augmented):
             return True
-        if (above := above + dis.stack_effect(step.opcode, step.arg, jump=False)) <= 0:
+        above += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if above <= 0:
             break
     return False

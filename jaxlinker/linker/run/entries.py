@@ -13,7 +13,8 @@ from jaxlinker.ops.arguments import coerce, require_shape
 def checked_entry(name: str, value: Value, declared: TensorType, widened_from: int = 32) -> Value:
     """Return an entry as an array of its declared type, or refuse it as an assignment would.
 
-    A float of fewer bits than `widened_from` asks for a precision that the program does not have.
+    A float of fewer bits than `widened_from` is refused and not widened, since whoever cast it
+    wants the program to run in that precision.
     """
     label, found = f"the state's {name!r}", getattr(value, "dtype", None)
     if not isinstance(found, np.dtype) or getattr(value, "weak_type", False):

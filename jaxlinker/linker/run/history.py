@@ -29,25 +29,27 @@ def origin(stage: Stage, slot: int) -> str:
     return f"the {'size' if step.measures else 'result'} of node {program.dialect.name(step.node)}"
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """Return a compile-time value in one short line."""
     texts = [np.array2string(x, threshold=8, separator=", ") for x in jax.tree.leaves(value)]
     return " ".join(" ".join(texts).split())
 
 
-def form(entry: Any) -> str:
+def describe_entry(entry: Any) -> str:
     """Return what one entry of a signature holds, with its placement."""
     if not isinstance(entry[0], tuple):
         return layout(abstract(entry))
     x = abstract(entry)
-    where = getattr(x.sharding, "spec", x.sharding and min(map(str, x.sharding.device_set)))
-    return "weak " * x.weak_type + layout(x) + ("" if where is None else f" on {where}")
+    text = f"weak {layout(x)}" if x.weak_type else layout(x)
+    if x.sharding is None:
+        return text
+    return f"{text} on {getattr(x.sharding, 'spec', min(map(str, x.sharding.device_set)))}"
 
 
 class History(Portable):
-    """The compilations of one function. `reasons` explains the latest repeats.
+    """Counts the compilations of one function. `reasons` explains the latest recompilations.
 
-    `padded` of them serve a range of sizes, and `unpadded` says why none can, if that was found.
+    `padded` counts the padded programs, and `unpadded` says why padding has failed, if it has.
     """
 
     def __init__(self, count: int = 0) -> None:
@@ -56,7 +58,7 @@ class History(Portable):
         self.unpadded: str | None = None
         self.reasons: deque[str] = deque(maxlen=_REMEMBERED)
         self._culprits: Counter[str] = Counter()
-        self._previous: dict[tuple[int, ...], list[tuple[Any, Frozen | None]]] = {}
+        self._previous: dict[tuple[int, ...], list[tuple[object, Frozen | None]]] = {}
         self._repeats: Counter[tuple[int, ...]] = Counter()
         self._warned = False
 
@@ -66,13 +68,16 @@ class History(Portable):
         """Record a compilation, and warn once if there have been many for single sizes."""
         self.count += 1
         self.padded += padded
-        values, name = dict(zip(stage.keyed, keyed)), (id(stage.program.inputs), *stage.inputs)
+        values = dict(zip(stage.keyed, keyed))
+        name = id(stage.program.inputs), *stage.inputs  # The same in every revision.
         now = [(entry, values.get(i)) for i, entry in enumerate(signature)]
-        before, self._previous[name] = self._previous.get(name, now), now
+        before = self._previous.get(name, now)
+        self._previous[name] = now
         changes = {}
         for slot, (old_entry, old), (entry, new) in zip(stage.inputs, before, now):
             if old_entry != entry:
-                changes[origin(stage, slot)] = f"went from {form(old_entry)} to {form(entry)}"
+                first, second = describe_entry(old_entry), describe_entry(entry)
+                changes[origin(stage, slot)] = f"went from {first} to {second}"
             elif old is not None and new is not None and old != new:
                 user = stage.program.dialect.name(stage.needed[slot].node)
                 changes[origin(stage, slot)] = (
@@ -87,12 +92,10 @@ class History(Portable):
         if self._repeats[name] >= WARN_AFTER and not self._warned:
             self._warned = True
             culprit = self._culprits.most_common(1)[0][0]
-            cause = f"No program can serve a range of sizes: {self.unpadded}. " * bool(
-                self.unpadded
-            )
+            cause = self.unpadded and f"No program can serve a range of sizes: {self.unpadded}. "
             warn(
                 f"A function has been compiled {self.count} times, mostly because {culprit} keeps "
-                f"changing (last: {self.reasons[-1]}). {cause}"
+                f"changing (last: {self.reasons[-1]}). {cause or ''}"
                 "Pad it to a few fixed sizes if you can; explain() tells more.",
                 RecompileWarning,
             )

@@ -5,33 +5,38 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 
 from jaxlinker.errors import UnsupportedOpError
 from jaxlinker.graph import Graph
+from jaxlinker.linker import upstream
 from jaxlinker.linker.compile import process
-from jaxlinker.linker.compile.exact import keeping_subnormals
 from jaxlinker.linker.compile.signature import Frozen, Signature, abstract, signature
+from jaxlinker.linker.compile.stage import CompiledStage, trace_stage
+from jaxlinker.linker.compile.subnormals import keeping_subnormals
+from jaxlinker.linker.pad.stage import StageCall
 from jaxlinker.linker.plan.branches import joined
 from jaxlinker.linker.plan.describe import describe
 from jaxlinker.linker.plan.lower import Findings, Options, lower
 from jaxlinker.linker.plan.program import Program
 from jaxlinker.linker.plan.revise import Revise, with_revisions
-from jaxlinker.linker.plan.stages import Stage, is_small, uncut
+from jaxlinker.linker.plan.stages import Stage, is_small, plan, uncut
 from jaxlinker.linker.run.history import History
-from jaxlinker.linker.run.sizes import Runner
-from jaxlinker.linker.run.variants import CACHED_STAGES, Variants
+from jaxlinker.linker.run.sizes import Runner, SizeDispatcher
 from jaxlinker.linker.trace import nans, observe
 from jaxlinker.linker.trace.evaluate import evaluate
 from jaxlinker.linker.trace.formulas import Formulas
 from jaxlinker.lowering.scope import Scope, current_scope
 from jaxlinker.lowering.values import Value, is_traced, to_device, to_host
 
+CACHED_STAGES = 128
+
 
 @dataclass(frozen=True)
-class Family:
+class LinkContext:
     """What a graph shares with those inside it."""
 
     options: Options
@@ -44,23 +49,23 @@ class Family:
 
 def link(graph: Graph, options: Options) -> LinkedGraph:
     """Lower a graph and those inside it, and report what cannot be compiled."""
-    family = Family(options)
-    program = lower(graph, options, family.findings, family.linked)
-    family.findings.report(options)
-    return family.linked(program)
+    context = LinkContext(options)
+    program = lower(graph, options, context.findings, context.linked)
+    context.findings.report(options)
+    return context.linked(program)
 
 
 class LinkedGraph:
-    """A graph to call with arrays, for a list. Lowerings get one from their keyword `link`.
+    """A graph as a function from arrays to a list of them. A lowering's keyword `link` makes one.
 
-    It keeps two revisions of its program, since what a direct call can do by cutting stages, a
-    traced one must do otherwise.
+    It keeps one revision of its program for direct calls, which can be cut into stages, and one
+    for calls in a caller's trace, which cannot.
     """
 
-    def __init__(self, program: Program, family: Family) -> None:
-        self.family = family
+    def __init__(self, program: Program, context: LinkContext) -> None:
+        self.context = context
         self.traced_program = program
-        self._revision = _Revision(program, Variants(family.options, family.history))
+        self._revision = _Revision(program, _StageCache(context.options, context.history))
 
     @property
     def program(self) -> Program:
@@ -101,7 +106,7 @@ class LinkedGraph:
         def attempt(program: Program) -> tuple[_Revision, list[Value]]:
             if pending:
                 raise pending.pop()
-            revised = _Revision(program, revision.variants)
+            revised = _Revision(program, revision.cache)
             return revised, revised.runner(key, to_numpy, device)(values)
 
         revised, outputs = with_revisions(revision.program, attempt)[1]
@@ -113,21 +118,22 @@ class LinkedGraph:
         return outputs
 
     def _current(self) -> _Revision:
-        """Return the revision to run. What an observer sees compiled is kept apart."""
+        """Return the revision to run. Each observer has its own, so that it sees every trace."""
         if (observer := observe.current.get()) is None:
             return self._revision
         if self not in observer.revisions:
-            variants = Variants(self.family.options, self.family.history)
-            observer.revisions[self] = _Revision(self._revision.program, variants)
+            cache = _StageCache(self.context.options, self.context.history)
+            observer.revisions[self] = _Revision(self._revision.program, cache)
         return observer.revisions[self]
 
     def _report_python(self, program: Program) -> None:
-        nodes, options = [s.node for s in program.steps if s.calls_python], self.family.options
+        options = self.context.options
+        nodes = [step.node for step in program.steps if step.calls_python]
         problem = "A lowering hands traced values to NumPy or to other code that is not JAX's"
         if nodes and not options.fallback:
             where = describe(options.dialect, nodes[0])
             raise UnsupportedOpError(f"{problem}, and fallback=False refuses that\n{where}")
-        self.family.findings.warn_of(nodes, options, f"{problem}, so Python code runs for")
+        self.context.findings.warn_of(nodes, options, f"{problem}, so Python code runs for")
 
     def trace(self, values: Sequence[Value], keep_known: bool = False) -> list[Value]:
         """Run the steps in the caller's trace. NumPy values count as known at compile time.
@@ -146,19 +152,71 @@ class LinkedGraph:
             outer.statuses.extend(scope.statuses)
             return outputs if keep_known else to_device(outputs)
 
-        last_resort = partial(joined, self.family.linked)
+        last_resort = partial(joined, self.context.linked)
         program, outputs = with_revisions(self.traced_program, attempt, last_resort)
-        if not isinstance(observe.current.get(), Formulas):  # Known sizes may need less.
+        if not isinstance(observe.current.get(), Formulas):  # Exact sizes may need no revision.
             self.traced_program = program
         return outputs
+
+
+class _StageCache:
+    """One cache for all revisions of a program, so that a stage which they share is compiled once.
+
+    A stage is compiled for JAX's default device, so that is part of the keys.
+    """
+
+    def __init__(self, options: Options, history: History) -> None:
+        self.options, self.history = options, history
+        self.runner = lru_cache(CACHED_STAGES)(self._runner)
+        self._dispatcher = lru_cache(CACHED_STAGES)(self._new_dispatcher)
+        self._stages: WeakValueDictionary[Hashable, Stage] = WeakValueDictionary()
+        self._compilations = 0
+
+    def plan(self, program: Program, small: Sequence[bool]) -> list[Stage]:
+        """Cut a program into stages. Equal stages of different plans are the same object."""
+
+        def interned(stage: Stage) -> Stage:
+            slots = map(tuple, (stage.inputs, stage.outputs, list(stage.needed)))
+            return self._stages.setdefault((stage.eager, tuple(stage.steps), *slots), stage)
+
+        return list(map(interned, plan(program, small)))
+
+    def _runner(
+        self, stage: Stage, key: Signature, to_numpy: bool, device: Hashable, *keyed: Frozen
+    ) -> Runner:
+        exact = partial(self._exact, stage, key, to_numpy, keyed)
+        if not (self.options.pad and jax.config.jax_enable_x64) or observe.current.get():
+            return exact(True)
+        call = StageCall(key, dict(zip(stage.keyed, keyed)))
+        shared, numbers = call.split()
+        return self._dispatcher(stage, to_numpy, device, shared).runner(call, numbers, exact)
+
+    def _new_dispatcher(self, stage: Stage, to_numpy: bool, *_: Hashable) -> SizeDispatcher:
+        return SizeDispatcher(stage, self.options.checks, to_numpy, self.history)
+
+    def _exact(
+        self, stage: Stage, key: Signature, to_numpy: bool, keyed: Sequence[Frozen], is_new: bool
+    ) -> Runner:
+        self._compilations += 1
+        if self._compilations % (2 * CACHED_STAGES) == 0:  # JAX keeps traces of evicted shapes.
+            upstream.forget_traces()
+        trace = partial(trace_stage, stage, keyed, self.options.checks)
+        result = CompiledStage(stage, trace, key, to_numpy)
+        if (observer := observe.current.get()) is not None:
+            observer.compiled(stage, result.compiled)
+        elif is_new:
+            self.history.note(stage, key, keyed)
+        else:
+            self.history.count += 1
+        return result.run
 
 
 class _Revision:
     """One revision of a program, with bounded caches of its plans and of what runs them."""
 
-    def __init__(self, program: Program, variants: Variants) -> None:
-        self.program, self.variants = program, variants
-        self.plan = lru_cache(CACHED_STAGES)(partial(variants.plan, program))
+    def __init__(self, program: Program, cache: _StageCache) -> None:
+        self.program, self.cache = program, cache
+        self.plan = lru_cache(CACHED_STAGES)(partial(cache.plan, program))
         self.runner = lru_cache(CACHED_STAGES)(self._runner)
 
     def stages(self, key: Signature) -> list[Stage]:
@@ -172,7 +230,7 @@ class _Revision:
             return partial(self._run_stages, stages, to_numpy, device)
         if first.keyed:
             return partial(self._run_jitted, first, key, to_numpy, device)
-        return self.variants.runner(first, key, to_numpy, device)
+        return self.cache.runner(first, key, to_numpy, device)
 
     def _run_jitted(
         self,
@@ -183,7 +241,7 @@ class _Revision:
         values: Sequence[Value],
     ) -> list[Value]:
         keyed = [Frozen(values[i]) for i in stage.keyed]
-        return self.variants.runner(stage, key, to_numpy, device, *keyed)(values)
+        return self.cache.runner(stage, key, to_numpy, device, *keyed)(values)
 
     def _run_stages(
         self, stages: list[Stage], to_numpy: bool, device: Hashable, values: Sequence[Value]
@@ -192,7 +250,7 @@ class _Revision:
         for stage in stages:
             inputs = [slots[slot] for slot in stage.inputs]
             if stage.eager:
-                scope = Scope(checking=self.variants.options.checks, concrete=True)
+                scope = Scope(checking=self.cache.options.checks, concrete=True)
                 outputs = evaluate(stage, inputs, scope, keeping_subnormals)
             else:
                 outputs = self._run_jitted(stage, signature(inputs), False, device, inputs)
@@ -208,7 +266,7 @@ class _Revision:
 
     @cached_property
     def objects(self) -> set[int]:
-        """The slots that Python code fills with values of a Type that is no array's."""
+        """The slots that Python code fills with objects that are not arrays."""
         return {
             slot
             for step in self.program.steps

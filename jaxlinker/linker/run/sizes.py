@@ -12,7 +12,7 @@ from functools import partial
 
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.linker.pad.buckets import Bucket, Sizes
-from jaxlinker.linker.pad.constraints import Numbers, SizeConstraints
+from jaxlinker.linker.pad.constraints import Numbers
 from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.linker.pad.history import SizeHistory
 from jaxlinker.linker.pad.stage import PaddedStage, StageCall, SymbolicStage
@@ -71,10 +71,9 @@ class SizeDispatcher:
             return runner
 
     def _add_trace(self, call: StageCall, numbers: Numbers) -> None:
-        constraints = SizeConstraints.of([*self._examples, numbers])
-        example = [numbers[i] for i in constraints.free]
+        seen = [*self._examples, numbers]
         with collector_paused():
-            self._traces.append(SymbolicStage(self.stage, self.checks, call, constraints, example))
+            self._traces.append(SymbolicStage(self.stage, self.checks, call, seen))
 
     def _trace_for(self, numbers: Numbers) -> tuple[SymbolicStage, Sizes] | None:
         """Return a symbolic trace that holds for a call, and the values of its symbols."""

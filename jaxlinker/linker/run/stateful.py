@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import numpy as np
 
 from jaxlinker.errors import TracedValueError
-from jaxlinker.graph import Graph, TensorType
+from jaxlinker.graph import Graph, Port, TensorType
 from jaxlinker.linker.compile import process
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.linker.compile.signature import LastSignature, Signature, signature
@@ -76,9 +76,9 @@ class StatefulGraph(Portable):
         self._weights = LastSignature()
         with lenient(search=False):
             self.linked = link(graph, self.options)
-        self.findings, self.history = self.linked.family.findings, self.linked.family.history
+        self.findings, self.history = self.linked.context.findings, self.linked.context.history
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         options = self.options.dialect, self.options.checks, self.options.fallback, self.options.pad
         return type(self), (self.graph, self.cells, self.writes, *options)
 
@@ -87,7 +87,7 @@ class StatefulGraph(Portable):
     ) -> list[Value]:
         """Compute the graph's outputs from concrete values of all its inputs, with checks.
 
-        The outputs are finished JAX arrays, or with `to_numpy` NumPy arrays that the caller owns,
+        The outputs are ready JAX arrays, or with `to_numpy` NumPy arrays that the caller owns,
         which is faster than converting them. `key` is the values' signature, if it is at hand.
         """
         if are_strict():
@@ -165,7 +165,7 @@ class StatefulGraph(Portable):
         written = dict(zip(self.writes, outputs[self.n_outputs :]))
         return outputs[: self.n_outputs], {**state, **written}
 
-    def _entry(self, name: str, value: Value, variable: Any) -> Value:
+    def _entry(self, name: str, value: Value, variable: Port) -> Value:
         if (dtype := self.options.dialect.dtype(variable)) is None:
             return value
         return checked_entry(name, value, TensorType(dtype, getattr(variable.type, "shape", ())))

@@ -11,18 +11,19 @@ import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
 from jax.errors import InconclusiveDimensionOperation
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxlinker.linker.plan.program import Step
 from jaxlinker.linker.trace.observe import Observer
+from jaxlinker.linker.upstream import Dim
 from jaxlinker.lowering.masked import Masked
 from jaxlinker.lowering.scope import Scope, entering
-from jaxlinker.lowering.values import is_traced
+from jaxlinker.lowering.values import Value, is_traced
 
 _MAX_SIZE = 64
 
@@ -35,31 +36,47 @@ class _NoFormula(Exception):
 class _Undecided:
     """A comparison that depends on the sizes: ``gap < 0``, or ``gap == 0``."""
 
-    gap: Any
+    gap: Dim
     is_equality: bool = False
 
 
-def _less(a: Any, b: Any) -> Any:
+Condition: TypeAlias = bool | _Undecided | None
+Element: TypeAlias = Dim | Condition
+
+
+def _less(a: Dim, b: Dim) -> Condition:
     try:
         return a < b
     except InconclusiveDimensionOperation:
         return _Undecided(a - b)
 
 
-def _equal(a: Any, b: Any) -> Any:
+def _equal(a: Dim, b: Dim) -> Condition:
     """``a == b`` for all sizes. JAX's own says False where it cannot tell."""
     if _less(a, b) is True or _less(b, a) is True:
         return False
     return True if a == b else _Undecided(a - b, is_equality=True)
 
 
-def _not(a: Any) -> Any:
+def _not(a: Condition) -> Condition:
     if isinstance(a, _Undecided):
         return None if a.is_equality else _Undecided(-a.gap - 1)
     return None if a is None else not a
 
 
-def _select(which: Any, if_false: Any, if_true: Any) -> Any:
+def _and(a: Condition, b: Condition) -> Condition:
+    if a is False or b is True:
+        return a
+    return b if a is True or b is False else None
+
+
+def _or(a: Condition, b: Condition) -> Condition:
+    if a is True or b is False:
+        return a
+    return b if a is False or b is True else None
+
+
+def _select(which: Condition, if_false: Element, if_true: Element) -> Element:
     """A choice between the two sides of an undecided comparison is their minimum or maximum."""
     if isinstance(which, bool):
         return if_true if which else if_false
@@ -79,16 +96,16 @@ def _select(which: Any, if_false: Any, if_true: Any) -> Any:
     return None
 
 
-def _is_formula(element: Any) -> bool:
+def _is_formula(element: Element) -> TypeGuard[Dim]:
     return element is not None and not isinstance(element, _Undecided)
 
 
-def _if_positive(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _if_positive(fn: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Element]:
     """XLA's division rounds towards zero, and Python's down."""
     return lambda a, b: fn(a, b) if a >= 0 and b >= 1 else None
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+_ELEMENTWISE: dict[str, Callable[..., Element]] = {
     **{name: getattr(operator, name) for name in "add sub mul neg".split()},
     "lt": _less,
     "le": lambda a, b: _less(a, b + 1),
@@ -104,10 +121,10 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sign": lambda a: int(a > 0) - int(a < 0),
 }
 # On booleans. These can have an answer even if an operand has no formula.
-_LOGICAL: dict[str, Callable[..., Any]] = {
+_LOGICAL: dict[str, Callable[..., Element]] = {
     "not": _not,
-    "and": lambda a, b: False if False in (a, b) else b if a is True else a if b is True else None,
-    "or": lambda a, b: True if True in (a, b) else b if a is False else a if b is False else None,
+    "and": _and,
+    "or": _or,
     "select_n": _select,
 }
 _REDUCTIONS = {"reduce_sum": np.sum, "reduce_prod": np.prod}
@@ -120,18 +137,20 @@ _MOVES = {
 }
 
 
-def _objects(value: Any) -> np.ndarray:
+def _objects(value: object) -> np.ndarray:
     return np.asarray(value).astype(object)
 
 
-def _numbers(array: np.ndarray, dtype: Any) -> np.ndarray:
+def _numbers(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if not all(isinstance(x, int | float) for x in array.flat):
         raise _NoFormula
     return array.astype(dtype)
 
 
-def _each(fn: Callable[..., Any], operands: list[np.ndarray], lenient: bool) -> np.ndarray:
-    def one(*elements: Any) -> Any:
+def _each(fn: Callable[..., Element], operands: list[np.ndarray], lenient: bool) -> np.ndarray:
+    """Apply `fn` elementwise. Unless it is `lenient`, an operand without a formula gives None."""
+
+    def one(*elements: Element) -> Element:
         with suppress(InconclusiveDimensionOperation):
             return fn(*elements) if lenient or all(map(_is_formula, elements)) else None
         return None
@@ -139,7 +158,7 @@ def _each(fn: Callable[..., Any], operands: list[np.ndarray], lenient: bool) -> 
     return _objects(np.frompyfunc(one, len(operands), 1)(*operands))
 
 
-def _bind(equation: Any, operands: list[np.ndarray]) -> list[np.ndarray]:
+def _bind(equation: JaxprEqn, operands: list[np.ndarray]) -> list[np.ndarray]:
     with jax.core.eval_context():
         results = equation.primitive.bind(*operands, **equation.params)
     return list(map(np.asarray, results if equation.primitive.multiple_results else [results]))
@@ -173,14 +192,13 @@ def _apply(equation: Any, operands: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _moved(
-    equation: Any, operands: list[np.ndarray], dtypes: list[Any], count: int
+    equation: JaxprEqn, operands: list[np.ndarray], dtypes: list[np.dtype], count: int
 ) -> list[np.ndarray]:
     """Apply a primitive to the positions of the elements, and look those up."""
     elements, positions = [None], []
     for operand, dtype in zip(operands[:count], dtypes):
-        positions.append(
-            len(elements) + np.arange(operand.size, dtype=dtype).reshape(operand.shape)
-        )
+        own = np.arange(operand.size, dtype=dtype).reshape(operand.shape)
+        positions.append(len(elements) + own)
         elements.extend(operand.flat)
     indices = list(map(_numbers, operands[count:], dtypes[count:]))
     table = np.array(elements, object)
@@ -188,18 +206,19 @@ def _moved(
     return [_objects(table[np.maximum(at, 0)]) for at in _bind(equation, positions + indices)]
 
 
-def _evaluate(closed: Any, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _evaluate(closed: ClosedJaxpr, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
     jaxpr = closed.jaxpr
     if is_traced(closed.consts):
         raise _NoFormula
-    values = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*map(_objects, closed.consts), *arguments])
-    )
+    values = dict(zip(jaxpr.constvars, map(_objects, closed.consts)))
+    values.update(zip(jaxpr.invars, arguments))
 
-    def read(atom: Any) -> np.ndarray:
-        if not isinstance(atom, Literal) and atom not in values:
+    def read(atom: Var | Literal) -> np.ndarray:
+        if isinstance(atom, Literal):
+            return _objects(atom.val)
+        if atom not in values:
             raise _NoFormula
-        return _objects(atom.val) if isinstance(atom, Literal) else values[atom]
+        return values[atom]
 
     for equation in jaxpr.eqns:
         with suppress(_NoFormula):  # It may only feed a check.
@@ -207,7 +226,7 @@ def _evaluate(closed: Any, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
     return list(map(read, jaxpr.outvars))
 
 
-def _could_be_sizes(x: Any) -> bool:
+def _could_be_sizes(x: object) -> bool:
     if not isinstance(x, jax.core.Tracer) or x.dtype.kind not in "ib":
         return False
     return all(type(n) is int for n in x.shape) and x.size <= _MAX_SIZE
@@ -218,56 +237,54 @@ class Formulas(Observer):
 
     def __init__(self) -> None:
         super().__init__()
-        self._known: dict[int, tuple[Any, np.ndarray]] = {}  # With its tracer, to keep the id.
+        # By the tracer's id. Holding the tracer keeps that id from being used again.
+        self._known: dict[int, tuple[jax.Array, np.ndarray]] = {}
 
     def called(
         self,
         step: Step,
-        fn: Callable[..., Any],
-        inputs: Sequence[Any],
-        arguments: Sequence[Any],
-        outputs: Sequence[Any],
-    ) -> Sequence[Any]:
+        fn: Callable[..., Value],
+        inputs: Sequence[Value],
+        arguments: Sequence[Value],
+        outputs: Sequence[Value],
+    ) -> Sequence[Value]:
         if not all(map(_could_be_sizes, outputs)) or step.sizes:
             return outputs
         read = [i for i in range(len(inputs)) if i not in step.lowering.shape_only]
         traced = [i for i in read if is_traced(arguments[i])]
-        formulas = [self._formula(inputs[i]) for i in traced]
-        if any(formula is None for formula in formulas) or any(
-            isinstance(x, Masked) for x in inputs
-        ):
+        formulas = [found for i in traced if (found := self._formula(inputs[i])) is not None]
+        if len(formulas) < len(traced) or any(isinstance(x, Masked) for x in inputs):
             return outputs
 
-        def again(*values: Any) -> Any:
+        def again(*values: jax.Array) -> Value:
             given = dict(zip(traced, values))
             with entering(Scope()):
                 return fn(*(given.get(i, x) for i, x in enumerate(arguments)))
 
         closed = jax.make_jaxpr(again)(*(arguments[i] for i in traced))
         with suppress(_NoFormula):
-            found = _evaluate(closed, formulas)
             # What is the same for all sizes becomes known, so that its readers fold.
-            known = list(map(self.assume, outputs, found))
+            known = list(map(self.assume, outputs, _evaluate(closed, formulas)))
             return [y if y.weak_type else number for y, number in zip(outputs, known)]
         return outputs
 
-    def _formula(self, value: Any) -> Any:
+    def _formula(self, value: Value) -> np.ndarray | None:
         if is_traced(value):
             return self._known.get(id(value), (None, None))[1]
         return _objects(value) if np.size(value) <= _MAX_SIZE else None
 
-    def of(self, value: Any) -> np.ndarray:
+    def of(self, value: Value) -> np.ndarray:
         """Return the formulas of a small integer array."""
         formula = self._formula(value)
         return np.full(np.shape(value), None) if formula is None else formula
 
-    def assume(self, tracer: Any, formula: np.ndarray) -> Any:
+    def assume(self, tracer: jax.Array, formula: np.ndarray) -> Value:
         """Take `formula` to hold for a tracer. Return its numbers if it has no symbol."""
         self._known[id(tracer)] = tracer, formula
         found = self.resolve(tracer)
         return tracer if found is formula else found
 
-    def resolve(self, value: Any) -> Any:
+    def resolve(self, value: Value) -> Value:
         formula = self._formula(value) if is_traced(value) else None
         if formula is None or not all(map(_is_formula, formula.flat)):
             return value

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,9 @@ from jaxlinker.linker.trace.observe import Observer, observing
 from jaxlinker.lowering.checks import FailedCheck
 from jaxlinker.lowering.masked import Masked
 from jaxlinker.lowering.scope import current_scope
-from jaxlinker.lowering.values import Value, is_known, is_traced
+from jaxlinker.lowering.values import Array, Value, is_known, is_traced
 
-# The tests, of "isnan" and "isinf", that the results of a direct call must fail.
+# Which of "isnan" and "isinf" must be false for all results of a direct call.
 wanted: ContextVar[tuple[str, ...]] = ContextVar("debug_nans", default=())
 
 
@@ -41,9 +40,9 @@ def looking_for(*tests: str) -> Iterator[None]:
         wanted.reset(token)
 
 
-def _holds(test: str, values: Any) -> Any:
+def _holds(test: str, values: Value) -> bool | Array:
     """Whether ``isnan`` or ``isinf`` is true anywhere in `values`."""
-    found: Any = False
+    found: bool | Array = False
     for x in jax.tree.leaves(values):
         x = jnp.where(x.valid, x.data, 0) if isinstance(x, Masked) else x
         if jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.inexact):
@@ -52,7 +51,7 @@ def _holds(test: str, values: Any) -> Any:
 
 
 class _Search(Observer):
-    """Adds a check to each step: it makes none of the values that the result was found to hold."""
+    """Checks that no step makes a NaN or an infinity of inputs that hold none."""
 
     def __init__(self, tests: dict[str, str]) -> None:
         super().__init__()

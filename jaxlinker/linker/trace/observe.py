@@ -1,4 +1,4 @@
-"""Watching the linker's loop, in inner graphs too."""
+"""Hooks into the linker's loop, in inner graphs too."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from jaxlinker.lowering.values import Value
 
 
 class Observer:
-    """Sees every step that is traced or run. What is compiled meanwhile is kept apart."""
+    """Sees every step that is traced or run. What is compiled meanwhile is cached separately."""
 
     def __init__(self) -> None:
-        self.revisions: dict[Any, Any] = {}
+        # The cache of each `LinkedGraph` that has run under this observer.
+        self.revisions: dict[object, Any] = {}
 
     def inside(self, step: Step) -> AbstractContextManager[None]:
         """Return the context in which a step runs."""

@@ -42,7 +42,10 @@ def standard() -> Iterator[None]:
 
 @contextmanager
 def lenient(search: bool = True) -> Iterator[None]:
-    """`standard`, where JAX's `search` for NaNs and infinities looks only at a call's results."""
+    """Like `standard`, and turn ``jax.debug_nans`` and ``jax.debug_infs`` off.
+
+    With `search`, those of them that were on still apply to the results of a call.
+    """
     tests = [test for test, setting in (("isnan", _NANS), ("isinf", _INFS)) if setting.value]
     with standard(), _NANS(False), _INFS(False), nans.looking_for(*tests if search else ()):
         yield

@@ -31,17 +31,14 @@ _FOLDED_SIZE = 1 << 16
 _ABSURD_BYTES = 1 << 42
 _ARRAYS = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 # Takes a lowering and concrete arguments, and returns its result.
-Folder = Callable[..., Value]
+FoldRunner = Callable[..., Value]
 
 
 @contextmanager
 def running(step: Step, values: Values) -> Iterator[None]:
-    """Run a step under its name and its observer. An error is located, or asks for a revision."""
-    program, observer, inputs = (
-        values.stage.program,
-        observe.current.get(),
-        values.read(step.inputs),
-    )
+    """Run a step in its ``jax.named_scope``. An error names the node, or becomes a `Revise`."""
+    program, inputs = values.stage.program, values.read(step.inputs)
+    observer = observe.current.get()
     name = title(program.dialect, step.node, program.dialect.name(step.node))
     try:
         with jax.named_scope(name), nullcontext() if observer is None else observer.inside(step):
@@ -87,7 +84,7 @@ def folds(step: Step, values: Values, scope: Scope) -> bool:
     return True
 
 
-def fold(step: Step, values: Values, scope: Scope, folder: Folder) -> Sequence[Value]:
+def fold(step: Step, values: Values, scope: Scope, run_folded: FoldRunner) -> Sequence[Value]:
     """Run a step now. Inside a trace, its outputs are known values."""
     inputs = values.read(step.inputs)
     found = None if step.reference is None or scope.concrete else step.reference(inputs)
@@ -96,15 +93,9 @@ def fold(step: Step, values: Values, scope: Scope, folder: Folder) -> Sequence[V
     checking = scope.checking or not scope.concrete
     own = Scope([] if jax.config.jax_enable_x64 else None, checking, concrete=True)
     function = step.lowering.fn
-    if not (
-        scope.concrete
-        or step.eager
-        or step.has_inner_graph
-        or step.is_python
-        or step.sizes
-        or step.measures
-    ):
-        function = partial(folder, function)
+    is_compilable = not (step.eager or step.has_inner_graph or step.is_python)
+    if is_compilable and not (scope.concrete or step.sizes or step.measures):
+        function = partial(run_folded, function)
     with jax.core.eval_context():
         outputs = _call(step, function, inputs, values, own)
         if own.table and (status := int(own.status())) != PASSED:
@@ -124,8 +115,8 @@ def trace(step: Step, values: Values, scope: Scope) -> Sequence[Value]:
         function = lowering.masked
     inputs = [_resolved(x) if i in step.static else x for i, x in enumerate(inputs)]
     static = [*(inputs[i] for i in step.static), *map(_resolved, values.read(step.sizes))]
-    may_slide = isinstance(lowering, bounds.Slicing) and bounds.current.get() and not step.sizes
-    if static and is_traced(static) and not may_slide:
+    takes_bounds = isinstance(lowering, bounds.Slicing) and bounds.current.get() and not step.sizes
+    if static and is_traced(static) and not takes_bounds:
         raise Revise(step, inputs)
     outputs = _call(step, function, inputs, values, scope)
     masked = masked or frozenset([step.node])
@@ -153,7 +144,7 @@ def _call(
             return [_next_size(function, arguments)]
         outputs = _typed(step, _as_outputs(step, function(*arguments)))
     for value in outputs:
-        _require_sane(value)
+        _require_possible_size(value)
     if (traced := bounds.current.get()) and not (step.has_inner_graph or step.is_python):
         traced.note(function, inputs, arguments, outputs)
     if (observer := observe.current.get()) is not None:
@@ -171,7 +162,7 @@ def _argument(step: Step, position: int, value: Value, values: Values, scope: Sc
         return value
     if position in lowering.shape_only:
         return np.asarray(value) if np.isscalar(value) else value
-    if scope.concrete or step.eager:  # The second is the last resort for one that fails on tracers.
+    if scope.concrete or step.eager:  # A lowering that fails on tracers ends up as eager.
         with jax.core.eval_context():
             return to_device(value)
     return values.on_device(step.inputs[position])
@@ -182,7 +173,7 @@ def _next_size(function: Callable[..., Value], arguments: list[Value]) -> Value:
         function(*arguments)
     except NeedsSize as request:
         return request.size
-    return np.int64(0)  # With these shapes it asks for fewer.
+    return np.int64(0)  # With these shapes it reads fewer sizes.
 
 
 def _as_known(value: Value, needed: bool) -> Value:
@@ -222,7 +213,7 @@ def _typed(step: Step, outputs: Sequence[Value]) -> list[Value]:
     return list(map(typed, outputs, step.dtypes))
 
 
-def _require_sane(value: Value) -> None:
+def _require_possible_size(value: Value) -> None:
     """Refuse an array that no device could hold."""
     if isinstance(value, jax.core.Tracer) and type(count := math.prod(value.shape)) is int:
         size = count * value.dtype.itemsize

@@ -1,4 +1,4 @@
-"""Running a step that has failed once more, on stand-ins, to learn what its error means."""
+"""Running a step that has failed once more, on dummy values, to learn what its error means."""
 
 from __future__ import annotations
 

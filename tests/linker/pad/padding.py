@@ -11,10 +11,10 @@ from jaxlinker.linker.pad import evaluate, history
 from jaxlinker.linker.pad.context import varies
 
 
-def _poisoned(frame, x, shape, settled=evaluate.settled):
+def _poisoned(padder, x, shape, in_padded_shape=evaluate.in_padded_shape):
     """Fill a value's padding with NaN or a huge number of either sign, as its length decides."""
-    x = settled(frame, x, shape)
-    lengths = [frame.true(n) for n in shape if varies(n)]
+    x = in_padded_shape(padder, x, shape)
+    lengths = [padder.true(n) for n in shape if varies(n)]
     if not lengths:
         return x
     if x.dtype == bool:
@@ -24,13 +24,13 @@ def _poisoned(frame, x, shape, settled=evaluate.settled):
     else:
         poisons = [np.nan, jnp.finfo(x.dtype).max, jnp.finfo(x.dtype).min]
     poison = jnp.asarray(np.array(poisons, x.dtype))[lengths[0] % 3]
-    return jnp.where(frame.inside(shape, range(x.ndim)), x, poison)
+    return jnp.where(padder.mask(shape, range(x.ndim)), x, poison)
 
 
 @contextmanager
 def poisoned():
     """Programs that are traced inside have poison in the padding of every value."""
-    with mock.patch.object(evaluate, "settled", _poisoned):
+    with mock.patch.object(evaluate, "in_padded_shape", _poisoned):
         yield
 
 

@@ -1,4 +1,4 @@
-"""Work outside any stage that must keep subnormal numbers, as a stage does."""
+"""Keeping subnormal numbers in work outside any stage, where JAX would flush them to zero."""
 
 from __future__ import annotations
 
@@ -31,7 +31,15 @@ _HARMLESS = """
 _PRODUCTS: tuple[list[str], ...] = [], ["mul"], ["dot_general"]
 
 
-class Exact:
+def to_own_device(values: Value) -> Value:
+    """Move the JAX arrays in a pytree to the device of `upstream.inline_cpu`, without a copy."""
+    own = upstream.inline_cpu()
+    return jax.tree.map(
+        lambda x: upstream.moved(x, own, True) if isinstance(x, jax.Array) else x, values
+    )
+
+
+class SubnormalJit:
     """Like ``jax.jit(function)`` for concrete arrays, with XLA set as for a stage on the CPU."""
 
     def __init__(self, function: Callable[..., Value]) -> None:
@@ -46,10 +54,10 @@ class Exact:
         layouts = list(map(abstract, key))
         if not runs_on_cpu(layouts):
             return self._plain
-        own, home = upstream.inline_cpu(), ResultPlacement.of(layouts)
+        own, placement = upstream.inline_cpu(), ResultPlacement.of(layouts)
         flushing.stop_on(own)
 
-        def lowered(options: dict[str, object]) -> jax.stages.Lowered:
+        def lower(options: upstream.XlaOptions) -> jax.stages.Lowered:
             jitted = jax.jit(exact, out_shardings=own, compiler_options=options)
             return jitted.lower(*(placed(x, own) for x in layouts))
 
@@ -57,28 +65,27 @@ class Exact:
             return self._function(*flushing.stopped(inputs))
 
         def run(*arguments: Value) -> Value:
-            inputs = [
-                upstream.moved(x, own, True) if isinstance(x, jax.Array) else x for x in arguments
-            ]
-            return jax.tree.map(lambda y: upstream.moved(y, *home), compiled(*inputs))
+            results = compiled(*to_own_device(arguments))
+            return jax.tree.map(lambda y: upstream.moved(y, *placement), results)
 
-        first = lowered(options := upstream.cpu_options(inline=True))
-        sound = upstream.sound_options(first, options)
-        compiled = compile_lowered(first if sound == options else lowered(sound))
+        options = upstream.cpu_options(inline=True)
+        lowered = lower(options)
+        sound = upstream.sound_options(lowered, options)
+        compiled = compile_lowered(lowered if sound == options else lower(sound))
         return run
 
 
 def keeping_subnormals(lowering: Callable[..., Value], *arguments: Value) -> Value:
-    """Run a lowering on concrete values, and again as `Exact` if JAX may have flushed a number.
+    """Run a lowering on concrete values, and again in `SubnormalJit` if it may have underflowed.
 
-    JAX's single operations come first, since it compiles each only once in a process.
+    It first runs op by op, since JAX compiles each operation only once in a process.
     """
     result = lowering(*arguments)
     leaves, structure = jax.tree.flatten(arguments)
     if is_traced([leaves, result]):
         return result
     has_small = any(((x > 0) & (x < _SMALL)).any() for x in _magnitudes(leaves))
-    if not (has_small or any(not (x.all() and x.max() < np.inf) for x in _magnitudes(result))):
+    if not has_small and all(x.all() and x.max() < np.inf for x in _magnitudes(result)):
         return result
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
 
@@ -93,7 +100,7 @@ def keeping_subnormals(lowering: Callable[..., Value], *arguments: Value) -> Val
         return result
     risky = [name for name in _primitives(jaxpr) if name not in _HARMLESS]
     if jaxpr.eqns and (has_small or risky not in _PRODUCTS):
-        return Exact(of_arrays)(*arrays.values())
+        return SubnormalJit(of_arrays)(*arrays.values())
     return result
 
 

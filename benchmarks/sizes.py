@@ -2,7 +2,7 @@
 
     python benchmarks/sizes.py [call] [memory] [sentences]
 
-call       Each graph takes turns among 12 lengths near the one named, so that none earns an exact
+call       Each graph takes turns among 12 lengths near the one named, so that none gets an exact
            program. The peer has ``pad=False``. Times are the best of 5 interleaved rounds.
 memory     Resident memory as one function meets 2,000 lengths.
 sentences  MiniLM on 200 sentences of 5 to 128 tokens beside eager PyTorch, after 200 others.
@@ -17,7 +17,6 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 os.environ["JAXLINKER_CACHE_DIR"] = ""
 
@@ -27,7 +26,7 @@ import jaxlinker as jl
 
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.normal(size=(16, 16))
-GRAPHS: dict[str, Callable[[Any], Any]] = {
+GRAPHS: dict[str, Callable[[jl.Tensor], jl.Tensor]] = {
     "elementwise": lambda x: jl.tanh(x) * x + 1,
     "likelihood": lambda x: jl.logaddexp(0, x @ WEIGHTS[0]).sum(),
     "layer": lambda x: jl.tanh(x @ WEIGHTS),
@@ -38,7 +37,7 @@ GRAPHS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def seconds(f: Callable[[Any], Any], arguments: Sequence[Any]) -> float:
+def seconds(f: Callable[..., object], arguments: Sequence[object]) -> float:
     start = time.perf_counter()
     for x in arguments:
         f(x)

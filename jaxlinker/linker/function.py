@@ -1,7 +1,5 @@
 """Function, which users call."""
 
-from __future__ import annotations
-
 import operator
 import os
 import sys
@@ -233,7 +231,7 @@ class GraphFunction(Function):
             args = by_position([v.name for v in self._inputs], args, kwargs)
         arguments = list(map(self._coerce, args, self._inputs, self._labels))
         key = array_signature(args)
-        if jax.config.jax_enable_x64 and all(key) and all(map(operator.is_, args, arguments)):
+        if jax.enable_x64.value and all(key) and all(map(operator.is_, args, arguments)):
             if len(self._checked) > CACHED_STAGES:
                 self._checked.clear()
             self._checked.add(key)

@@ -1,7 +1,5 @@
 """`load`, which makes a file's program the one node of a native graph, and that a `Function`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`function`, which compiles a native graph."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import jax

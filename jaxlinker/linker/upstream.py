@@ -1,7 +1,5 @@
 """All that the linker uses of JAX beyond its documented interface, each with the reason."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
@@ -148,7 +146,7 @@ def fix_precision_of_callbacks(lowered: Any) -> None:
 
     XLA may call one on a thread of its own, where JAX would cut its values to 32 bits.
     """
-    precision, options = jax.config.jax_enable_x64, lowered._lowering.compile_args
+    precision, options = jax.enable_x64.value, lowered._lowering.compile_args
 
     def call(callback: Callable[..., object], *args: object, **kwargs: object) -> object:
         with jax.enable_x64(precision):

@@ -8,8 +8,6 @@ Only a handler of XLA's foreign function interface runs in those threads. The st
 the leading fields of those in its c_api.h.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import sys

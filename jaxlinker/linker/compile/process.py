@@ -1,7 +1,5 @@
 """The process around a compilation: forks, its memory, and Python's cycle collector."""
 
-from __future__ import annotations
-
 import functools
 import gc
 import math

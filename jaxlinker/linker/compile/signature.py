@@ -1,7 +1,5 @@
 """Hashable descriptions of arguments, which key the cache of compiled stages."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Hashable, Sequence
 from operator import call, is_

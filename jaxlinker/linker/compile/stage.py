@@ -1,7 +1,5 @@
 """One stage, compiled for one signature."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -51,7 +49,7 @@ def trace_stage(
     for position, frozen in zip(stage.keyed, keyed):
         values[position] = frozen.value
     # A status needs 64 bits, which only a constant folded for ``jax_fn`` can lack.
-    scope = Scope([] if jax.config.jax_enable_x64 else None, checks)
+    scope = Scope([] if jax.enable_x64.value else None, checks)
     return with_status(evaluate(stage, values, scope, keeping_subnormals), scope)
 
 
@@ -140,7 +138,7 @@ class CompiledStage:
         try:
             outputs = self.launch(*arguments)
         except ValueError:
-            if not jax.config.jax_disable_jit:  # Asking first would cost every call time.
+            if not jax.config.values["jax_disable_jit"]:  # Asking first would slow every call.
                 raise
             with jax.disable_jit(False):
                 outputs = self.launch(*arguments)

@@ -1,7 +1,5 @@
 """Keeping subnormal numbers in work outside any stage, where JAX would flush them to zero."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 

@@ -4,8 +4,6 @@ JAX spends some four microseconds on each NumPy argument and as much on each res
 than a small model computes for.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

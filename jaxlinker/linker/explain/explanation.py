@@ -1,7 +1,5 @@
 """Explanation, which `Function.explain` returns."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import shutil

@@ -43,9 +43,11 @@ def _argument_box(group: list[ArgumentInfo]) -> dict[str, str]:
     first = group[0]
     if len(group) > 1:
         noun = "state array" if first.is_state else "argument"
-        heading, lines = counted(len(group), noun), [(", ".join(a.name for a in group[:9]), _GREY)]
+        heading = counted(len(group), noun)
+        lines = [(", ".join(a.name for a in group[:9]), _GREY)]
     else:
-        heading, lines = first.name, [(first.layout + ", state" * first.is_state, _GREY)]
+        heading = first.name
+        lines = [(f"{first.layout}, state" if first.is_state else first.layout, _GREY)]
     if first.value is not None:
         lines.append((f"compile-time value {first.value}", _AMBER))
     fill = _FILL["argument" if first.value is None else "at compile time"]

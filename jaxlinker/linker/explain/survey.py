@@ -178,12 +178,12 @@ def survey(
     for maker in map(makers.get, program.outputs):
         if isinstance(maker, NodeInfo):
             maker.is_result = True
-    infos = [_stage_info(stage, recorder) for stage in stages]
     for stage in stages:
         for slot in stage.keyed_slots:
             if slot < len(arguments):
                 arguments[slot].value = shown(to_host(values[slot]))
                 arguments[slot].needed_by = recorder.node(stage.needed[slot])
+    infos = [_stage_info(stage, recorder) for stage in stages]
     reasons = list(history.reasons)
     return Survey(
         arguments, infos, history.count, reasons, failure, history.padded, history.unpadded
@@ -205,7 +205,8 @@ def _stage_info(stage: Stage, recorder: _Recorder) -> StageInfo:
     if stage in recorder.programs:
         compiled = recorder.programs[stage]
         cost, memory = compiled.cost_analysis() or {}, compiled.memory_analysis()
-        info.flops, info.bytes_accessed = max(cost.get("flops", 0), 0), cost.get("bytes accessed")
+        info.flops = max(cost.get("flops", 0), 0)
+        info.bytes_accessed = cost.get("bytes accessed")
         if memory is not None:
             info.memory = {
                 "arguments": memory.argument_size_in_bytes,

@@ -1,7 +1,5 @@
 """The axes that have symbolic lengths in a file: choosing them, and checking a call's lengths."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -45,7 +43,7 @@ def open_axes(
 ) -> Axes:
     """Return what the keywords of `export` ask for, by position among the graph's arguments."""
     args, kwargs, names = call
-    given: dict[object, object] = {**dict(enumerate(args)), **dict(zip(names, args)), **kwargs}
+    given = dict[object, object]([*enumerate(args), *zip(names, args), *kwargs.items()])
     slots = {x.position: i for i, x in enumerate(numbered(arguments)) if isinstance(x, Leaf)}
 
     def arrays_of(keys: Sequence[int | str], keyword: str) -> list[int]:

@@ -1,7 +1,5 @@
 """What a program from ``jax.export`` needs in order to run under a caller's transformations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 

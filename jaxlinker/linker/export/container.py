@@ -1,7 +1,5 @@
 """The file: magic bytes, the format's number, a JSON header, raw blobs, and a SHA-256 of it all."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import struct
@@ -63,7 +61,8 @@ def read(path: Path) -> tuple[dict[str, Any], list[memoryview]]:
     if hashlib.sha256(data[:-_DIGEST_BYTES]).digest() != data[-_DIGEST_BYTES:]:
         raise ExportError(f"{path} was altered or damaged: its checksum does not match")
     start = _PREFIX.size + length
-    header, blobs = json.loads(bytes(data[_PREFIX.size : start])), []
+    header = json.loads(bytes(data[_PREFIX.size : start]))
+    blobs = []
     for size in header["blobs"]:
         blobs.append(data[start : start + size])
         start += size

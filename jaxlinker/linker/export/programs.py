@@ -1,7 +1,5 @@
 """The JAX programs of a file, for the platforms that they can be lowered for, and their checks."""
 
-from __future__ import annotations
-
 import builtins
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Writing a function's program, checks and state to a file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -67,7 +65,8 @@ def save(
     arguments = call.arguments
     values = [*arguments, *(state[name] for name in stateful.cells)]
     traced = _ExportTracer(stateful, values, call.axes, call.limits).trace()
-    exported, structure = traced.programs.export(platforms), traced.structure
+    exported = traced.programs.export(platforms)
+    structure = traced.structure
     results = structure.unflatten(map(Leaf, range(structure.num_leaves)))
     inputs = numbered(values)
     names = _state_names(stateful, inputs[len(arguments) :])
@@ -144,13 +143,14 @@ class _ExportTracer:
 
     def _attempt(self, program: Program) -> _Traced:
         small = [is_small(x) and i not in self.opened for i, x in enumerate(self.values)]
-        stages, checks = plan(program, small), self.stateful.options.checks
+        stages = plan(program, small)
         for stage in stages:
             for slot in self.opened.intersection(stage.keyed_slots):
                 raise ExportError(
                     f"the value of {program.inputs[slot]} is needed at compile time\n"
                     + describe(program.dialect, stage.needed[slot].node)
                 )
+        checks = self.stateful.options.checks
         if len(stages) == 1 and not stages[0].eager:
             with observing(Formulas() if self.opened else None):
                 return self._whole(stages[0], checks)

@@ -164,7 +164,8 @@ class StageTree:
             is_first = all(n == first for n, (first, *_) in zip(choice, options.values()))
             if len(chosen) > _ALL_CASES and len(small) > 1 and not is_first:
                 continue
-            sizes, formulas = dict(path.sizes), {s: x.copy() for s, x in path.formulas.items()}
+            sizes = dict(path.sizes)
+            formulas = {slot: x.copy() for slot, x in path.formulas.items()}
             for (slot, i), key in zip(unknown, keys):
                 if isinstance(n := chosen[key], str):
                     sizes[n] = jax.export.symbolic_shape(n, scope=self.scope)[0]
@@ -181,7 +182,8 @@ class StageTree:
         found = []
 
         def trace(leaves: Sequence[jax.Array]) -> tuple[list[jax.Array], OutputInfo]:
-            inputs, known = jax.tree.unflatten(structure, leaves[: len(layouts)]), Formulas()
+            inputs = jax.tree.unflatten(structure, leaves[: len(layouts)])
+            known = Formulas()
             for i, slot in enumerate(stage.inputs):
                 if slot in path.formulas:
                     inputs[i] = known.assume(inputs[i], path.formulas[slot])

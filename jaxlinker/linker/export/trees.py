@@ -4,8 +4,6 @@ A description is ``{"array": position}``, ``{"fixed": value}``, or a container w
 and, if it has them, "keys" and a class's "name".
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections import namedtuple

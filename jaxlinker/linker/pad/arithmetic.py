@@ -1,7 +1,5 @@
 """Rules for the primitives that compute: elementwise, reductions, products and factorisations."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import jax.numpy as jnp

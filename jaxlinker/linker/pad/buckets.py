@@ -1,7 +1,5 @@
 """The sizes that one symbolic trace holds for, and the buckets that its lengths are padded to."""
 
-from __future__ import annotations
-
 import ast
 import math
 import operator
@@ -64,7 +62,8 @@ def _function_of(node: ast.expr) -> Callable[[Sequence[Any]], Any]:
 
 def _span(size: int, least: int, steps: int) -> tuple[int, int]:
     """Return the ends of the bucket that holds a size: the one nearer to zero, and the other."""
-    sign, size = (-1, -size) if size < 0 else (1, size)
+    sign = -1 if size < 0 else 1
+    size = abs(size)
     step = max(least, (1 << max(size - 1, 1).bit_length()) // (2 * steps))
     far = max(-(-size // step), 1) * step
     return sign * (1 if steps == 1 else far - step + 1), sign * far

@@ -4,8 +4,6 @@ A padded array holds its true elements at the start of each axis. The rest may h
 included, so a rule that reads across an axis must fill the padding first.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -30,7 +28,7 @@ R = TypeVar("R", bound=Rule)
 
 
 class Unpaddable(Exception):
-    """No program can serve a range of sizes. The message says which operation is the cause."""
+    """No padded program can be made. The message says which operation is the cause."""
 
 
 def rule(names: str) -> Callable[[R], R]:

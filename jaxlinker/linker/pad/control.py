@@ -1,7 +1,5 @@
 """Rules for the primitives that hold jaxprs: calls, branches and loops."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Running a jaxpr of symbolic shapes on padded arrays."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence

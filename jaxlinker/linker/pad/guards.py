@@ -1,7 +1,5 @@
 """Shape guards: comparisons of symbolic sizes, which an example decides and a trace relies on."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

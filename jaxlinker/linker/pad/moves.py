@@ -1,7 +1,5 @@
 """Rules for the primitives that move elements: their positions follow from the true lengths."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate

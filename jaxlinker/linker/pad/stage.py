@@ -1,7 +1,5 @@
 """One stage, traced with symbolic sizes and compiled for a range of them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -73,7 +71,7 @@ class StageCall(NamedTuple):
 
 
 class SymbolicStage:
-    """The template of a stage, for calls whose sizes vary as those `seen`, of which `call` is last."""
+    """A stage's `Template`. `seen` holds the numbers of earlier calls, and last those of `call`."""
 
     def __init__(self, stage: Stage, checks: bool, call: StageCall, seen: list[Numbers]) -> None:
         given = list(map(abstract, call.key))

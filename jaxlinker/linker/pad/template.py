@@ -1,7 +1,5 @@
 """A function traced once with symbolic sizes, from which programs for ranges of sizes are made."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -141,7 +139,7 @@ def template_for(
 
         spec = template.spec
         sizes = spec.sizes_of([x.shape for x in arrays])  # None if it needs another template.
-        bucket = spec.bucket(sizes, programs)  # One of the keys of `programs`, if that serves.
+        bucket = spec.bucket(sizes, programs)  # A key of `programs`, if one will do.
         program = programs.setdefault(bucket, jax.jit(partial(template, bucket)))
         results = program(np.array(sizes), *padded(arrays, spec.padded(spec.inputs, bucket)))
 

@@ -4,8 +4,6 @@
 sides, up to the first values whose shapes are declared.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial

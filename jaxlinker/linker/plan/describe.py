@@ -1,7 +1,5 @@
 """Saying where in a graph something went wrong."""
 
-from __future__ import annotations
-
 import linecache
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

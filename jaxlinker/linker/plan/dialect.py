@@ -1,7 +1,5 @@
 """What the linker asks a front end about its graphs. The base class answers for native ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias

@@ -1,7 +1,5 @@
 """From a graph to a program: each node finds its lowering."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Changing a program when tracing shows that a step needs more than its lowering declared."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial

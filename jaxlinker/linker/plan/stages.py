@@ -1,7 +1,5 @@
 """Binding times: when each value is known, and where a program must be cut to read one."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass

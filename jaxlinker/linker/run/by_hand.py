@@ -1,7 +1,5 @@
 """``jax_funcify(op)`` where the user calls it, and not the linker."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial

@@ -5,8 +5,6 @@ computes nothing, whose rule for ``checkify`` traces the graph again, with check
 is compiled or mapped, as in a bare ``jax.grad``, the primitive gets real values and raises.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial

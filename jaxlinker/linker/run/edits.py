@@ -4,8 +4,6 @@ A read-only subclass of `dict` would not do. To JAX that is another kind of pytr
 not be mapped together with a plain dict, or carried through a loop that returns one.
 """
 
-from __future__ import annotations
-
 import dis
 from functools import lru_cache
 from types import CodeType

@@ -1,7 +1,5 @@
 """The entries of a state that is passed to `Function.apply`."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,7 +14,8 @@ def checked_entry(name: str, value: Value, declared: TensorType, widened_from: i
     A float of fewer bits than `widened_from` is refused and not widened, since whoever cast it
     wants the program to run in that precision.
     """
-    label, found = f"the state's {name!r}", getattr(value, "dtype", None)
+    label = f"the state's {name!r}"
+    found = getattr(value, "dtype", None)
     if not isinstance(found, np.dtype) or getattr(value, "weak_type", False):
         return coerce(value, declared, label)
     if found.isnative and canonical(found) == canonical(declared.dtype):

@@ -1,7 +1,5 @@
 """Why a function was compiled again."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
@@ -92,10 +90,10 @@ class History(Portable):
         if self._repeats[name] >= WARN_AFTER and not self._warned:
             self._warned = True
             culprit = self._culprits.most_common(1)[0][0]
-            cause = self.unpadded and f"No program can serve a range of sizes: {self.unpadded}. "
+            cause = f"No program can serve a range of sizes: {self.unpadded}. "
             warn(
                 f"A function has been compiled {self.count} times, mostly because {culprit} keeps "
-                f"changing (last: {self.reasons[-1]}). {cause or ''}"
+                f"changing (last: {self.reasons[-1]}). {cause if self.unpadded else ''}"
                 "Pad it to a few fixed sizes if you can; explain() tells more.",
                 RecompileWarning,
             )

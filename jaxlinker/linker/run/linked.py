@@ -97,7 +97,8 @@ class LinkedGraph:
             run = partial(self.run, to_numpy=to_numpy)
             return nans.checked_run(self.traced_program, run, values)
         revision = self._revision if observe.current.get() is None else self._current()
-        key, device = key or signature(values), jax.default_device.value
+        key = key or signature(values)
+        device = jax.default_device.value
         try:
             return revision.runner(key, to_numpy, device)(values)
         except Revise as caught:
@@ -185,7 +186,7 @@ class _StageCache:
         self, stage: Stage, key: Signature, to_numpy: bool, device: Hashable, *keyed: Frozen
     ) -> Runner:
         exact = partial(self._exact, stage, key, to_numpy, keyed)
-        if not (self.options.pad and jax.config.jax_enable_x64) or observe.current.get():
+        if not (self.options.pad and jax.enable_x64.value) or observe.current.get():
             return exact(True)
         call = StageCall(key, dict(zip(stage.keyed, keyed)))
         shared, numbers = call.split()

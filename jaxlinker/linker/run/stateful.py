@@ -1,7 +1,5 @@
 """A linked graph with its state: flat values in, flat values out."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol
@@ -122,7 +120,7 @@ class StatefulGraph(Portable):
         """
         if process.forked:
             raise process.fork_error()
-        if self.findings.wide and not jax.config.jax_enable_x64:
+        if self.findings.wide and not jax.enable_x64.value:
             raise TypeError(
                 f"{self.findings.wide}, which JAX would narrow to 32 bits. Call this inside "
                 "`with jax.enable_x64(True):`, around any jax.jit, jax.grad or jax.vmap."
@@ -178,7 +176,7 @@ def _widened(value: Value, dtype: str | None) -> Value:
 
 def _narrowed(value: Value) -> Value:
     """Return a value in the caller's precision, unless a known integer would change."""
-    if jax.config.jax_enable_x64 or getattr(value, "dtype", None) not in ("int64", "uint64"):
+    if jax.enable_x64.value or getattr(value, "dtype", None) not in ("int64", "uint64"):
         return value
     dtype = jax.dtypes.canonicalize_dtype(value.dtype)
     if is_traced(value):  # The result of a direct call keeps its 64 bits in a trace.

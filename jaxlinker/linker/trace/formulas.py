@@ -5,8 +5,6 @@ formula is, though: each small integer step is traced once more, and its JAX pri
 to object arrays of JAX's symbolic dimensions. None stands for an element with no formula.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -127,7 +125,7 @@ _LOGICAL: dict[str, Callable[..., Element]] = {
     "or": _or,
     "select_n": _select,
 }
-_REDUCTIONS = {"reduce_sum": np.sum, "reduce_prod": np.prod}
+_REDUCTIONS: dict[str, Callable[..., object]] = {"reduce_sum": np.sum, "reduce_prod": np.prod}
 # Primitives that only move elements, with how many of their operands hold those (None: all).
 _MOVES = {
     **dict.fromkeys("slice squeeze reshape broadcast_in_dim rev transpose copy".split(), 1),

@@ -1,7 +1,5 @@
 """Finding the node that makes a NaN or an infinity."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -18,6 +16,7 @@ from jaxlinker.lowering.masked import Masked
 from jaxlinker.lowering.scope import current_scope
 from jaxlinker.lowering.values import Array, Value, is_known, is_traced
 
+_NOUNS = {"isnan": "a NaN", "isinf": "an infinity"}
 # Which of "isnan" and "isinf" must be false for all results of a direct call.
 wanted: ContextVar[tuple[str, ...]] = ContextVar("debug_nans", default=())
 
@@ -80,13 +79,11 @@ def checked_run(
     program: Program, run: Callable[[Sequence[Value]], list[Value]], values: Sequence[Value]
 ) -> list[Value]:
     """Return ``run(values)`` if that is finite, and else name the node or argument at fault."""
-    asked, token = wanted.get(), wanted.set(())
+    asked = wanted.get()
+    token = wanted.set(())
     try:
         outputs = run(values)
-        kinds = {"isnan": "a NaN", "isinf": "an infinity"}
-        tests = {
-            test: noun for test, noun in kinds.items() if test in asked and _holds(test, outputs)
-        }
+        tests = {test: _NOUNS[test] for test in _NOUNS if test in asked and _holds(test, outputs)}
         if not tests:
             return outputs
         with observing(_Search(tests)):

@@ -1,7 +1,5 @@
 """Hooks into the linker's loop, in inner graphs too."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar

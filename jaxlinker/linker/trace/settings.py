@@ -4,8 +4,6 @@ A graph promotes and broadcasts by its front end's rules, takes NumPy arrays, an
 that it then drops.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """One step: folding it on the host or tracing it, and checking what its lowering returns."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -91,7 +89,7 @@ def fold(step: Step, values: Values, scope: Scope, run_folded: FoldRunner) -> Se
     if found is not None:
         return _typed(step, found)
     checking = scope.checking or not scope.concrete
-    own = Scope([] if jax.config.jax_enable_x64 else None, checking, concrete=True)
+    own = Scope([] if jax.enable_x64.value else None, checking, concrete=True)
     function = step.lowering.fn
     is_compilable = not (step.eager or step.has_inner_graph or step.is_python)
     if is_compilable and not (scope.concrete or step.sizes or step.measures):

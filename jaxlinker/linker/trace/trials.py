@@ -1,7 +1,5 @@
 """Running a step that has failed once more, on dummy values, to learn what its error means."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import jax

@@ -1,7 +1,5 @@
 """The slots of one run over a stage."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import jax

@@ -1,12 +1,13 @@
-"""The private names in pickles of release aa23ab2, which came before `pickles`.
+"""What it takes to open the pickles of earlier releases, samples of which are in tests/released.
 
-Pickle looks a name up in ``sys.modules``, so each module that is gone has a stand-in there. The
-other names in those pickles must stay where they are, which tests/released checks.
+Release aa23ab2 came before `pickles`, so it names private modules. Pickle looks those up in
+``sys.modules``, where each that is gone has a stand-in. Its other names must stay where they are.
 """
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -37,13 +38,37 @@ MOVED = {
 _FIELDS = {"routine": "stateful", "_routine": "_stateful"}
 
 
-def with_current_fields(state: dict[str, Any]) -> dict[str, Any]:
+def with_current_fields(state: Mapping[str, object]) -> dict[str, object]:
     """Return the pickled attributes of an object under today's names."""
     return {_FIELDS.get(name, name): value for name, value in state.items()}
 
 
+def module_function(state: Mapping[str, object]) -> dict[str, Any]:
+    """Release aa23ab2 had no option but `checks`, and 45498a8 no versions of a module."""
+    options = labelled("torch: Settings")(state.get("_checks", True))
+    return {"_options": options, "_version": 0, **state}
+
+
+def module_copy(state: Mapping[str, object]) -> dict[str, object]:
+    return {"_unkept": set(), "_parts": {}, **state}
+
+
+def translated_program(state: Mapping[str, object]) -> dict[str, object]:
+    notes = labelled("torch: notes of an export")()
+    added = {"lengths": [], "variants": {}, "written": [], "notes": notes, "audits": {}}
+    return added | with_current_fields(state)
+
+
+def export_group(state: dict[str, Any]) -> dict[str, object]:
+    """Release 45498a8 held the first sizes and the set of those that had varied."""
+    if "_accepted" not in state:
+        first, varied = state.pop("_first"), state.pop("_varying")
+        state["_accepted"] = [first, first | {index: first[index] + 1 for index in varied}]
+    return state
+
+
 class _StandIn(ModuleType):
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         label = MOVED[self.__name__.removeprefix("jaxlinker.")].get(name)
         if label is None:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")

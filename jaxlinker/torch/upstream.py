@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.utils.checkpoint
@@ -22,7 +23,7 @@ from torch._decomp import decomposition_table
 # The documented way to write a backend with gradients, though its path is private.
 from torch._dynamo.backends.common import aot_autograd
 
-# What export raises for a length that cannot be left open.
+# What export raises for a length that cannot be dynamic.
 from torch._dynamo.exc import UserError
 
 # A decomposition is traced on the program's own fake tensors, and constants are read outside them.
@@ -32,14 +33,18 @@ from torch._guards import detect_fake_mode
 from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._higher_order_ops.map import map_impl
 from torch._higher_order_ops.scan import scan_op
+
+# The classes of operators have none either.
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensorMode,
     is_fake,
     unset_fake_temporarily,
 )
+from torch.autograd import Function
 
-# The docstring of ``ShapesCollection`` names this as the way to leave an integer open.
+# The docstring of ``ShapesCollection`` names this as the way to make an integer dynamic.
 from torch.export.dynamic_shapes import _IntWrapper as IntWrapper
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -50,31 +55,100 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
-    "FakeTensorMode", "IntWrapper", "TorchDispatchMode", "UserError", "aot_autograd",
-    "associative_scan_op", "decomposition_table", "detect_fake_mode", "is_fake", "map_impl",
-    "pytree", "scan_op", "unset_fake_temporarily",
+    "FakeTensorMode", "IntWrapper", "OpOverload", "OperatorBase", "TorchDispatchMode", "UserError",
+    "aot_autograd", "associative_scan_op", "is_fake", "map_impl", "pytree", "scan_op",
+    "unset_fake_temporarily",
 ]  # fmt: skip
 
-# That release rewrote `Function.apply` and `checkpoint`, and shares the gradient of a tie.
+# That release rewrote `Function.apply` and `checkpoint`, and splits `clamp`'s gradient at a tie.
 SINCE_2_14 = torch.__version__ >= "2.14"
 
 # What export raises for Python code that reads the values of a tensor.
 DATA_DEPENDENT = GuardOnDataDependentSymNode, DataDependentOutputException
 
+_LIBRARIES = {"torch", "sympy", "jaxlinker", *sys.stdlib_module_names}
+Tensors = dict[str, torch.Tensor | None]
+_Func = Callable[..., object]
+_Rebind = Callable[[torch.Tensor, torch.Tensor], None]
 
-def schema(operator: Any) -> Any:
+
+@contextmanager
+def _patched(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replace an attribute for the time of the block. It must exist, but may be inherited."""
+    getattr(owner, name)
+    before = dict(vars(owner))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if name in before:
+            setattr(owner, name, before[name])
+        else:
+            delattr(owner, name)
+
+
+def schema(operator: object) -> Any:
     """Return an operator's parameters and results, or None for a Python or higher-order one."""
-    return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
+    return operator._schema if isinstance(operator, OpOverload) else None
 
 
-def operator_of(custom_op: torch.library.CustomOpDef) -> Any:
-    """Return what stands for a ``torch.library.custom_op`` in a graph."""
+def mutates(operator: object) -> bool:
+    return isinstance(operator, OpOverload) and operator._schema.is_mutable
+
+
+def has_tag(operator: object, tag: torch.Tag) -> bool:
+    return tag in getattr(operator, "tags", ())
+
+
+def written_arguments(
+    operator: object, args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[object]:
+    """Return the leaves of the arguments that an operator declares that it writes to."""
+    parameters = schema(operator).arguments
+    given = {p.name: x for p, x in zip(parameters, args)} | dict(kwargs)
+    written = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+    return pytree.tree_leaves([given.get(name) for name in written])
+
+
+def decomposition_of(operator: Any) -> _Func | None:
+    return decomposition_table.get(operator) or getattr(operator, "decompose", None)
+
+
+def default_decompositions() -> dict[OperatorBase, _Func]:
+    """Return PyTorch's decompositions into core ATen, with that of weight norm corrected."""
+    weight_norm = torch.ops.aten._weight_norm_interface.default
+
+    def corrected(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> tuple[torch.Tensor, ...]:
+        """PyTorch's rule sums over the other axes. A vector has none, which it reads as all."""
+        if v.ndim > 1:
+            return decomposition_table[weight_norm](v, g, dim)
+        weight, norms = decomposition_table[weight_norm](v[:, None], g.reshape(-1, 1), 0)
+        return weight.reshape(v.shape), norms.reshape(g.shape)
+
+    return torch.export.default_decompositions().materialize() | {weight_norm: corrected}
+
+
+def fake_mode_of(examples: object) -> FakeTensorMode:
+    """Return the mode that some fake tensors belong to, or else a new one."""
+    return detect_fake_mode(examples) or FakeTensorMode()
+
+
+def drop_derived_ranges(program: torch.export.ExportedProgram) -> None:
+    """``torch.export.load`` stores ranges for lengths such as 2*n, at which decomposing fails."""
+    shapes = fake_mode_of([node.meta.get("val") for node in program.graph.nodes]).shape_env
+    ranges = shapes.var_to_range if shapes else {}
+    for derived in [expression for expression in ranges if not expression.is_Symbol]:
+        del ranges[derived]
+
+
+def operator_of(custom_op: torch.library.CustomOpDef) -> OpOverload:
+    """Return the target of a graph's node for a ``torch.library.custom_op``."""
     return custom_op._opoverload
 
 
-def has_own_backward(operator: Any) -> bool:
+def has_own_backward(operator: object) -> bool:
     """Whether a library has registered a backward pass for an operator. Nothing public tells."""
-    if schema(operator) is None or operator.namespace in ("aten", "prims"):
+    if not isinstance(operator, OpOverload) or operator.namespace in ("aten", "prims"):
         return False
     if (custom_op := torch._library.custom_ops._maybe_get_opdef(operator)) is not None:
         return custom_op._backward_fn is not None
@@ -82,8 +156,8 @@ def has_own_backward(operator: Any) -> bool:
     return any(map(has_kernel, ("Autograd", "AutogradCPU", "AutogradCUDA")))
 
 
-def on_symbols(name: str) -> Callable[..., Any]:
-    """Return what stands in a graph for a function of `math` on a symbolic number."""
+def on_symbols(name: str) -> _Func:
+    """Return the target of a graph's node for a function of `math` on a symbolic number."""
     return getattr(torch, f"_sym_{name}")
 
 
@@ -94,31 +168,31 @@ def guards(program: torch.export.ExportedProgram) -> list[str]:
 
 def has_backward_hooks(part: torch.nn.Module | torch.Tensor) -> bool:
     """Nothing public lists hooks."""
-    is_module = isinstance(part, torch.nn.Module)
-    return bool(part._backward_hooks or (is_module and part._backward_pre_hooks))
+    has_pre_hooks = isinstance(part, torch.nn.Module) and part._backward_pre_hooks
+    return bool(part._backward_hooks or has_pre_hooks)
 
 
-def global_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
+def global_hooks() -> tuple[dict[int, _Func], dict[int, _Func]]:
     """Return the hooks that run before and after the forward pass of every module."""
     scope = torch.nn.modules.module
     return scope._global_forward_pre_hooks, scope._global_forward_hooks
 
 
-def parts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Return where a module keeps its children, parameters and buffers, those of None too."""
+def parts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], Tensors]:
+    """Return the dicts of a module's children, parameters and buffers, where None can appear."""
     return module._modules, module._parameters, module._buffers
 
 
-def without_buffer_hooks() -> AbstractContextManager[Any]:
+def without_buffer_hooks() -> AbstractContextManager[None]:
     """Hide assignments to buffers from export.
 
     It sees only those of the outermost module, and miscounts them after a buffer that is None.
     """
-    return patch.dict(torch.nn.modules.module._global_buffer_registration_hooks, clear=True)
+    return _patched(torch.nn.modules.module, "_global_buffer_registration_hooks", OrderedDict())
 
 
 def writes_to(tensor: torch.Tensor) -> int:
-    """Return a number that grows with each write to a tensor or a view of it."""
+    """Return the version counter, which grows with each write to a tensor or a view of it."""
     return int(tensor._version)
 
 
@@ -130,7 +204,7 @@ def holders(storage: torch.UntypedStorage) -> int:
 def reallocate(storage: torch.UntypedStorage) -> bool:
     """Give a storage a copy of its memory, and return whether that could be done.
 
-    An assignment to ``.data`` would leave other views behind. Older versions move nothing.
+    An assignment to ``.data`` would leave other views behind. Older versions cannot do it.
     """
     if not hasattr(storage, "_swap_data_ptr_"):
         return False
@@ -138,17 +212,17 @@ def reallocate(storage: torch.UntypedStorage) -> bool:
     return True
 
 
-def path_of(operator: Any) -> str | None:
+def path_of(operator: object) -> str | None:
     """Return where an operator is found in ``torch.ops``, or None for anything else."""
-    if isinstance(operator, torch._ops.HigherOrderOperator):
+    if isinstance(operator, HigherOrderOperator):
         return f"higher_order.{operator.name()}"
-    is_operator = isinstance(operator, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    is_operator = isinstance(operator, OpOverload | OpOverloadPacket)
     return str(operator) if is_operator else None
 
 
-def reads_memory(operator: Any) -> bool:
+def reads_memory(operator: object) -> bool:
     """Whether an operator's result depends on strides or storage. No tag says so."""
-    name = operator._schema.name.partition("::")[2]
+    name = schema(operator).name.partition("::")[2]
     return name.startswith(("as_strided", "sym_", "resize")) or name in ("set", "set_")
 
 
@@ -164,61 +238,63 @@ def is_internal(function: type) -> bool:
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    """Compute with real tensors in the midst of an export."""
+    """Compute with real tensors during an export."""
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
 
 
 @contextmanager
-def around_call(module: torch.nn.Module, run: Callable[..., Any]) -> Iterator[None]:
+def around_call(module: torch.nn.Module, run: _Func) -> Iterator[None]:
     """Let ``run(call, (args, kwargs))`` make a module's outermost call, hooks and all.
 
     Hooks cannot do that, for under export none runs after an error.
     """
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with patch.object(module, "_compiled_call_impl", None):
+    def call(*args: object, **kwargs: object) -> object:
+        with _patched(module, "_compiled_call_impl", None):
             return run(module._call_impl, (args, kwargs))
 
-    with patch.object(module, "_compiled_call_impl", call):
+    with _patched(module, "_compiled_call_impl", call):
         yield
 
 
 def applying(
-    apply: Callable[..., Any], rebind: Callable[[torch.Tensor, torch.Tensor], None] | None = None
-) -> AbstractContextManager[Any]:
-    """Offer ``apply(cls, *args)`` each autograd Function that this thread applies in the block.
+    apply: _Func, rebind: _Rebind = lambda alias, result: None
+) -> AbstractContextManager[None]:
+    """Call ``apply(cls, *args)`` for each autograd Function that this thread applies in the block.
 
-    It may return NotImplemented. Where the Function's caller must get an alias of a result,
-    ``rebind(alias, result)`` is told. Nothing public tells of a Function, and `Function.apply` may
-    have been bound to another name beforehand.
+    If it returns NotImplemented, the Function runs as usual. Where the caller must get an alias of
+    a result, ``rebind(alias, result)`` is called. There is no public hook, and patching
+    `Function.apply` would miss code that has bound it to another name.
     """
     if SINCE_2_14:
-        return _answering_for_functions(apply, rebind)
+        return _intercepting_cpp_apply(apply, rebind)
     base, thread = torch.autograd.function._SingleLevelFunction, threading.get_ident()
 
-    def patched(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    def patched(cls: Any, *args: object, **kwargs: object) -> object:
         found = apply(cls, *args, **kwargs) if threading.get_ident() == thread else NotImplemented
         return super(base, cls).apply(*args, **kwargs) if found is NotImplemented else found
 
-    return patch.object(base, "apply", classmethod(patched))  # Every `Function.apply` ends there.
+    return _patched(base, "apply", classmethod(patched))  # Every `Function.apply` ends there.
 
 
-def _answering_for_functions(apply: Callable[..., Any], rebind: Any) -> AbstractContextManager[Any]:
-    """Step into a `Function.apply` that is all C++, through the attributes that it reads.
+def _intercepting_cpp_apply(apply: _Func, rebind: _Rebind) -> AbstractContextManager[None]:
+    """Intercept a `Function.apply` that is all C++, through the class attributes that it reads.
 
     It makes a context with ``_backward_cls``, turns gradients off, calls ``forward`` and any
-    ``setup_context``, and overwrites the results' history: so it gets aliases that have none.
+    ``setup_context``, and overwrites the results' ``grad_fn``. So it gets aliases that have none.
     """
     thread = threading.get_ident()
-    upcoming: dict[str, Callable[..., Any]] = {}
+    upcoming: dict[str, _Func] = {}
 
-    def begin(cls: Any, make_context: Callable[[], Any]) -> Any:
+    def begin(cls: type[Function], make_context: _Func) -> object:
         context = make_context()
         upcoming["forward"] = partial(forward, cls, context, torch.is_grad_enabled())
         return context
 
-    def forward(cls: Any, context: Any, with_grad: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(
+        cls: type[Function], context: object, with_grad: bool, /, *args: object, **kwargs: object
+    ) -> object:
         takes_context = bool(args) and args[0] is context
         _set_grad_unrecorded(with_grad)
         found = apply(cls, *args[takes_context:], **kwargs)
@@ -230,21 +306,21 @@ def _answering_for_functions(apply: Callable[..., Any], rebind: Any) -> Abstract
             upcoming["setup_context"] = lambda *_: None
         return found
 
-    def alias(result: Any) -> Any:
+    def alias(result: object) -> object:
         if not isinstance(result, torch.Tensor):
             return result
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            twin = torch.ops.aten.alias(result)
-        rebind(twin, result)
-        return twin
+            view = torch.ops.aten.alias(result)
+        rebind(view, result)
+        return view
 
-    def attribute(cls: Any, name: str) -> Any:
+    def attribute(cls: type[Function], name: str) -> object:
         value = type.__getattribute__(cls, name)
         if threading.get_ident() != thread:
             return value
         return partial(begin, cls, value) if name == "_backward_cls" else upcoming.pop(name, value)
 
-    return patch.object(torch.autograd.function.FunctionMeta, "__getattribute__", attribute)
+    return _patched(torch.autograd.function.FunctionMeta, "__getattribute__", attribute)
 
 
 def _set_grad_unrecorded(enabled: bool) -> None:
@@ -255,35 +331,34 @@ def _set_grad_unrecorded(enabled: bool) -> None:
 
 @contextmanager
 def symbols_as_ints() -> Iterator[None]:
-    """Let a model's code in this thread take a symbolic size for the int that eager gives it.
+    """Make a `SymInt` behave like an int, and a `SymFloat` like a float, in a model's own code.
 
-    ``isinstance`` asks for ``__class__``, its text fixes the size, and a comparison is a bool.
-    Otherwise code that tests these would take another branch than eager's, and leave no guard.
-    What is computed from a size passes for a float in the same way.
+    ``isinstance`` sees int through ``__class__``, formatting specializes the size, and a comparison
+    gives a bool. Otherwise code that tests these would take another branch than in eager mode, and
+    leave no guard. Only this thread is affected.
     """
-    thread, libraries = threading.get_ident(), {"torch", "sympy", "jaxlinker"}
+    thread = threading.get_ident()
 
     def is_from_model() -> bool:
-        frame: Any = sys._getframe(2)
+        frame = sys._getframe(2)
         if frame.f_globals.get("__name__") == "abc":
-            frame = frame.f_back
+            frame = sys._getframe(3)
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        is_library = package in libraries or package in sys.stdlib_module_names
-        return threading.get_ident() == thread and not is_library
+        return threading.get_ident() == thread and package not in _LIBRARIES
 
-    def attribute(self: Any, name: str) -> Any:
+    def attribute(self: object, name: str) -> object:
         is_asked = name == "__class__" and is_from_model()
         return kinds[type(self)] if is_asked else object.__getattribute__(self, name)
 
-    def on_number(name: str) -> Callable[..., Any]:
+    def method(name: str) -> _Func:
         original = {cls: getattr(cls, name) for cls in kinds}
 
-        def text(self: Any, *args: Any) -> Any:
+        def text(self: torch.SymInt | torch.SymFloat, *args: object) -> object:
             if is_from_model() and self.node.has_hint():
                 return getattr(kinds[type(self)](self), name)(*args)
             return original[type(self)](self, *args)
 
-        def comparison(self: Any, other: Any) -> Any:
+        def comparison(self: object, other: object) -> object:
             result = original[type(self)](self, other)
             is_known = type(result) is torch.SymBool and result.node.has_hint()
             return bool(result) if is_known and is_from_model() else result
@@ -293,28 +368,28 @@ def symbols_as_ints() -> Iterator[None]:
     kinds: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float}
     texts = ("__str__", "__repr__", "__format__")
     names = (*texts, "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-    methods: dict[str, Any] = {"__getattribute__": attribute} | {
-        name: on_number(name) for name in names
-    }
-    with patch.multiple(torch.SymInt, **methods), patch.multiple(torch.SymFloat, **methods):
+    methods = {"__getattribute__": attribute} | {name: method(name) for name in names}
+    with ExitStack() as patches:
+        for cls, name in product(kinds, methods):
+            patches.enter_context(_patched(cls, name, methods[name]))
         yield
 
 
 @contextmanager
 def checkpointing(block: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    """Run what this thread checkpoints without reentry inside ``block()``, and do no more to it.
+    """Make this thread's ``checkpoint(use_reentrant=False)`` just run its code in ``block()``.
 
     `checkpoint` may be bound to any name, but looks this generator up each time.
     """
     name = "_checkpoint_without_reentrant_generator" + ("_impl" if SINCE_2_14 else "")
     original, thread = getattr(torch.utils.checkpoint, name), threading.get_ident()
 
-    def steps(*args: Any, **kwargs: Any) -> Iterator[None]:
+    def steps(*args: object, **kwargs: object) -> Iterator[None]:
         if threading.get_ident() == thread:
             with block():
                 yield
         else:
             yield from original(*args, **kwargs)
 
-    with patch.object(torch.utils.checkpoint, name, steps):
+    with _patched(torch.utils.checkpoint, name, steps):
         yield

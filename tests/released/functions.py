@@ -20,6 +20,13 @@ X = np.linspace(-1, 1, 12, dtype="float32").reshape(4, 3)
 V = np.linspace(-2, 2, 20)
 
 
+class RowCache:
+    __module__ = "tests.released.functions"  # Also when this runs as a script.
+
+    def __init__(self):
+        self.rows = X
+
+
 def native():
     """Return functions by name, each with arguments."""
     x, n, calls = jl.tensor("x", "float32", (None, 3)), jl.scalar("n", "int64"), jl.shared(0, "c")
@@ -107,6 +114,7 @@ def torch():
     return {
         "a new size in a range": (resized, (np.resize(X, (9, 2, 3)),)),
         "a new axis that varies": (resized, (np.resize(X, (5, 4, 3)),)),
+        "cache": (jaxlinker.torch.compile(nn.Identity(), (RowCache(),)), (RowCache(),)),
         "module": (jaxlinker.torch.compile(dense, (X,)), (X[:3],)),
         "convolutions": (jaxlinker.torch.compile(convolutions, (images,)), (images,)),
         "program": (jaxlinker.torch.compile(program), (X[:2],)),
@@ -136,6 +144,7 @@ def dumps(function):
 
 if __name__ == "__main__":
     release, kind = sys.argv[1:]
+    sys.modules[RowCache.__module__] = sys.modules[__name__]
     cases = {
         name: (dumps(function), arguments, results(function, arguments))
         for name, (function, arguments) in globals()[kind]().items()

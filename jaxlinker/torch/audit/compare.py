@@ -1,11 +1,9 @@
 """Whether two outcomes of a call differ by more than rounding."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,27 +11,27 @@ import torch
 from jaxlinker.torch.audit.eager import EagerRun, Outcome
 from jaxlinker.torch.capture.modes import can_move
 
-# What passes at once, relative to an entry and its typical neighbour, by the bytes of a float.
+# Relative tolerances by the size of a float in bytes. They apply to an entry plus a typical one.
 _TOLERANCES = {1: 0.3, 2: 4e-3, 4: 1e-4, 8: 1e-9}
 _TOLERANCE_ON_GPU = 4e-3  # Products may be in TensorFloat-32.
-# What does not pass at once is set against eager's own spread, in up to this many noisy calls.
+# A larger error passes within `_MARGIN` times eager's own spread over up to `_TRIES` noisy calls.
 _TRIES, _MARGIN = 12, 4
-# An entry beyond this may stand for a mask, and says nothing of the size of the others.
-_FILLER = 1e8
+# An entry beyond this may be a mask's fill value, and so does not count as typical.
+_MASK_VALUE = 1e8
 # So many entries are compared at a time, within the processor's cache.
-_PIECE = 1 << 15
+_CHUNK = 1 << 15
+# Makes the call in eager PyTorch.
+Eager = Callable[[EagerRun], list[Outcome]]
 
 
-class Gap(NamedTuple):
-    """The largest difference beyond the tolerance, and the words for it."""
+class Mismatch(NamedTuple):
+    """The largest difference beyond the tolerance, and its description."""
 
     size: float
     text: str
 
 
-def difference(
-    found: Outcome, drawn: Collection[str], eager: Callable[[EagerRun], list[Outcome]]
-) -> str | None:
+def difference(found: Outcome, drawn: Collection[str], eager: Eager) -> str | None:
     """Say how an outcome differs from ``eager(EagerRun())``, or return None if it does not.
 
     The values that `drawn` names depend on random draws, so only their types are compared.
@@ -45,10 +43,7 @@ def difference(
 
 
 def _first_difference(
-    found: Outcome,
-    drawn: Collection[str],
-    outcomes: list[Outcome],
-    again: Callable[[EagerRun], list[Outcome]] | None,
+    found: Outcome, drawn: Collection[str], outcomes: list[Outcome], again: Eager | None
 ) -> str | None:
     for number, expected in enumerate(outcomes):
         if found.reseeds != expected.reseeds:
@@ -56,17 +51,17 @@ def _first_difference(
             return f"eager leaves the generator of {moved} in another state"
         if len(found.results) != len(expected.results):
             return f"it gives {len(found.results)} results, and eager {len(expected.results)}"
-        wanted = labelled(expected)
-        gaps = _gaps(labelled(found), wanted, drawn)
-        if gaps and again is None:
-            return min(gaps)
-        if gaps and again and (text := _unexplained(gaps, wanted, again, number)):
+        wanted = by_label(expected)
+        mismatches = _mismatches(by_label(found), wanted, drawn)
+        if mismatches and again is None:
+            return min(mismatches)
+        if mismatches and again and (text := _unexplained(mismatches, wanted, again, number)):
             return f"in a second call, {text}" if number else text
     return None
 
 
-def labelled(outcome: Outcome) -> dict[str, Any]:
-    """Return the values of an outcome, by the words that an error has for them."""
+def by_label(outcome: Outcome) -> dict[str, object]:
+    """Return the values of an outcome, by their names in error messages."""
     return {
         **{f"result {i}": x for i, x in enumerate(outcome.results)},
         **{f"argument {i} after the call": x for i, x in outcome.arguments.items()},
@@ -75,115 +70,113 @@ def labelled(outcome: Outcome) -> dict[str, Any]:
 
 
 def _unexplained(
-    gaps: dict[str, Gap],
-    expected: Mapping[str, Any],
-    eager: Callable[[EagerRun], list[Outcome]],
-    number: int,
+    mismatches: dict[str, Mismatch], expected: Mapping[str, object], eager: Eager, number: int
 ) -> str | None:
-    """Describe a gap that neither rounding nor something that eager leaves undefined explains."""
-    expected = {label: expected[label] for label in gaps}
-    if unsteady := _gaps(labelled(eager(EagerRun())[number]), expected):
-        return f"{min(unsteady)} changes from one eager call to the next, and ours would not"
+    """Describe a mismatch that neither rounding nor undefined behaviour of eager explains."""
+    expected = {label: expected[label] for label in mismatches}
+    if unstable := _mismatches(by_label(eager(EagerRun())[number]), expected):
+        return f"{min(unstable)} changes from one eager call to the next, and ours would not"
     for seed in range(_TRIES):
         run = EagerRun(seed)
         try:
-            noisy = labelled(eager(run)[number])
+            noisy = by_label(eager(run)[number])
         except Exception:  # The call is within rounding of one that fails.
             return None
         if run.is_undefined:
             return None
-        for label in list(gaps):
-            if _MARGIN * _spread(noisy.get(label), expected[label]) >= gaps[label].size:
-                del gaps[label]
-        if not gaps:
+        for label in list(mismatches):
+            if _MARGIN * _spread(noisy.get(label), expected[label]) >= mismatches[label].size:
+                del mismatches[label]
+        if not mismatches:
             return None
-    return next(f"{label} {gap.text}" for label, gap in gaps.items())
+    return next(f"{label} {mismatch.text}" for label, mismatch in mismatches.items())
 
 
-def _gaps(
-    found: Mapping[str, Any], expected: Mapping[str, Any], drawn: Collection[str] = ()
-) -> dict[str, Gap]:
+def _mismatches(
+    found: Mapping[str, object], expected: Mapping[str, object], drawn: Collection[str] = ()
+) -> dict[str, Mismatch]:
     pairs = ((label, found[label], y) for label, y in expected.items() if label in found)
-    gaps = {label: _gap(x, y, label in drawn) for label, x, y in pairs}
-    return {label: gap for label, gap in gaps.items() if gap is not None}
+    mismatches = {label: _mismatch(x, y, label in drawn) for label, x, y in pairs}
+    return {label: mismatch for label, mismatch in mismatches.items() if mismatch is not None}
 
 
-def _as_tensor(x: Any) -> Any:
+def _as_tensor(x: object) -> object:
     kinds = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
     return torch.tensor(x, dtype=kinds[type(x)], device="cpu") if type(x) in kinds else x
 
 
-def _gap(found: Any, expected: Any, is_drawn: bool) -> Gap | None:
+def _mismatch(found: object, expected: object, is_drawn: bool) -> Mismatch | None:
     is_number = not isinstance(expected, torch.Tensor)
     x, y = _as_tensor(found), _as_tensor(expected)
     if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)):
         is_plain = any(isinstance(z, torch.Tensor | str | None) for z in (x, y))
         is_same = type(x) is type(y) and (not is_plain or x == y)
-        return None if is_same else Gap(math.inf, f"is {found!r}, and eager's {expected!r}")
+        return None if is_same else Mismatch(math.inf, f"is {found!r}, and eager's {expected!r}")
     if x.dtype != y.dtype and not is_number:
-        return Gap(math.inf, f"has dtype {x.dtype}, and eager's {y.dtype}")
+        return Mismatch(math.inf, f"has dtype {x.dtype}, and eager's {y.dtype}")
     if is_drawn:  # Even its shape may follow from the draws.
         return None
     if x.shape != y.shape:
-        return Gap(math.inf, f"has shape {tuple(x.shape)}, and eager's {tuple(y.shape)}")
-    on_gpu, x, y = not y.is_cpu, x.cpu().to(y.dtype), y.cpu()
+        return Mismatch(math.inf, f"has shape {tuple(x.shape)}, and eager's {tuple(y.shape)}")
+    on_gpu = not y.is_cpu
+    x, y = x.cpu().to(y.dtype), y.cpu()
     if (x.data_ptr(), x.stride()) == (y.data_ptr(), y.stride()) or torch.equal(x, y):
         return None
-    rounding = _rounding(y, is_number, on_gpu) if can_move(y) else None
+    allowed = _tolerance(y, is_number, on_gpu) if can_move(y) else None
     worst, at = 0.0, 0
-    pieces = zip(x.reshape(-1).split(_PIECE), y.reshape(-1).split(_PIECE))
-    for number, (ours, theirs) in enumerate(pieces):
-        if rounding and ((_wide(ours) - _wide(theirs)).abs() < rounding(theirs)).all():
+    chunks = zip(x.reshape(-1).split(_CHUNK), y.reshape(-1).split(_CHUNK))
+    for number, (ours, theirs) in enumerate(chunks):
+        if allowed and ((_widened(ours) - _widened(theirs)).abs() < allowed(theirs)).all():
             continue
         errors = _errors(ours, theirs)
-        if rounding:
-            errors = errors.where(~(errors < rounding(theirs)), 0)
-            if y.itemsize <= 2:  # We compute in more bits, and overflow later.
-                errors = errors.where(_wide(theirs).isfinite(), 0)
+        if allowed:
+            errors = errors.where(~(errors < allowed(theirs)), 0)
+            if y.itemsize <= 2:  # XLA computes these in float32, and so overflows later.
+                errors = errors.where(_widened(theirs).isfinite(), 0)
         if (largest := float(errors.max())) > worst:
-            worst, at = largest, number * _PIECE + int(errors.argmax())
+            worst, at = largest, number * _CHUNK + int(errors.argmax())
     if not worst:
         return None
     index = tuple(map(int, np.unravel_index(at, y.shape)))
     where = f" at {list(index)}" if index else ""
-    return Gap(worst, f"is {x[index].item():.7g}{where}, and eager's {y[index].item():.7g}")
+    return Mismatch(worst, f"is {x[index].item():.7g}{where}, and eager's {y[index].item():.7g}")
 
 
-def _rounding(
+def _tolerance(
     y: torch.Tensor, is_number: bool, on_gpu: bool
 ) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return what gives the errors that pass at once, for some entries of `y`."""
+    """Return a function from some entries of `y` to their absolute tolerances."""
     precision = torch.finfo(torch.float32 if is_number else y.dtype)
     tolerance = max(_TOLERANCES[precision.bits // 8], 4 * precision.eps, _TOLERANCE_ON_GPU * on_gpu)
-    sizes = _wide(y.reshape(-1)[:: y.numel() // 4096 | 1]).abs()
-    sizes = sizes[sizes < _FILLER]
+    sizes = _widened(y.reshape(-1)[:: y.numel() // 4096 | 1]).abs()
+    sizes = sizes[sizes < _MASK_VALUE]
     floor = tolerance * (float(sizes.mean()) if len(sizes) else 0) + 8 * min(precision.eps, 1e-6)
-    return lambda entries: _wide(entries).abs().mul_(tolerance).add_(floor)
+    return lambda entries: _widened(entries).abs().mul_(tolerance).add_(floor)
 
 
-def _wide(x: torch.Tensor) -> torch.Tensor:
+def _widened(x: torch.Tensor) -> torch.Tensor:
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
 def _errors(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """Return the distance of each entry. Between unequal whole numbers it is infinite."""
+    """Return the distance of each entry. Between unequal integers it is infinite."""
     if not can_move(y):
         return torch.where(x == y, 0.0, math.inf)
-    x, y = _wide(x), _wide(y)
+    x, y = _widened(x), _widened(y)
     same = (x == y) | (x.isnan() & y.isnan())
     if y.is_complex():
         same |= ~(x.isfinite() | y.isfinite())
     return (x - y).abs().nan_to_num(math.inf, math.inf).where(~same, 0)
 
 
-def _spread(noisy: Any, expected: Any) -> float:
+def _spread(noisy: object, expected: object) -> float:
     x, y = _as_tensor(noisy), _as_tensor(expected)
     if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)):
         return 0.0
     if x.shape != y.shape:
         return math.inf
     errors = _errors(x.cpu(), y.cpu())
-    if y.is_floating_point():  # The last digits of a large entry say nothing of the others.
+    if y.is_floating_point():  # Noise in the last digits of a large entry must not excuse others.
         digits = 1e-10 if torch.finfo(y.dtype).bits == 64 else 1e-5
-        errors = errors.where(~(errors < digits * _wide(y.cpu()).abs()), 0)
+        errors = errors.where(~(errors < digits * _widened(y.cpu()).abs()), 0)
     return float(errors.max()) if y.numel() else 0.0

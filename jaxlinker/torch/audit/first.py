@@ -1,9 +1,6 @@
-"""The audit of one program, at one call."""
+"""The audit: comparing one call of a program with the same call in eager PyTorch."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -13,14 +10,13 @@ from jaxlinker.graph.order import toposort
 from jaxlinker.linker.trace.settings import lenient
 from jaxlinker.lowering.values import is_traced
 from jaxlinker.pickles import Portable
-from jaxlinker.torch.audit.compare import difference, labelled
-from jaxlinker.torch.audit.eager import EagerRun, Outcome, Source, forked_rng
+from jaxlinker.torch.audit.compare import by_label, difference
+from jaxlinker.torch.audit.eager import EagerRun, Outcome, Reference, forked_rng
 from jaxlinker.torch.capture import caches
-from jaxlinker.torch.capture.weights import on_host, view_of
 from jaxlinker.torch.run.arguments import FlatCall
 from jaxlinker.torch.run.program import Translated
 from jaxlinker.torch.run.state import State
-from jaxlinker.torch.run.tensors import to_numpy
+from jaxlinker.torch.run.tensors import on_host, to_numpy
 
 _IN_EAGER = (
     "Eager PyTorch raised this in the audit of a compiled call, which audit=False turns off."
@@ -34,10 +30,12 @@ class Inconclusive(Exception):
 
 
 class _EagerFailed(Exception):
-    """Carries the error of eager's plain call as its cause."""
+    """Its cause is the error that the eager call raised."""
 
 
-def compared(translated: Translated, source: Source, state: State, call: FlatCall) -> str | None:
+def compare(
+    translated: Translated, reference: Reference, state: State, call: FlatCall
+) -> str | None:
     """Say how a program's call differs from eager's, or return None. The state stays as it is.
 
     If only eager fails, raise its error. The caller holds the lock of the state.
@@ -45,12 +43,12 @@ def compared(translated: Translated, source: Source, state: State, call: FlatCal
 
     def eager(run: EagerRun) -> list[Outcome]:
         try:
-            return source.outcomes(call, run)
+            return reference.outcomes(call, run)
         except Exception as error:
             raise _EagerFailed from error
 
     try:
-        found = _ours(translated, state, call)
+        found = _run_compiled(translated, state, call)
     except Exception as error:
         if not translated.is_open or translated.lengths:
             raise Inconclusive from error
@@ -71,14 +69,14 @@ def compared(translated: Translated, source: Source, state: State, call: FlatCal
     raise cause
 
 
-def _ours(translated: Translated, state: State, call: FlatCall) -> Outcome:
+def _run_compiled(translated: Translated, state: State, call: FlatCall) -> Outcome:
     stateful = translated.stateful
     before = {name: state.slots[name].stored.value for name in stateful.writes}
     try:
         # An operator that runs in PyTorch may draw there.
         with jax.core.eval_context(), jax.enable_x64(True), lenient(search=False), forked_rng():
             outputs = list(map(on_host, stateful.call(translated.arguments(call))))
-            new = {name: view_of(slot) for name, slot in state.slots.items()}
+            new = {name: slot.view() for name, slot in state.slots.items()}
     finally:
         for name, value in before.items():
             state.slots[name].stored.value = value
@@ -89,7 +87,9 @@ def _ours(translated: Translated, state: State, call: FlatCall) -> Outcome:
     return found._replace(arguments={**others, **found.arguments})
 
 
-def _outcome(translated: Translated, outputs: Sequence[Any], state: dict[str, Any]) -> Outcome:
+def _outcome(
+    translated: Translated, outputs: Sequence[object], state: Mapping[str, object]
+) -> Outcome:
     rest = iter(outputs)
     results = translated.results(rest)
     return Outcome(results, dict(zip(translated.written, rest)), state, translated.notes.reseeds)
@@ -109,11 +109,11 @@ def _drawn(translated: Translated, state: State) -> set[str]:
     flags = [key if y in reached else None for y in graph.outputs]
     count = stateful.n_outputs
     outcome = _outcome(translated, flags[:count], dict(zip(stateful.writes, flags[count:])))
-    return {label for label, flag in labelled(outcome).items() if flag is key}
+    return {label for label, flag in by_label(outcome).items() if flag is key}
 
 
 class Examples(Portable):
-    """Some values of the example's arrays, for the audit of a call whose own are traced."""
+    """Some values of each example array, with which a call on tracers is audited."""
 
     pickled_as = "examples for an audit"
 
@@ -125,10 +125,10 @@ class Examples(Portable):
             if not (isinstance(x, torch.Tensor) and x.is_meta)
         }
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"_samples": {}}  # A pickle holds none of the user's data.
 
-    def standing_in(self, call: FlatCall) -> FlatCall:
+    def replace_tracers(self, call: FlatCall) -> FlatCall:
         """Return a call with arrays in the place of its tracers."""
         leaves, noise = list(call.leaves), np.random.default_rng(0)
         for position, (x, name) in enumerate(zip(call.leaves, call.dtypes)):
@@ -142,7 +142,7 @@ class Examples(Portable):
         return call._replace(leaves=leaves)
 
 
-def _head(x: Any) -> np.ndarray:
+def _head(x: object) -> np.ndarray:
     if isinstance(x, torch.Tensor):
         return to_numpy(x.detach().reshape(-1)[:_SAMPLE].clone())
     return np.asarray(x).flat[:_SAMPLE]

@@ -1,15 +1,16 @@
-"""Autograd inside a forward pass, which export leaves out: Functions, checkpoints and `grad`."""
-
-from __future__ import annotations
+"""Uses of autograd in a forward pass that export drops: `Function`, `checkpoint` and `grad`."""
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.graph import get_gradient_edge
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.fx.traceback import annotate
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -17,12 +18,12 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import marks
 from jaxlinker.torch.capture.data_attribute import RebindingMode
 from jaxlinker.torch.capture.decompose import trace
-from jaxlinker.torch.capture.modes import Mode, can_move, tensors_of, with_tensors
+from jaxlinker.torch.capture.modes import Func, Mode, can_move, map_tensors, tensors_of
 from jaxlinker.torch.upstream import pytree
 
 
 def hooks_of(module: torch.nn.Module) -> list[str]:
-    """Name the backward hooks on a module's parts and parameters."""
+    """Describe each backward hook on a module, its submodules and its parameters."""
     return [
         f"a backward hook on {name or 'the module'}"
         for name, part in [*module.named_modules(), *module.named_parameters()]
@@ -31,7 +32,7 @@ def hooks_of(module: torch.nn.Module) -> list[str]:
 
 
 def refusal(dropped: list[str]) -> str:
-    """Return the message for a derivative of a program that lacks these backward passes."""
+    """Return the error message for differentiating a program that lacks these backward passes."""
     return (
         f"JAX cannot differentiate this module as autograd would, for the export lacks "
         f"{', '.join(dict.fromkeys(dropped))}. Train it with torch.compile(module, "
@@ -41,53 +42,54 @@ def refusal(dropped: list[str]) -> str:
 
 
 class _Context(torch.autograd.function.FunctionCtx):
-    """What a Function is given as ``ctx``. JAX may ask for the gradient of any argument."""
+    """The ``ctx`` of an autograd Function. JAX may ask for the gradient of any argument."""
 
-    def __init__(self, args: Sequence[Any]) -> None:
+    def __init__(self, args: Sequence[object]) -> None:
         self.needs_input_grad = tuple(map(can_move, args))
         self.materialize_grads = True
         self.to_save = self.dirty_tensors = self.non_differentiable = ()
 
     @property
-    def saved_tensors(self) -> tuple[Any, ...]:
+    def saved_tensors(self) -> tuple[torch.Tensor, ...]:
         return tuple(self.to_save)
 
     saved_variables = saved_tensors
 
 
 class Backward(NamedTuple):
-    """The backward pass of one call of a Function, with the tensors of its mark.
+    """The backward pass of one call of a Function, with the tensors of its marker.
 
-    `moving` holds the positions of `results` among the `outputs`.
+    `positions` locates the `outputs` that have gradients, called the results.
     """
 
-    function: Any
+    function: type[Function]
     context: _Context
-    outputs: Sequence[Any]
-    moving: list[int]
-    primals: list[torch.Tensor]
-    saved: list[torch.Tensor]
+    outputs: Sequence[object]
+    positions: list[int]
+    primals: list[Tensor]
+    saved: list[Tensor]
 
     def traced(self, used: Collection[int]) -> tuple[torch.fx.GraphModule, list[str]]:
         """Return a graph from the results' cotangents, the results and `saved` to the gradients.
 
-        The list names the Functions that it applies in turn, whose own backward passes it lacks.
-        `used` holds the numbers of the results that anything reads.
+        Also describe each Function that it applies itself, whose own backward pass is lost.
+        `used` has the indices of the results that anything reads.
         """
-        results, nested = [self.outputs[i] for i in self.moving], []
+        results = tensors_of([self.outputs[i] for i in self.positions])
+        nested = []
 
-        def backward(*values: torch.Tensor) -> list[torch.Tensor]:
+        def backward(*values: torch.Tensor) -> list[Tensor]:
             # Copies, which the backward pass may write to.
             values = tuple(x.clone() for x in values)
             given = dict(zip(map(id, [*results, *self.saved]), values[len(results) :]))
-            context: Any = copy.copy(self.context)
-            vars(context).update(with_tensors(lambda x: given[id(x)], vars(context)))
-            cotangents = [*with_tensors(lambda x: torch.zeros_like(given[id(x)]), self.outputs)]
+            context = copy.copy(self.context)
+            vars(context).update(map_tensors(lambda x: given[id(x)], vars(context)))
+            cotangents = [*map_tensors(lambda x: torch.zeros_like(given[id(x)]), self.outputs)]
             zeros = context.materialize_grads
             cotangents = [x if zeros and isinstance(x, torch.Tensor) else None for x in cotangents]
-            for number, position in enumerate(self.moving):
+            for number, position in enumerate(self.positions):
                 cotangents[position] = values[number] if zeros or number in used else None
-            has_vjp = self.function.vjp is not torch.autograd.Function.vjp
+            has_vjp = self.function.vjp is not Function.vjp
             found = (self.function.vjp if has_vjp else self.function.backward)(context, *cotangents)
             found = found if isinstance(found, tuple) else (found,)
             wanted = self.context.needs_input_grad
@@ -95,10 +97,10 @@ class Backward(NamedTuple):
                 raise RuntimeError(f"it returns {len(found)} gradients for {len(wanted)} arguments")
             return [
                 x.new_zeros(x.shape) if g is None else g.sum_to_size(x.shape).to(x.dtype)
-                for g, x in zip((g for g, moves in zip(found, wanted) if moves), self.primals)
+                for g, x in zip(compress(found, wanted), self.primals)
             ]
 
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        def apply(function: type[Function], *args: object, **kwargs: object) -> object:
             nested.append(f"the second derivative of {function.__name__}")
             return NotImplemented
 
@@ -107,7 +109,7 @@ class Backward(NamedTuple):
 
 
 class AutogradMode(Mode):
-    """Leaves marks for what autograd does inside a forward pass."""
+    """Adds markers for what autograd does inside a forward pass."""
 
     def __init__(self, notes: marks.Notes) -> None:
         super().__init__()
@@ -121,7 +123,7 @@ class AutogradMode(Mode):
         with self, functions, upstream.checkpointing(self._checkpointed):
             yield
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, function: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         self._notes.differentiates |= function is torch.autograd.grad or upstream.is_transformed()
         if function is torch.autograd.grad and not upstream.is_transformed():
             return _grad(*args, **kwargs)
@@ -144,13 +146,13 @@ class AutogradMode(Mode):
         finally:
             self._in_block = nested
 
-    def _apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, function: type[Function], *args: Any, **kwargs: object) -> object:
         if not torch.is_grad_enabled() or upstream.is_internal(function):
             return NotImplemented
         if function is CheckpointFunction:
             with self._checkpointed():
                 return args[0](*args[2:])
-        has_setup = function.setup_context is not torch.autograd.Function.setup_context
+        has_setup = function.setup_context is not Function.setup_context
         if kwargs:
             leading = [] if has_setup else [None]
             bound = inspect.signature(function.forward).bind(*leading, *args, **kwargs)
@@ -162,46 +164,50 @@ class AutogradMode(Mode):
             returned = function.forward(*([] if has_setup else [context]), *args, **kwargs)
             if has_setup:
                 function.setup_context(context, args, returned)
-        outputs = self._marked(function, context, returned, primals)
-        return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+        if isinstance(returned, tuple):
+            return tuple(self._marked(function, context, list(returned), primals))
+        return self._marked(function, context, [returned], primals)[0]
 
-    def _marked(self, function: Any, context: _Context, returned: Any, primals: Any) -> list[Any]:
-        outputs = list(returned) if isinstance(returned, tuple) else [returned]
-        fixed, dirty = (
-            set(map(id, x)) for x in (context.non_differentiable, context.dirty_tensors)
-        )
-        moving = [i for i, y in enumerate(outputs) if can_move(y) and id(y) not in fixed]
-        if not (moving and primals):
+    def _marked(
+        self, function: type[Function], context: _Context, outputs: list[Any], primals: list[Tensor]
+    ) -> list[object]:
+        constant = set(map(id, context.non_differentiable))
+        dirty = set(map(id, context.dirty_tensors))
+        positions = [i for i, y in enumerate(outputs) if can_move(y) and id(y) not in constant]
+        if not (positions and primals):
             return outputs
-        results = [outputs[i] for i in moving]
+        results = [outputs[i] for i in positions]
         held = {id(x): x for x in tensors_of([vars(context), outputs])}
         saved = [x for key, x in held.items() if key not in map(id, results)]
-        rule = self._notes.add(Backward(function, context, tuple(outputs), moving, primals, saved))
-        for i, marked in zip(moving, marks.with_backward(results, primals, saved, rule)):
+        rule = self._notes.add(Backward(function, context, (*outputs,), positions, primals, saved))
+        for i, marked in zip(positions, marks.with_backward(results, primals, saved, rule)):
             outputs[i] = outputs[i].copy_(marked) if id(outputs[i]) in dirty else marked
-        return with_tensors(lambda y: y.detach() if id(y) in fixed else y, outputs)
+        return map_tensors(lambda y: y.detach() if id(y) in constant else y, outputs)
 
 
-def _reached(outputs: Sequence[torch.Tensor]) -> set[Any]:
-    """Return the nodes of autograd's graph from which some tensors come."""
-    pending, found = [get_gradient_edge(y).node for y in outputs if y.requires_grad], set()
+def _ancestors(outputs: Sequence[Tensor]) -> set[Node]:
+    """Return the nodes of autograd's graph on which some tensors depend."""
+    pending = [get_gradient_edge(y).node for y in outputs if y.requires_grad]
+    found = set()
     while pending:
-        if (node := pending.pop()) is not None and node not in found:
+        node = pending.pop()
+        if node not in found:
             found.add(node)
-            pending.extend(before for before, _ in node.next_functions)
+            pending.extend(before for before, _ in node.next_functions if before is not None)
     return found
 
 
 def _grad(
-    outputs: Sequence[torch.Tensor],
-    inputs: Sequence[torch.Tensor],
-    grad_outputs: Any = None,
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    grad_outputs: object = None,
     create_graph: bool = False,
     allow_unused: bool | None = None,
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
-    **_: Any,
+    **_: object,
 ) -> tuple[torch.Tensor | None, ...]:
+    """``torch.autograd.grad``, as a marker."""
     given = [None] * len(outputs) if grad_outputs is None else pytree.tree_leaves([grad_outputs])
     if any(g is None and y.numel() != 1 for g, y in zip(given, outputs, strict=True)):
         raise RuntimeError("grad can be implicitly created only for scalar outputs")
@@ -212,14 +218,12 @@ def _grad(
         found = [torch.stack(column) for column in zip(*parts)]
     else:
         found = marks.gradients(inputs, outputs, cotangents)
-    reached = _reached(outputs)
-    unused = [x.requires_grad and get_gradient_edge(x).node not in reached for x in inputs]
+    ancestors = _ancestors(outputs)
+    unused = [x.requires_grad and get_gradient_edge(x).node not in ancestors for x in inputs]
     if any(unused) and not allow_unused:
         raise RuntimeError(
             "One of the differentiated Tensors appears to not have been used in the graph. Set "
             "allow_unused=True if this is the desired behavior."
         )
-    return tuple(
-        None if skipped and not materialize_grads else g if create_graph else g.detach()
-        for g, skipped in zip(found, unused)
-    )
+    found = [g if create_graph else g.detach() for g in found]
+    return tuple(None if skip and not materialize_grads else g for g, skip in zip(found, unused))

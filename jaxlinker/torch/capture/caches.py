@@ -1,10 +1,9 @@
-"""Cache objects, such as those of Hugging Face models, as trees of tensors.
+"""Cache objects, such as the KV caches of Hugging Face models, as pytrees of tensors.
 
-PyTorch's registry of pytrees has one entry for a class, which belongs to the class's library. So a
-cache crosses export as a `Held`. JAX has to know the class itself, to carry a cache through a loop.
+PyTorch's pytree registry has one entry for a class, and that belongs to the class's own library. So
+a cache is wrapped in a `Held` for export. JAX must know the class itself, to carry a cache
+through a loop.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import jax
 import torch
 
 from jaxlinker.pickles import Portable
+from jaxlinker.torch.capture.modes import Tree
 from jaxlinker.torch.upstream import pytree
 
 _HUGGING_FACE = "transformers.cache_utils"
@@ -34,31 +34,31 @@ def _is_plain(cls: type) -> bool:
     return cls.__dictoffset__ != 0 and not is_special and cls not in pytree.SUPPORTED_NODES
 
 
-def _holds_tensors(x: Any, depth: int = 3) -> bool:
+def _holds_tensors(x: object, depth: int = 3) -> bool:
     if isinstance(x, torch.Tensor) or depth == 0 or not _is_plain(type(x)):
         return isinstance(x, torch.Tensor)
     return any(_holds_tensors(part, depth - 1) for part in pytree.tree_leaves(vars(x)))
 
 
-def is_cache(x: Any) -> bool:
+def is_cache(x: object) -> bool:
     """Whether `x` is a cache of `transformers`, or of a plain class whose name ends in Cache."""
     return type(x) in _parts or _is_cache_class(type(x))  # type: ignore[arg-type]
 
 
-def _is_child(x: Any) -> bool:
+def _is_child(x: object) -> bool:
     # JAX fills trees with bare objects to compare them.
     return hasattr(x, "shape") or is_cache(x) or type(x) is object
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Form(Portable):
-    """A cache without its arrays and inner caches, for each of which `leaves` has Ellipsis."""
+class _CacheSpec(Portable):
+    """The static part of a cache. `leaves` has Ellipsis for each array and inner cache."""
 
     pickled_as = "form of a cache"
 
     cls: type
-    spec: Any
-    leaves: tuple[Any, ...]
+    spec: pytree.TreeSpec
+    leaves: tuple[object, ...]
     names: tuple[str, ...]
     text: str
 
@@ -66,92 +66,97 @@ class _Form(Portable):
         return self.text
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Form) and (self.cls, self.text) == (other.cls, other.text)
+        return isinstance(other, _CacheSpec) and (self.cls, self.text) == (other.cls, other.text)
 
     def __hash__(self) -> int:
         return hash(self.text)
 
-    def filled(self, children: Iterable[Any]) -> Any:
+    def unflatten(self, children: Iterable[object]) -> object:
         rest = iter(children)
-        cache: Any = object.__new__(self.cls)  # Constructors take only tensors.
-        vars(cache).update(
-            self.spec.unflatten([next(rest) if x is ... else x for x in self.leaves])
-        )
+        cache: object = object.__new__(self.cls)  # Constructors take only tensors.
+        leaves = [next(rest) if x is ... else x for x in self.leaves]
+        vars(cache).update(self.spec.unflatten(leaves))
         return cache
 
 
-def _split(cache: Any) -> tuple[list[Any], _Form]:
+def _flatten(cache: object) -> tuple[list[object], _CacheSpec]:
     found, spec = pytree.tree_flatten_with_path(dict(sorted(vars(cache).items())), is_cache)
     _parts.update(type(x) for _, x in found if not _is_child(x) and _holds_tensors(x))
     leaves = tuple(... if _is_child(x) else x for _, x in found)
     children = [(path, x) for (path, x), leaf in zip(found, leaves) if leaf is ...]
-    for inner in (x for _, x in children if is_cache(x)):
-        register(type(inner))
-    names = tuple(path[0].key + pytree.keystr(path[1:]) for path, _ in children)
+    for _, x in children:
+        if is_cache(x):
+            register(type(x))
+    paths: list[Any] = [path for path, _ in children]
+    names = tuple(path[0].key + pytree.keystr(path[1:]) for path in paths)
     text = f"{type(cache).__name__}({spec.unflatten(leaves)})"
-    return [x for _, x in children], _Form(type(cache), spec, leaves, names, text)
+    return [x for _, x in children], _CacheSpec(type(cache), spec, leaves, names, text)
 
 
 def register(cls: type) -> None:
     """Make a class of caches a pytree of JAX, unless it is one."""
     if not jax.tree_util.is_tree_node(cls):
-        jax.tree_util.register_pytree_node(cls, _split, _Form.filled)
+        jax.tree_util.register_pytree_node(cls, _flatten, _CacheSpec.unflatten)
 
 
 @dataclass
 class Held(Portable):
-    """A cache as a pytree of PyTorch."""
+    """A cache as a pytree of PyTorch. A pickled `TreeSpec` names this class: it cannot move."""
 
-    form: _Form
-    children: list[Any]
+    form: _CacheSpec
+    children: list[object]
 
 
 pytree.register_pytree_node(
     Held,
-    lambda held: (held.children, held.form),
+    lambda cache: (cache.children, cache.form),
     lambda children, form: Held(form, list(children)),
     serialized_type_name="jaxlinker.Held",
-    flatten_with_keys_fn=lambda held: (
-        list(zip(map(pytree.MappingKey, held.form.names), held.children)),
-        held.form,
+    flatten_with_keys_fn=lambda cache: (
+        list(zip(map(pytree.MappingKey, cache.form.names), cache.children)),
+        cache.form,
     ),
 )
 
 
-def _held(x: Any) -> Any:
+def _wrapped(x: object) -> object:
     if not is_cache(x):
         return x
     register(type(x))
-    children, form = _split(x)
-    return Held(form, list(map(_held, children)))
+    children, form = _flatten(x)
+    return Held(form, list(map(_wrapped, children)))
 
 
-def _released(x: Any) -> Any:
+def _unwrapped(x: object) -> object:
     if not isinstance(x, Held):
         return x
     register(x.form.cls)
-    return x.form.filled(map(_released, x.children))
+    return x.form.unflatten(map(_unwrapped, x.children))
 
 
-def hold(tree: Any) -> Any:
+def caches_in(tree: object) -> list[object]:
+    return list(filter(is_cache, pytree.tree_leaves(tree, is_cache)))
+
+
+def wrap(tree: Tree) -> Tree:
     """Return a tree with a `Held` for each cache."""
-    has_caches = any(map(is_cache, pytree.tree_leaves(tree, is_cache)))
-    return pytree.tree_map(_held, tree, is_leaf=is_cache) if has_caches else tree
+    return pytree.tree_map(_wrapped, tree, is_leaf=is_cache) if caches_in(tree) else tree
 
 
-def release(tree: Any) -> Any:
-    """The inverse of `hold`. The caches are new objects."""
+def unwrap(tree: Tree) -> Tree:
+    """The inverse of `wrap`. The caches are new objects."""
 
-    def is_held(x: Any) -> bool:
+    def is_wrapped(x: object) -> bool:
         return isinstance(x, Held)
 
-    has_caches = any(map(is_held, pytree.tree_leaves(tree, is_held)))
-    return pytree.tree_map(_released, tree, is_leaf=is_held) if has_caches else tree
+    has_caches = any(map(is_wrapped, pytree.tree_leaves(tree, is_wrapped)))
+    return pytree.tree_map(_unwrapped, tree, is_leaf=is_wrapped) if has_caches else tree
 
 
-def positions_inside(spec: Any) -> dict[int, str]:
-    """Return the leaves of a tree that belong to a `Held`, with the name of the cache's class."""
-    found, start = dict[int, str](), 0
+def positions_inside(spec: pytree.TreeSpec) -> dict[int, str]:
+    """Map the position of each leaf inside a `Held` to the name of the cache's class."""
+    found: dict[int, str] = {}
+    start = 0
     for child in spec.children():
         inner = positions_inside(child)
         if child.type is Held:
@@ -169,12 +174,12 @@ def not_returned(name: str) -> NotImplementedError:
     )
 
 
-def paired(fn: Callable[[Any, Any], Any], given: Any, results: Any) -> Any:
-    """Return results with ``fn(old, new)`` for the arrays of each cache like a given one."""
-    by_form = {jax.tree.structure(x): x for x in pytree.tree_leaves(given, is_cache) if is_cache(x)}
+def map_pairs(fn: Callable[..., jax.Array], given: object, results: Tree) -> Tree:
+    """Apply ``fn(old, new)`` to the arrays of each result cache with a given one's structure."""
+    by_structure = {jax.tree.structure(x): x for x in caches_in(given)}
 
-    def changed(x: Any) -> Any:
-        old = by_form.get(jax.tree.structure(x)) if is_cache(x) else None
+    def changed(x: object) -> object:
+        old = by_structure.get(jax.tree.structure(x)) if is_cache(x) else None
         return x if old is None else jax.tree.map(fn, old, x)
 
-    return pytree.tree_map(changed, results, is_leaf=is_cache) if by_form else results
+    return pytree.tree_map(changed, results, is_leaf=is_cache) if by_structure else results

@@ -1,41 +1,46 @@
-"""The arguments that an ExportedProgram is right for."""
-
-from __future__ import annotations
+"""Which arguments an ExportedProgram is valid for."""
 
 import math
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import sympy
 import torch
+from torch import SymInt
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, constrain_range
 
-from jaxlinker.linker.export.axes import Limits, refusal
+from jaxlinker.linker.export.axes import Axes, Limits, refusal
 from jaxlinker.pickles import Portable
 from jaxlinker.torch import upstream
+from jaxlinker.torch.capture.export import SizeIndex
+from jaxlinker.torch.capture.graphs import inputs_of
 from jaxlinker.torch.run.arguments import FlatCall, Reader
 from jaxlinker.torch.translate.types import SYMBOLIC, name_of
 
-
-def _expression(length: Any) -> Any:
-    return length.node.expr if isinstance(length, torch.SymInt) else length
+_Values = dict[sympy.Symbol, int]
 
 
-def _shown(guard: str) -> str:
+def _expression(length: object) -> Any:
+    return length.node.expr if isinstance(length, SymInt) else length
+
+
+def _bound(n: sympy.Expr) -> float:
+    return int(n) if n.is_Integer else math.inf * (1 if n > 0 else -1)
+
+
+def _readable(guard: str) -> str:
     return re.sub(r"L\['(\w+)'\]", r"\1", guard)
 
 
 class Contract(Portable):
-    """A program's dtypes, shapes, baked values and guards. It holds none of the weights."""
+    """A program's dtypes, shapes, baked-in values and guards. It holds none of the weights."""
 
     def __init__(self, program: torch.export.ExportedProgram) -> None:
-        nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
-        examples = [
+        examples: list[Any] = [
             getattr(spec.arg, "value", node.meta.get("val"))
-            for spec, node in nodes
+            for spec, node in inputs_of(program)
             if spec.kind is InputKind.USER_INPUT
         ]
         dtypes = [name_of(x.dtype) if isinstance(x, torch.Tensor) else None for x in examples]
@@ -46,47 +51,47 @@ class Contract(Portable):
         ]
         self._dynamic = [type(x) in SYMBOLIC for x in examples]
         self._ranges = {
-            symbol: tuple(int(n) if n.is_Integer else math.inf * (1 if n > 0 else -1) for n in ends)
+            symbol: (_bound(bounds.lower), _bound(bounds.upper))
             for symbol, bounds in program.range_constraints.items()
-            for ends in [(bounds.lower, bounds.upper)]
         }
         self._guards = upstream.guards(program)
         signature = program.module_call_graph[0].signature
         self._names = (signature and signature.forward_arg_names) or []
 
     def check(self, call: FlatCall) -> None:
-        """Raise unless the program holds for a call."""
+        """Raise unless the program is valid for a call."""
         advice = "Export it again, with dynamic_shapes for what changes, or compile the module."
         if call.spec != self.reader.spec:
             trees = [s.unflatten(["*"] * s.num_leaves) for s in (call.spec, self.reader.spec)]
             raise TypeError(f"(args, kwargs) is {trees[0]}, but the program takes {trees[1]}")
-        symbols: dict[Any, int] = {}
+        symbols: _Values = {}
         for position, (x, expected) in enumerate(zip(call.leaves, self._expected)):
-            found, meant = call.dtypes[position], self.reader.dtypes[position]
+            found, wanted = call.dtypes[position], self.reader.dtypes[position]
             label = call.label(position)
-            if found != meant:
-                kinds = [f"an array of {name}" if name else "no array" for name in (found, meant)]
+            if found != wanted:
+                kinds = [f"an array of {name}" if name else "no array" for name in (found, wanted)]
                 raise TypeError(f"{label} is {kinds[0]}, but the program takes {kinds[1]}")
-            if meant is not None:
+            if wanted is not None:
                 fits = len(x.shape) == len(expected)
                 fits = fits and all(self._fits(n, m, symbols) for n, m in zip(x.shape, expected))
-                problem = f"has shape {tuple(x.shape)}"
             elif self._dynamic[position]:
-                fits, problem = type(x) is int and self._fits(x, expected, symbols), f"is {x!r}"
+                fits = type(x) is int and self._fits(x, expected, symbols)
             else:
-                fits, problem = repr(x) == repr(expected), f"is {x!r}"
+                fits = repr(x) == repr(expected)
             if not fits:
+                problem = f"is {x!r}" if wanted is None else f"has shape {tuple(x.shape)}"
                 limits = "".join(self._limits(expected, symbols))
                 raise ValueError(
                     f"{label} {problem}, but the program was exported for {expected!r}{limits}. "
                     + advice
                 )
         scope = self._scope(call, {})
-        if guard := next((guard for guard in self._guards if not eval(guard, scope)), None):
-            raise ValueError(f"the program holds only if {_shown(guard)}. {advice}")
+        for guard in self._guards:
+            if not eval(guard, scope):
+                raise ValueError(f"the program holds only if {_readable(guard)}. {advice}")
 
-    def ranges(self, call: FlatCall, axes: Mapping[tuple[int, int], str]) -> Limits:
-        """Return the range of each named length of some leaves, if nothing else limits them."""
+    def ranges(self, call: FlatCall, axes: Axes) -> Limits:
+        """Return the range of each named axis. Raise if anything else constrains one."""
         lengths = {(i, axis): self._expected[i][axis] for i, axis in axes}
         names = {n: axes[place] for place, n in lengths.items()}
         for place, n in lengths.items():
@@ -103,15 +108,15 @@ class Contract(Portable):
         limits: Limits = {}
         for name in axes.values():
             lows, highs = zip(*(self._range(n) for n in names if names[n] == name))
-            limits[name] = int(max(1, *lows)), None if min(highs) == math.inf else min(highs)
+            limits[name] = int(max(1, *lows)), None if min(highs) == math.inf else int(min(highs))
         if (guard := self._unproven_guard(call, axes, limits)) is not None:
-            raise refusal(list(limits), f"PyTorch found that {_shown(guard)}")
+            raise refusal(list(limits), f"PyTorch found that {_readable(guard)}")
         return limits
 
-    def _unproven_guard(
-        self, call: FlatCall, axes: Mapping[tuple[int, int], str], limits: Limits
-    ) -> str | None:
-        with upstream.FakeTensorMode(shape_env=(sizes := ShapeEnv())):
+    def _unproven_guard(self, call: FlatCall, axes: Axes, limits: Limits) -> str | None:
+        """Return a guard that does not follow from the `limits` alone, if there is one."""
+        sizes = ShapeEnv()
+        with upstream.FakeTensorMode(shape_env=sizes):
             symbols = {name: sizes.create_unbacked_symint() for name in limits}
             for name, (low, high) in limits.items():
                 constrain_range(symbols[name], min=low, max=high)
@@ -123,7 +128,8 @@ class Contract(Portable):
                 return guard
         return None
 
-    def _fits(self, length: int, expected: Any, symbols: dict[Any, int]) -> bool:
+    def _fits(self, length: int, expected: int | sympy.Expr, symbols: _Values) -> bool:
+        """Whether a length matches an expression. Add the value that it implies to `symbols`."""
         if isinstance(expected, int):
             return length == expected
         rest = expected.subs(symbols)
@@ -139,21 +145,18 @@ class Contract(Portable):
         low, high = self._range(expected)
         return low <= length <= high
 
-    def _range(self, expression: Any) -> tuple[float, float]:
-        low, high = self._ranges.get(expression, (-math.inf, math.inf))
-        return low, high
+    def _range(self, expression: sympy.Expr) -> tuple[float, float]:
+        return self._ranges.get(expression, (-math.inf, math.inf))
 
-    def _limits(self, expected: Any, symbols: dict[Any, int]) -> list[str]:
+    def _limits(self, expected: object, symbols: _Values) -> list[str]:
         entries = expected if isinstance(expected, tuple) else (expected,)
-        ranged = [
-            n for n in dict.fromkeys(entries) if isinstance(n, sympy.Expr) and not n.is_number
-        ]
+        ranged = [n for n in dict.fromkeys(entries) if getattr(n, "free_symbols", None)]
         limits = [f", {self._range(n)[0]} <= {n} <= {self._range(n)[1]}" for n in ranged]
         bound = [s for s in symbols if any(s in n.free_symbols for n in ranged)]
         return limits + [f", {symbol} = {symbols[symbol]}" for symbol in bound]
 
-    def _scope(self, call: FlatCall, lengths: Mapping[tuple[int, int], Any]) -> dict[str, Any]:
-        """Return what guards read, for a call with other `lengths` for some axes."""
+    def _scope(self, call: FlatCall, lengths: dict[SizeIndex, SymInt]) -> dict[str, object]:
+        """Return the globals in which to evaluate guards. `lengths` replaces some of the call's."""
         leaves = list(call.leaves)
         for i, x in enumerate(leaves):
             if call.dtypes[i] is not None:

@@ -1,20 +1,20 @@
-"""A dropout that drops nothing returns its input, of which PyTorch's tracing makes a copy.
+"""Dropouts that drop nothing, because ``p`` is 0 or the module is in evaluation mode.
 
-A later write to either must reach both. The other operators that may return their input are traced
-as they run.
+In eager mode such a dropout returns its input itself, so a later write to either shows in both.
+PyTorch's tracing makes a copy instead. Other operators that may return their input trace correctly.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-# Marks the node that stands for such a dropout.
-IDLE = "jaxlinker_idle"
+from jaxlinker.torch.capture.graphs import Edits
+from jaxlinker.torch.capture.modes import Func
+
+# The key in ``node.meta`` that flags the replacement of such a dropout.
+WAS_DROPOUT = "jaxlinker_was_dropout"
 _DROPOUTS = (
     torch.nn.functional.dropout,
     torch.dropout,
@@ -23,10 +23,11 @@ _DROPOUTS = (
 )
 
 
-def _idle_input(node: Node) -> Node | None:
+def _returned_input(node: Node) -> Node | None:
+    """Return the input of a dropout that drops nothing, and None for any other node."""
     if node.target not in _DROPOUTS:
         return None
-    given = dict(zip(("input", "p", "train"), node.args)) | node.kwargs
+    given: dict[str, Any] = dict(zip(("input", "p", "train"), node.args)) | node.kwargs
     trains = given.get("train", given.get("training", True))
     p = given.get("p", 0.5)
     is_valid = isinstance(p, Node) or 0 <= p <= 1
@@ -42,24 +43,13 @@ def _graphs(module: GraphModule, may_alias: bool = True) -> Iterator[tuple[Graph
             yield from _graphs(inner, may_alias and is_region)
 
 
-@contextmanager
-def idle_as(identity: Callable[..., Any], root: GraphModule) -> Iterator[None]:
-    """Call `identity` in the place of each such dropout, for the time of the block."""
-    changed = {}
-    for module, may_alias in list(_graphs(root)):
+def replace_inactive_dropouts(edits: Edits, identity: Func) -> None:
+    """Replace each dropout that drops nothing by a call of `identity`."""
+    for module, may_alias in _graphs(edits.modules[0]):
         for node in module.graph.nodes:
             is_returned = any(user.op == "output" for user in node.users)
-            if (x := _idle_input(node)) is not None and (may_alias or not is_returned):
-                changed[node] = module, node.target, node.args, node.kwargs
-                node.target, node.args, node.kwargs, node.meta[IDLE] = identity, (x,), {}, True
-    modules = {module for module, *_ in changed.values()}
-    for module in modules:
-        module.recompile()
-    try:
-        yield
-    finally:
-        for node, (_, *call) in changed.items():
-            node.target, node.args, node.kwargs = call
-            del node.meta[IDLE]
-        for module in modules:
-            module.recompile()
+            if (x := _returned_input(node)) is not None and (may_alias or not is_returned):
+                edits.changing(node).target = identity
+                node.args, node.kwargs = (x,), {}
+                node.meta[WAS_DROPOUT] = True
+                edits.callback(node.meta.pop, WAS_DROPOUT, None)

@@ -1,4 +1,4 @@
-"""Exporting a module, at first and again for other arguments."""
+"""The call of ``torch.export``, and the copy of a module that later exports use."""
 
 from __future__ import annotations
 
@@ -12,30 +12,33 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.nn import Module
 
+from jaxlinker import released
 from jaxlinker.pickles import Portable
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture.backward import hooks_of
-from jaxlinker.torch.capture.forward import watched_export
+from jaxlinker.torch.capture.forward import export_with_marks
+from jaxlinker.torch.capture.graphs import user_inputs
 from jaxlinker.torch.capture.marks import NOTES
 from jaxlinker.torch.capture.snapshot import Snapshot
-from jaxlinker.torch.capture.weights import fits
 from jaxlinker.torch.run.arguments import FlatCall
 from jaxlinker.torch.run.state import State
 
-# Where a call has a size: a leaf and its axis, or None for a leaf that is an integer.
+# Names one size of a call: the position of a leaf and its axis, which is None for an integer.
 SizeIndex = tuple[int, int | None]
 
 
-def tensors_by_name(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+def tensors_by_name(module: Module) -> dict[str, Tensor]:
     """Return a module's parameters and buffers, each under its first name."""
     return dict([*module.named_parameters(), *module.named_buffers()])
 
 
 def copy_with(
-    module: torch.nn.Module, make: Callable[[str, Any], Any], memo: dict[int, Any] | None = None
-) -> torch.nn.Module:
+    module: Module, make: Callable[[str, Tensor], Tensor], memo: dict[int, object] | None = None
+) -> Module:
     """Return a deep copy of a module, with other tensors for its parameters and buffers.
 
     `memo` gets the id of everything that is copied.
@@ -48,15 +51,15 @@ def copy_with(
             memo[id(old)] = torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
         for inner in module.modules():
             for value in upstream.pytree.tree_leaves(vars(inner)):
-                # What autograd made, such as a normalised weight, refuses to be copied.
-                if isinstance(value, torch.Tensor) and not value.is_leaf:
+                # `deepcopy` refuses a tensor that is no leaf, such as a normalized weight.
+                if isinstance(value, Tensor) and not value.is_leaf:
                     memo.setdefault(id(value), value.detach().clone())
         return copy.deepcopy(module, memo)
 
 
 @contextmanager
-def _attributes_kept(module: torch.nn.Module) -> Iterator[None]:
-    """Export puts copies in the place of a module's lists and dicts."""
+def _attributes_preserved(module: Module) -> Iterator[None]:
+    """Restore a module's attributes, since export replaces its lists and dicts by copies."""
     before = [(vars(inner), dict(vars(inner))) for inner in module.modules()]
     try:
         yield
@@ -66,68 +69,68 @@ def _attributes_kept(module: torch.nn.Module) -> Iterator[None]:
 
 
 def export(
-    module: torch.nn.Module,
+    module: Module,
     call: FlatCall,
-    device: Any,
-    opened: Mapping[SizeIndex, Any] | None = None,
+    device: torch.device,
+    dynamic: Mapping[SizeIndex, object] | None = None,
     lengths: Mapping[int, int] | None = None,
-    unkept: Collection[str] = (),
-) -> torch.export.ExportedProgram:
+    not_in_state: Collection[str] = (),
+) -> ExportedProgram:
     """Export a module for arguments of these shapes, and these Python values.
 
-    `opened` has a ``torch.export.Dim`` for each size that may differ. `lengths` fixes some of those
-    that depend on data. Only a program for fixed sizes gets the strides of the arguments.
-    The buffers that `unkept` names are no part of the state.
+    `dynamic` has a ``torch.export.Dim`` for each size that may differ. `lengths` fixes some that
+    depend on data. Only a program for fixed sizes gets the strides of the arguments.
+    `not_in_state` names the buffers that ``f.state`` does not hold.
     """
 
     # Fresh tensors, because export would take one that is passed twice for a single argument.
     def example(x: Any, name: str | None) -> Any:
         if name is None:
             return x
-        if not isinstance(x, torch.Tensor):
+        if not isinstance(x, Tensor):
             return torch.empty(x.shape, dtype=getattr(torch, name), device=device)
         where = x.device if x.device.type == device.type or not x.ndim else device
-        if opened or x.is_contiguous():
+        if dynamic or x.is_contiguous():
             return torch.empty(x.shape, dtype=x.dtype, device=where)
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=where)
 
     # Where gradients are off already, export leaves no trace of a no_grad region.
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*_flat_weights")  # PyTorch's, at its own LSTM.
+        warnings.filterwarnings("ignore", ".*_flat_weights")  # Internal to PyTorch's LSTM.
         leaves = list(map(example, call.leaves, call.dtypes))
-        shapes: Any = torch.export.ShapesCollection() if opened else None
-        for (position, axis), dim in (opened or {}).items():
+        shapes = torch.export.ShapesCollection()
+        for (position, axis), dim in (dynamic or {}).items():
             if axis is None:
                 leaves[position] = upstream.IntWrapper(leaves[position])
                 shapes[leaves[position]] = dim
             else:
                 shapes[leaves[position]][axis] = dim
         args, kwargs = call.spec.unflatten(leaves)
-        run = partial(
-            torch.export.export, module, args, kwargs, dynamic_shapes=shapes, strict=False
-        )
-        with _attributes_kept(module), upstream.symbols_as_ints() if opened else nullcontext():
-            return watched_export(module, run, lengths or {}, call.repeats(), unkept)
+        options: dict[str, Any] = {"dynamic_shapes": shapes if dynamic else None, "strict": False}
+        run = partial(torch.export.export, module, args, kwargs, **options)
+        as_ints = upstream.symbols_as_ints() if dynamic else nullcontext()
+        with _attributes_preserved(module), as_ints:
+            return export_with_marks(module, run, lengths or {}, call.repeats(), not_in_state)
 
 
-def lengths_at(program: torch.export.ExportedProgram, places: Sequence[SizeIndex]) -> list[Any]:
+def lengths_at(program: ExportedProgram, indices: Sequence[SizeIndex]) -> list[Any]:
     """Return the integers or symbols that a program has for some sizes of its arguments."""
-    nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
-    examples = [node.meta.get("val") for spec, node in nodes if spec.kind is InputKind.USER_INPUT]
-    return [examples[i] if axis is None else examples[i].shape[axis] for i, axis in places]
+    examples: list[Any] = [node.meta.get("val") for node in user_inputs(program)]
+    return [examples[i] if axis is None else examples[i].shape[axis] for i, axis in indices]
 
 
 class ModuleCopy(Portable):
-    """A module as it was at one moment, without the weights that the state has.
+    """A copy of a module at one moment, with meta tensors for the weights that the state holds.
 
-    It finds the module's own parts and weights for as long as the user keeps them.
+    It has weak references to the user's submodules and weights. It holds the user's module itself
+    if that cannot be copied, or if a copy would behave differently.
     """
 
     pickled_as = "Blueprint"
 
     def __init__(
         self,
-        module: torch.nn.Module,
+        module: Module,
         device: torch.device,
         devices: Mapping[str, torch.device] | None = None,
     ) -> None:
@@ -137,30 +140,30 @@ class ModuleCopy(Portable):
         self._originals = {name: weakref.ref(tensors[name]) for name in self._devices}
         self._unkept = tensors.keys() - self._devices
         self._parts = {path: weakref.ref(part) for path, part in module.named_modules()}
-        self._module: torch.nn.Module | None = module
+        self._module: Module | None = module
         self._lost = ""
         self._hooks = hooks_of(module)  # The copies of parameters have none.
-        copied: dict[int, Any] = {}
+        copied: dict[int, object] = {}
         try:
-            twin = self._copy(lambda _, x: torch.empty_like(x, device="meta"), copied)
+            duplicate = self._copy(lambda _, x: torch.empty_like(x, device="meta"), copied)
         except (TypeError, RuntimeError, copy.Error):  # It holds a lock, a file or the like.
             self._devices = {}
             return
         # A hook that closes over the module would fill the original's dict, and not the copy's.
-        can_serve = not any(x.is_meta or x.is_inference() for x in tensors.values())
-        if can_serve and Snapshot(twin).reaches(copied):
+        is_usable = not any(x.is_meta or x.is_inference() for x in tensors.values())
+        if is_usable and Snapshot(duplicate).reaches(copied):
             self._devices = {}
         else:
-            self._module = twin
+            self._module = duplicate
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_unkept": set()} | state, _parts={})
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(released.module_copy(state))
 
-    def __deepcopy__(self, memo: Any) -> ModuleCopy:
+    def __deepcopy__(self, memo: object) -> ModuleCopy:
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = {**vars(self), "_originals": {}, "_parts": {}}
+    def __getstate__(self) -> dict[str, object]:
+        state = {**vars(self), "_originals": {}, "_parts": {}}
         try:
             pickle.dumps(self._module)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -179,26 +182,25 @@ class ModuleCopy(Portable):
     def export(
         self,
         call: FlatCall,
-        opened: Mapping[SizeIndex, Any] | None = None,
+        dynamic: Mapping[SizeIndex, object] | None = None,
         lengths: Mapping[int, int] | None = None,
-    ) -> torch.export.ExportedProgram:
+    ) -> ExportedProgram:
         """Export the module for a call."""
-        module = self._kept()
+        module = self._require_module()
         if self._devices:
             module = self._copy(lambda name, x: torch.empty_like(x, device=self._devices[name]))
-        unkept = self._unkept
-        program = export(module, call, self._device, opened, lengths, unkept)
+        program = export(module, call, self._device, dynamic, lengths, self._unkept)
         program.graph_module.meta[NOTES].dropped += self._hooks
         return program
 
-    def filled(
-        self, weight: Callable[[str, torch.Tensor, torch.device], torch.Tensor]
-    ) -> tuple[torch.nn.Module, dict[int, torch.Tensor]]:
+    def with_weights(
+        self, weight: Callable[[str, Tensor, torch.device], Tensor]
+    ) -> tuple[Module, dict[int, Tensor]]:
         """Return the module with ``weight(name, like, device)`` for its weights.
 
-        Also return what must stand for each of the user's own, which a closure may reach.
+        Also map the id of each of the user's weights to its new one, since a closure may reach it.
         """
-        module, devices = self._kept(), self._devices
+        module, devices = self._require_module(), self._devices
         originals = {name: x for name, held in self._originals.items() if (x := held()) is not None}
         if module is self.originals().get(""):  # It cannot be copied.
             made = {
@@ -210,7 +212,7 @@ class ModuleCopy(Portable):
             made = tensors_by_name(module)
         return module, {id(x): made[name] for name, x in originals.items()}
 
-    def name_of(self, tensor: torch.Tensor) -> str | None:
+    def name_of(self, tensor: Tensor) -> str | None:
         """Return the name of one of the original's tensors, which a closure may still reach."""
         for name, held in self._originals.items():
             x = held()
@@ -219,37 +221,38 @@ class ModuleCopy(Portable):
         return None
 
     def modes(self) -> list[bool]:
-        """Return whether each part is in training mode."""
+        """Return whether each submodule is in training mode."""
         return [part.training for part in self._module.modules()] if self._module else []
 
-    def originals(self) -> dict[str, torch.nn.Module]:
-        """Return the parts of the user's module that are still alive, by path."""
+    def originals(self) -> dict[str, Module]:
+        """Return the user's submodules that are still alive, by path."""
         return {path: part for path, held in self._parts.items() if (part := held()) is not None}
 
-    def original_weights(self, state: State) -> dict[str, torch.Tensor]:
-        """Return the tensors that those parts have now, under the names of the state's."""
+    def original_weights(self, state: State) -> dict[str, Tensor]:
+        """Return the weights that those submodules have now, if the state has entries for them."""
         found = {
             f"{path}.{name}".lstrip("."): x
             for path, part in self.originals().items()
             for held in upstream.parts_of(part)[1:]
             for name, x in held.items()
         }
-        return {name: x for name, x in found.items() if _is_in(state, name, x)}
+        return {name: x for name, x in found.items() if x is not None and state.has(name, x)}
 
-    def snapshot(self, weights: Iterable[Any], ignored: Collection[str]) -> Snapshot | None:
-        """Return what the module's code can read now, where the user's parts are alive in those."""
+    def snapshot(self, weights: Iterable[Tensor], ignored: Collection[str]) -> Snapshot | None:
+        """Return what the module's code can read now, preferring the user's own submodules."""
         if self._module is None:
             return None
         own = [*weights, *(x for x in tensors_by_name(self._module).values() if x.is_meta)]
-        return Snapshot(self._module, set(map(id, own)), self._stand_ins(), ignored)
+        return Snapshot(self._module, set(map(id, own)), self._originals_by_copy(), ignored)
 
-    def renewed(self, state: State) -> ModuleCopy:
-        """Return a blueprint of the module as it is now."""
-        module = copy.deepcopy(self._kept(), self._stand_ins())
-        tensors, first = tensors_by_name(module), dict[str, int]()
+    def refreshed(self, state: State) -> ModuleCopy:
+        """Return a copy of the module as it is now."""
+        module = copy.deepcopy(self._require_module(), dict(self._originals_by_copy()))
+        tensors = tensors_by_name(module)
+        first: dict[str, int] = {}
         for name, x in module.named_parameters(remove_duplicate=False):
             tie = first.setdefault(state.names.get(name, name), x.data_ptr())
-            if not (_is_in(state, name, x) and tie == x.data_ptr()):
+            if not (state.has(name, x) and tie == x.data_ptr()):
                 raise ValueError(
                     f"The module's parameter {name!r} is new, or has another shape or dtype than "
                     "in f.state: compile the module again"
@@ -257,15 +260,15 @@ class ModuleCopy(Portable):
         devices = {
             name: self._devices.get(name, self._device if x.is_meta else x.device)
             for name, x in tensors.items()
-            if _is_in(state, name, x)
+            if state.has(name, x)
         }
         return ModuleCopy(module, self._device, devices)
 
-    def _stand_ins(self) -> dict[int, Any]:
-        originals, twins = self.originals(), self._kept().named_modules()
-        return {id(twin): originals[path] for path, twin in twins if path in originals}
+    def _originals_by_copy(self) -> dict[int, Module]:
+        originals, copies = self.originals(), self._require_module().named_modules()
+        return {id(duplicate): originals[path] for path, duplicate in copies if path in originals}
 
-    def _kept(self) -> torch.nn.Module:
+    def _require_module(self) -> Module:
         if self._module is None:
             raise ValueError(
                 "these arguments need a new export, but this function was pickled without its "
@@ -274,16 +277,9 @@ class ModuleCopy(Portable):
         return self._module
 
     def _copy(
-        self,
-        weight: Callable[[str, torch.Tensor], torch.Tensor],
-        memo: dict[int, Any] | None = None,
-    ) -> torch.nn.Module:
-        def make(name: str, x: torch.Tensor) -> torch.Tensor:
+        self, weight: Callable[[str, Tensor], Tensor], memo: dict[int, object] | None = None
+    ) -> Module:
+        def make(name: str, x: Tensor) -> Tensor:
             return weight(name, x) if name in self._devices else x.clone()
 
-        return copy_with(self._kept(), make, memo)
-
-
-def _is_in(state: State, name: str, tensor: torch.Tensor | None) -> bool:
-    is_named = tensor is not None and name in state.names
-    return is_named and fits(state.slots[state.names[name]], tensor)
+        return copy_with(self._require_module(), make, memo)

@@ -1,13 +1,12 @@
-"""A forward pass under export, watched for all that export would lose."""
-
-from __future__ import annotations
+"""Running a forward pass under ``torch.export``, with modes that record what export would lose."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
+from torch import Generator
+from torch.export import ExportedProgram
 from torch.fx.traceback import preserve_node_meta
 
 from jaxlinker.errors import with_context
@@ -15,15 +14,21 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import caches
 from jaxlinker.torch.capture.backward import AutogradMode, hooks_of
 from jaxlinker.torch.capture.data_attribute import RebindingMode
-from jaxlinker.torch.capture.inference import InferenceTensorsMode
-from jaxlinker.torch.capture.layouts import LayoutsMode
-from jaxlinker.torch.capture.lengths import LengthsMode
 from jaxlinker.torch.capture.marks import NOTES, Notes
-from jaxlinker.torch.capture.modes import tensors_of
+from jaxlinker.torch.capture.modes import (
+    Args,
+    Func,
+    InferenceTensorsMode,
+    Kwargs,
+    LayoutsMode,
+    LengthsMode,
+    SymbolicPoolingMode,
+    Tree,
+    ValidationMode,
+    tensors_of,
+)
 from jaxlinker.torch.capture.seeds import SeedsMode
-from jaxlinker.torch.capture.side_effects import HarmlessSideEffects, one_pass
-from jaxlinker.torch.capture.symbolic import SymbolicPoolingMode
-from jaxlinker.torch.capture.validation import ValidationMode
+from jaxlinker.torch.capture.side_effects import HarmlessSideEffects, run_and_undo
 from jaxlinker.torch.upstream import pytree
 
 _BRANCHES = (
@@ -37,56 +42,55 @@ _UNTRACEABLE = (
 )
 
 
-def watched_export(
+def export_with_marks(
     module: torch.nn.Module,
-    export: Callable[[], Any],
+    export: Callable[[], ExportedProgram],
     lengths: Mapping[int, int],
-    repeats: Sequence[tuple[int, int]] = (),
-    unkept: Collection[str] = (),
-) -> torch.export.ExportedProgram:
-    """Return ``export()``, a program of `module`, with marks in its graph and with its `Notes`.
+    repeats: Sequence[tuple[int, int]],
+    not_in_state: Collection[str],
+) -> ExportedProgram:
+    """Return ``export()``, a program of `module`, with markers in its graph and with its `Notes`.
 
-    Of each pair of positions in `repeats`, the first leaf of the arguments is the second.
-    The buffers that `unkept` names are no part of the state.
+    `lengths` is as for `LengthsMode`, and `repeats` comes from `FlatCall.repeats`.
+    `not_in_state` names the buffers that ``f.state`` does not hold.
     """
 
-    def attempt(
-        known: Notes, generators: list[torch.Generator]
-    ) -> tuple[Any, Notes, list[torch.Generator]]:
+    def attempt(known: Notes, generators: list[Generator]) -> tuple[ExportedProgram, SeedsMode]:
         notes = replace(known, dropped=hooks_of(module), rules=[])
         seeds = SeedsMode(notes, generators)
-        watchers = LengthsMode(lengths), seeds, AutogradMode(notes)
+        modes = LengthsMode(lengths), seeds, AutogradMode(notes)
 
-        def run(forward: Callable[..., Any], given: Any) -> Any:
-            given = _with_repeats(given, repeats)
-            once = partial(_run, module, notes, *watchers, forward)
-            return one_pass(module, once, given, notes, unkept)
+        def run(forward: Func, given: tuple[Args, Kwargs]) -> object:
+            once = partial(_run, module, notes, *modes, forward)
+            return run_and_undo(module, once, _with_repeats(given, repeats), notes, not_in_state)
 
         try:
             with seeds.watching(), upstream.around_call(module, run), preserve_node_meta():
                 program = export()
         except HarmlessSideEffects:
-            return attempt(notes, seeds.met)
+            return attempt(notes, seeds.generators)
         except upstream.DATA_DEPENDENT as error:
             raise with_context(error, f"\n{_BRANCHES}") from None
         except Exception as error:
             error.add_note(_UNTRACEABLE)
             raise
         program.graph_module.meta[NOTES] = notes
-        return program, notes, seeds.met
+        return program, seeds
 
-    program, notes, generators = attempt(Notes(), [])
-    return attempt(notes, generators)[0] if generators else program
+    program, seeds = attempt(Notes(), [])
+    if seeds.generators:  # See `SeedsMode`.
+        program, _ = attempt(program.graph_module.meta[NOTES], seeds.generators)
+    return program
 
 
-def _with_repeats(given: Any, repeats: Sequence[tuple[int, int]]) -> Any:
+def _with_repeats(given: Tree, repeats: Sequence[tuple[int, int]]) -> Tree:
     leaves, spec = pytree.tree_flatten(given)
     for position, first in repeats:
         leaves[position] = leaves[first]
     return spec.unflatten(leaves) if repeats else given
 
 
-def _is_among(tree: Any, part: Any) -> bool:
+def _is_among(tree: object, part: object) -> bool:
     return any(x is part for x in pytree.tree_leaves(tree, lambda x: x is part))
 
 
@@ -96,29 +100,24 @@ def _run(
     lengths: LengthsMode,
     seeds: SeedsMode,
     autograd: AutogradMode,
-    forward: Callable[..., Any],
-    given: Any,
-) -> Any:
-    args, kwargs = caches.release(given)
+    forward: Func,
+    given: tuple[Args, Kwargs],
+) -> object:
+    args, kwargs = caches.unwrap(given)
     rebinding, layouts = RebindingMode(), LayoutsMode()
     tensors = tensors_of(given)
     before = set(map(id, tensors))
     containers = [x for x in (*args, *kwargs.values()) if isinstance(x, list | dict)]
-    with (
-        SymbolicPoolingMode(),
-        ValidationMode(),
-        lengths,
-        seeds,
-        autograd.active(rebinding),
-        rebinding,
-    ):
-        with layouts, InferenceTensorsMode():
-            results = caches.hold(outputs := forward(*args, **kwargs))
-    notes.reads_layout |= layouts.matter()
-    after, returned = (set(map(id, tensors_of(x))) for x in (caches.hold((args, kwargs)), results))
-    passed = filter(caches.is_cache, pytree.tree_leaves((args, kwargs), caches.is_cache))
-    if after - before - returned and (cache := next(passed, None)) is not None:
-        raise caches.not_returned(type(cache).__name__)
+    with SymbolicPoolingMode(), ValidationMode(), lengths, seeds, autograd.active(rebinding):
+        with rebinding, layouts, InferenceTensorsMode():
+            outputs = forward(*args, **kwargs)
+            results = caches.wrap(outputs)
+    notes.reads_layout |= layouts.depends_on_layout()
+    after = set(map(id, tensors_of(caches.wrap((args, kwargs)))))
+    returned = set(map(id, tensors_of(results)))
+    passed = caches.caches_in((args, kwargs))
+    if passed and after - before - returned:
+        raise caches.not_returned(type(passed[0]).__name__)
     for x in containers:
         if not before.issuperset(map(id, tensors_of(x))) and not _is_among(outputs, x):
             raise NotImplementedError(

@@ -1,6 +1,4 @@
-"""The random generators of Python and NumPy, whose draws an export takes for constants."""
-
-from __future__ import annotations
+"""The random generators of Python and NumPy, whose draws an export bakes in as constants."""
 
 import pickle
 import random
@@ -14,8 +12,8 @@ KINDS = (random.Random, np.random.RandomState, np.random.Generator)
 _GLOBAL = {"random": random, "numpy.random": np.random}
 
 
-def state_of(generator: Any) -> Any:
-    """Return the state of a generator, or of the module that stands for a global one."""
+def state_of(generator: Any) -> object:
+    """Return the state of a generator, or of the module `random` or `numpy.random`."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     is_pythons = hasattr(generator, "getstate")
@@ -25,28 +23,30 @@ def state_of(generator: Any) -> Any:
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
     else:
-        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+        generator.set_state(state)
 
 
-def text_of(generator: Any) -> bytes:
+def pickled_state(generator: object) -> bytes:
     """Return a generator's state in a form that can be compared."""
     return pickle.dumps(state_of(generator))
 
 
 def states() -> dict[str, bytes]:
     """Return the states of the global generators, by the names of their modules."""
-    return {name: text_of(generator) for name, generator in _GLOBAL.items()}
+    return {name: pickled_state(generator) for name, generator in _GLOBAL.items()}
 
 
-def moved(before: Mapping[str, bytes]) -> dict[str, bytes]:
+def changed(before: Mapping[str, bytes]) -> dict[str, bytes]:
     """Return the states of the global generators that have changed."""
     return {name: state for name, state in states().items() if state != before[name]}
 
 
-def put(found: Mapping[str, bytes]) -> None:
+def restore(saved: Mapping[str, bytes]) -> None:
     """Give some global generators the states that `states` has returned."""
-    for name, state in found.items():
+    for name, state in saved.items():
         set_state(_GLOBAL[name], pickle.loads(state))
 
 
@@ -57,10 +57,10 @@ def advance(names: Iterable[str]) -> None:
 
 
 @contextmanager
-def kept() -> Iterator[dict[str, bytes]]:
-    """Yield the states of the global generators, and put them back afterwards."""
+def preserved() -> Iterator[dict[str, bytes]]:
+    """Yield the states of the global generators, and restore them afterwards."""
     before = states()
     try:
         yield before
     finally:
-        put({name: before[name] for name in moved(before)})
+        restore({name: before[name] for name in changed(before)})

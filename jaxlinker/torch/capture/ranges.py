@@ -1,7 +1,5 @@
 """Exporting a module once for a range of sizes, when its calls keep changing them."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -13,38 +11,45 @@ from typing import Generic, TypeVar
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
+from jaxlinker import released
 from jaxlinker.linker.pad.context import Unpaddable
+from jaxlinker.linker.pad.history import SizeHistory
 from jaxlinker.pickles import Portable
 from jaxlinker.torch.capture.equality import makes_same_calls
 from jaxlinker.torch.capture.export import ModuleCopy, SizeIndex, lengths_at
 from jaxlinker.torch.capture.marks import NOTES
-from jaxlinker.torch.run.arguments import FlatCall
+from jaxlinker.torch.run.arguments import FlatCall, Key
 
-_SERIES, _RANGES, _FAILURES = 128, 8, 2
+# How many groups a function keeps, and how many programs a group keeps.
+_GROUPS, _RANGES = 128, 8
+# After so many failed exports with dynamic sizes, a group is exported for each size.
+_FAILURES = 2
 T = TypeVar("T")
-_compiled: Callable[[str], CodeType] = lru_cache(_SERIES)(lambda text: compile(text, "", "eval"))
+_compiled: Callable[[str], CodeType] = lru_cache(_GROUPS)(lambda text: compile(text, "", "eval"))
 
 
 def split(call: FlatCall) -> tuple[Hashable, dict[SizeIndex, int]]:
     """Return what calls must share to share an export, and the sizes that may differ.
 
-    Export takes a symbolic size for 2 or more.
+    Sizes of 0 and 1 must be shared, since export assumes that a symbolic size is at least 2.
     """
     shared: list[Hashable] = []
+    entry: Hashable
     sizes: dict[SizeIndex, int] = {}
     for position, (x, entry) in enumerate(zip(call.leaves, call.key())):
         if call.dtypes[position] is not None:
             sizes |= {(position, axis): n for axis, n in enumerate(x.shape) if n > 1}
-            entry = entry[0], tuple([min(n, 2) for n in x.shape])
+            entry = call.dtypes[position], tuple([min(n, 2) for n in x.shape])
         elif type(x) is int and x > 1:
-            sizes[position, None], entry = x, int
+            sizes[position, None] = x
+            entry = int
         shared.append(entry)
     return tuple(shared), sizes
 
 
 @dataclass(frozen=True)
 class SizeRange(Portable):
-    """The sizes that an export holds for. `guard` is PyTorch's expression in the open ones."""
+    """The sizes that an export serves. `guard` is PyTorch's condition on the dynamic ones."""
 
     pickled_as = "range of an export"
 
@@ -54,8 +59,8 @@ class SizeRange(Portable):
     def admits(self, sizes: dict[SizeIndex, int]) -> bool:
         if not self.fixed.items() <= sizes.items():
             return False
-        free = [n for place, n in sizes.items() if place not in self.fixed]
-        scope = {**SYMPY_INTERP, "math": math, "L": {f"t{i}": n for i, n in enumerate(free)}}
+        dynamic = [n for index, n in sizes.items() if index not in self.fixed]
+        scope = {**SYMPY_INTERP, "math": math, "L": {f"t{i}": n for i, n in enumerate(dynamic)}}
         try:
             return bool(eval(_compiled(self.guard), scope))
         except ZeroDivisionError:
@@ -68,50 +73,57 @@ class ExportGroup(Portable, Generic[T]):
     pickled_as = "series of exports"
 
     def __init__(self, first: dict[SizeIndex, int]) -> None:
-        self._first = first
-        self._varying: set[SizeIndex] = set()
+        # The sizes of the first call and of each export. A call that fails is left out.
+        self._accepted = [first]
         self._programs: deque[tuple[SizeRange, T]] = deque(maxlen=_RANGES)
         self._exports = self._failures = 0
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(released.export_group(state))
+
     def find(self, sizes: dict[SizeIndex, int]) -> T | None:
-        return next((program for held, program in self._programs if held.admits(sizes)), None)
+        return next((program for valid, program in self._programs if valid.admits(sizes)), None)
 
     def extend(
         self,
-        blueprint: ModuleCopy,
+        module: ModuleCopy,
         call: FlatCall,
         sizes: dict[SizeIndex, int],
         translate: Callable[[torch.export.ExportedProgram], T],
     ) -> T | None:
-        """Return a new program for a call, with every size open that has ever changed.
+        """Return a new program for a call, in which every size that has ever varied is dynamic.
 
         Return None if none has, or if that has failed before. Raise `Unpaddable` if it fails now.
         """
-        varying = self._varying | {place for place, n in sizes.items() if n != self._first[place]}
-        if not varying or self._failures >= _FAILURES:
+        # An export takes seconds, so the second shape gets no exact one, whatever `is_exact` says.
+        history = SizeHistory[SizeIndex]()
+        for seen in (*self._accepted, sizes):
+            history.record(seen)
+        varied = history.varied
+        if not varied or self._failures >= _FAILURES:
             return None
         if self._exports >= 2 * _RANGES:
             raise Unpaddable("what the module's code assumes of its sizes holds for too few")
         self._exports += 1
-        places = [place for place in sizes if place in varying]
+        indices = [index for index in sizes if index in varied]
         try:
-            program = blueprint.export(call, dict.fromkeys(places, torch.export.Dim.AUTO))
+            program = module.export(call, dict.fromkeys(indices, torch.export.Dim.AUTO))
             # Code may tell a number from a tensor by `type`, which a symbol would mislead.
             asks_for_types = program.graph_module.meta[NOTES].asks_for_types
-            if asks_for_types or any(axis is None for _, axis in places):
-                if not makes_same_calls(program, blueprint.export(call), sizes):
+            if asks_for_types or any(axis is None for _, axis in indices):
+                if not makes_same_calls(program, module.export(call), sizes):
                     raise Unpaddable("the module's code treats a symbolic integer differently")
-            symbols, translated = lengths_at(program, places), translate(program)
+            symbols, translated = lengths_at(program, indices), translate(program)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise Unpaddable(f"the export with symbolic sizes fails ({reason})") from error
-        # Only now, since decomposing an operator may assume more.
-        free = [n for n in symbols if isinstance(n, torch.SymInt) and not n.node.expr.is_number]
-        if not free:
-            raise Unpaddable(f"the module's code needs the size of {call.label(places[0][0])}")
-        guard = free[0].node.shape_env.produce_guards_expression(symbols, ignore_static=False)
-        fixed = {place: n for place, n in sizes.items() if place not in varying}
-        self._varying = varying
+        # The guards are read only now, since decomposing an operator may add some.
+        dynamic = [n for n in symbols if isinstance(n, torch.SymInt) and not n.node.expr.is_number]
+        if not dynamic:
+            raise Unpaddable(f"the module's code needs the size of {call.label(indices[0][0])}")
+        guard = dynamic[0].node.shape_env.produce_guards_expression(symbols, ignore_static=False)
+        fixed = {index: n for index, n in sizes.items() if index not in varied}
+        self._accepted.append(sizes)
         self._programs.appendleft((SizeRange(fixed, guard or "True"), translated))
         return translated
 
@@ -126,24 +138,22 @@ class ExportGroup(Portable, Generic[T]):
 
 
 class ExportGroups(Portable, Generic[T]):
-    """The latest series of one function."""
+    """The groups of one function that were used most recently."""
 
     pickled_as = "ranges of exports"
 
     def __init__(self) -> None:
-        self._series: dict[tuple[Hashable, Hashable], ExportGroup[T]] = {}
+        self._series: dict[tuple[Key, Hashable], ExportGroup[T]] = {}
 
-    def keep(self, is_kept: Callable[[Hashable], bool]) -> None:
-        """Drop the series of all but some contexts."""
+    def keep(self, is_kept: Callable[[Key], bool]) -> None:
+        """Drop the groups whose context `is_kept` rejects."""
         self._series = {key: kept for key, kept in self._series.items() if is_kept(key[0])}
 
-    def series(
-        self, context: Hashable, call: FlatCall
-    ) -> tuple[ExportGroup[T], dict[SizeIndex, int]]:
-        """Return the series that a call belongs to, and the call's sizes."""
+    def group(self, context: Key, call: FlatCall) -> tuple[ExportGroup[T], dict[SizeIndex, int]]:
+        """Return the group that a call belongs to, and the call's sizes."""
         shared, sizes = split(call)
         found = self._series.pop((context, shared), None) or ExportGroup(sizes)
         self._series[context, shared] = found
-        if len(self._series) > _SERIES:
+        if len(self._series) > _GROUPS:
             del self._series[next(iter(self._series))]
         return found, sizes

@@ -1,19 +1,18 @@
-"""The Python values that a module's code can read, which an export bakes in.
+"""The Python values that a module's code can read, which an export bakes in as constants.
 
-They are found from the module by the names in its code: through attributes, containers, closures
-and globals. What only C code holds, such as the position of an iterator, is out of sight.
+The search starts at the module and follows the names in its code, through attributes, containers,
+closures and globals. It cannot see what only C code holds, such as the position of an iterator.
 """
 
 from __future__ import annotations
 
 import argparse
-import dis
 import enum
 import hashlib
 import random
 import sys
 from collections import ChainMap, UserDict, UserList, defaultdict, deque
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from operator import call, getitem, is_
@@ -34,14 +33,14 @@ import torch
 from torch.distributions import Distribution, Transform
 
 from jaxlinker.torch import upstream
-from jaxlinker.torch.capture import generators
+from jaxlinker.torch.capture import bytecode, generators
 from jaxlinker.torch.run.tensors import span_of, to_numpy
 
 _NUMBERS = (bool, int, float, complex, np.generic)
 _PLAIN = (*_NUMBERS, str, bytes, type(None), enum.Enum, range, slice, PurePath)
 _OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _FRAMEWORKS = {"torch", "numpy", "jax", "jaxlib", "jaxlinker", "sympy", *sys.stdlib_module_names}
-# What Python and PyTorch look up without a name in the code.
+# Attributes that Python and PyTorch read although the module's code does not name them.
 _IMPLIED = (
     "forward", "backward", "setup_context", "training", "_forward_hooks", "_forward_pre_hooks",
     "_backward_hooks", "_backward_pre_hooks", "__call__", "__getattr__", "__getattribute__",
@@ -49,73 +48,77 @@ _IMPLIED = (
 )  # fmt: skip
 # Classes of frameworks that hold a user's values, and whose own code is not searched for names.
 _HOLDERS = (Distribution, Transform, UserDict, UserList, ChainMap)
-_MEMOISED = type(lru_cache(len))
-# A constructor has run already, and a recurrent layer lists its own weights once more.
-_PASSED_OVER = ("__init__", "_flat_weights", "_flat_weight_refs")
+_LRU_CACHE = type(lru_cache(len))
+# A constructor has run already, and a recurrent layer lists its weights a second time.
+_SKIPPED = ("__init__", "_flat_weights", "_flat_weight_refs")
 # With one of these, code may read an attribute that it does not name.
-_BY_TEXT = {"getattr", "vars", "__dict__", "asdict"}
-# A write through `.data` leaves no trace, so the values of a tensor are compared too: all,
-# up to the first number, and beyond it the second number of evenly spaced ones.
+_DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "asdict"}
+# A write through `.data` leaves a tensor's version counter alone, so its values are compared too:
+# all if there are at most `_COMPARED`, and otherwise `_SAMPLED` evenly spaced ones.
 _COMPARED = 16384
 _SAMPLED = 256
 
 
-class Found(NamedTuple):
-    """A value, the name that the code has for it or its container, and what tells it from others.
+class Entry(NamedTuple):
+    """A value, the code's name for it or for its container, and a fingerprint to compare it by.
 
-    `is_data` says that the `mark` comes from its content, and not from its identity.
+    `is_data` says that the `fingerprint` comes from its content, and not from its identity.
     """
 
-    value: Any
+    value: object
     name: str
-    mark: object
+    fingerprint: object
     is_data: bool
 
 
 class _Attributes:
     """An object's attributes as items, for one without a ``__dict__`` to write to."""
 
-    def __init__(self, owner: Any) -> None:
+    def __init__(self, owner: object) -> None:
         self._owner = owner
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         if isinstance(self._owner, type):
             return vars(self._owner)[name]
         return getattr(self._owner, name)
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         setattr(self._owner, name, value)
 
 
 class Snapshot:
     """What the code of `root` can read now, by path.
 
-    The tensors with an id in `own` are weights, whose values a program takes from its state.
-    `stand_ins` has modules to read in the place of others, by id. Paths in `ignored` are left out.
+    `weights` has the ids of the tensors whose values a program takes from its state. `substitutes`
+    maps the ids of modules to others that are read instead. Paths in `ignored` are left out.
     """
 
     def __init__(
         self,
         root: torch.nn.Module,
-        own: Collection[int] = (),
-        stand_ins: Mapping[int, torch.nn.Module] | None = None,
+        weights: Collection[int] = (),
+        substitutes: Mapping[int, torch.nn.Module] | None = None,
         ignored: Collection[str] = (),
     ) -> None:
-        self.found: dict[str, Found] = {}
-        self._own, self._stand_ins, self._ignored = own, stand_ins or {}, ignored
+        self.found: dict[str, Entry] = {}
+        self._weights, self._substitutes, self._ignored = weights, substitutes or {}, ignored
+        # Parallel lists, for a fast check that ``holder[key] is value`` still holds.
         self._holders: list[Any] = []
-        self._keys: list[Any] = []
-        self._values: list[Any] = []
-        self._containers: list[Any] = []
-        self._contents: list[Any] = []
-        self._probes: list[Callable[[], Any]] = []
-        self._undo: list[Callable[[], Any]] = []
+        self._keys: list[object] = []
+        self._values: list[object] = []
+        self._containers: list[Collection[object]] = []
+        self._contents: list[list[object]] = []
+        # Functions that read the content of an array or a generator.
+        self._probes: list[Callable[[], object]] = []
+        self._undo: list[Callable[[], object]] = []
+        # Each code object, and whether it belongs to an installed package.
         self._codes: dict[CodeType, bool] = {}
-        self._seen: dict[int, tuple[str, Any]] = {}
+        self._seen: dict[int, tuple[str, object]] = {}
         self._names = set(_IMPLIED)
         self._reads_any = False
-        self._waiting: dict[str, list[tuple[Any, str, bool]]] = defaultdict(list)
-        self._pending: deque[tuple[Any, str, str]] = deque([(root, "", "")])
+        # The attributes that no code has named yet: holder, prefix, and whether of an instance.
+        self._waiting: dict[str, list[tuple[object, str, bool]]] = defaultdict(list)
+        self._pending: deque[tuple[object, str, str]] = deque([(root, "", "")])
         self._pending.append((upstream.global_hooks(), "the global hooks", ""))
         with upstream.untraced():
             while self._pending:
@@ -123,9 +126,9 @@ class Snapshot:
             self._readings = list(map(call, self._probes))
         self._lengths = list(map(len, self._containers))
         # None of these may keep the root alive.
-        del self._seen, self._waiting, self._stand_ins, self.found[""]
+        del self._seen, self._waiting, self._substitutes, self.found[""]
 
-    def holds(self) -> bool:
+    def is_current(self) -> bool:
         """Whether nothing has been changed or replaced since. This is quick."""
         try:
             return (
@@ -136,19 +139,19 @@ class Snapshot:
         except (LookupError, AttributeError, ValueError):  # It was deleted.
             return False
 
-    def marks(self) -> dict[str, object]:
-        """Return what two snapshots share if the code cannot tell them apart."""
-        return {path: found.mark for path, found in self.found.items()}
+    def fingerprints(self) -> dict[str, object]:
+        """Return the fingerprints by path. They are equal if the code cannot tell a difference."""
+        return {path: found.fingerprint for path, found in self.found.items()}
 
-    def changes(self, earlier: Snapshot) -> dict[str, Found]:
+    def changes(self, earlier: Snapshot) -> dict[str, Entry]:
         """Return what is new or different since an `earlier` snapshot."""
-        marks = earlier.marks()
-        return {path: x for path, x in self.found.items() if marks.get(path) != x.mark}
+        before = earlier.fingerprints()
+        return {path: x for path, x in self.found.items() if before.get(path) != x.fingerprint}
 
     def restore(self) -> None:
-        """Undo the changes since, but for writes into tensors."""
+        """Undo all changes since the snapshot, except writes into tensors."""
         for container, content in zip(self._containers, self._contents):
-            _refill(container, content)
+            _restore_container(container, content)
         for holder, key, value in zip(self._holders, self._keys, self._values):
             with suppress(LookupError, AttributeError, ValueError):
                 if holder[key] is value:
@@ -161,83 +164,80 @@ class Snapshot:
         """Whether the code can read a list, a dict or a set with one of these ids."""
         return any(id(container) in ids for container in self._containers)
 
-    def is_only_added_to(self, name: str) -> bool:
+    def is_write_only(self, name: str) -> bool:
         """Whether the code does nothing with a name but assign to it, ``+=`` or ``append``."""
-        uses = [use for code in self._codes for use in _uses(code, name)]
+        uses = [use for code in self._codes for use in bytecode.write_only_uses(code, name)]
         return bool(uses) and all(uses)
 
     @cached_property
     def asks_for_types(self) -> bool:
         """Whether code that is not an installed library's calls `type`."""
-        return any(
-            step.opname == "LOAD_GLOBAL" and step.argval == "type"
-            for code, is_installed in self._codes.items()
-            if not is_installed and "type" in code.co_names
-            for step in dis.get_instructions(code)
-        )
+        codes = [code for code, is_installed in self._codes.items() if not is_installed]
+        return any(map(bytecode.calls_type, codes))
 
-    def _visit(self, value: Any, path: str, name: str) -> None:
-        value = self._stand_ins.get(id(value), value)
-        mark: object
+    def _visit(self, value: object, path: str, name: str) -> None:
+        value = self._substitutes.get(id(value), value)
+        fingerprint: object
         if isinstance(value, (*_PLAIN, *_OF_TORCH)):
             if isinstance(value, str) and value.isidentifier():
-                self._name(value)
-            self.found[path] = Found(value, name, repr(value), True)
+                self._add_name(value)
+            self.found[path] = Entry(value, name, repr(value), True)
             return
         if id(value) in self._seen:
             first = self._seen[id(value)][0]
             if isinstance(value, torch.Tensor):
-                self.found[path] = Found(value, name, (first, self.found[first].mark), False)
+                self.found[path] = Entry(value, name, (first, self.found[first].fingerprint), False)
             else:
-                self.found[path] = Found(None, name, first, False)
+                self.found[path] = Entry(None, name, first, False)
             return
         self._seen[id(value)] = path, value
         if isinstance(value, torch.Tensor):
-            self.found[path] = Found(value, name, self._tensor(value), False)
-        elif (mark := self._data(value, path, name)) is not None:
-            self.found[path] = Found(None, name, (type(value), mark), True)
+            self.found[path] = Entry(value, name, self._tensor(value), False)
+        elif (fingerprint := self._data(value, path, name)) is not None:
+            self.found[path] = Entry(None, name, (type(value), fingerprint), True)
         else:
-            self.found[path] = Found(None, name, self._object(value, path, name), False)
+            self.found[path] = Entry(None, name, self._object(value, path, name), False)
 
     def _tensor(self, x: torch.Tensor) -> object:
         if upstream.is_fake(x) or x.layout is not torch.strided or x.is_nested or x.is_quantized:
             return id(x)
-        if id(x) in self._own:
+        if id(x) in self._weights:
             return x.dtype, x.shape
         if x.is_meta or torch.nn.parameter.is_lazy(x):
             return id(x)
         is_whole = x.is_cpu and x.numel() <= _COMPARED  # Then an equal one may take its place.
-        self._probes.append(probe := Reading(x, _COMPARED if is_whole else _SAMPLED))
-        *trace, content = probe()
-        return x.dtype, x.shape, _digest(content), None if is_whole else tuple(trace)
+        probe = TensorProbe(x, _COMPARED if is_whole else _SAMPLED)
+        self._probes.append(probe)
+        *version, content = probe()
+        return x.dtype, x.shape, _digest(content), None if is_whole else tuple(version)
 
-    def _data(self, value: Any, path: str, name: str) -> object:
-        """Return the mark of a container, an array or a generator, and None for anything else."""
+    def _data(self, value: object, path: str, name: str) -> object:
+        """Return the fingerprint of a container, an array or a generator, or else None."""
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self._probes.append(value.tobytes)
-            self._undo.append(partial(_rewrite, value, value.copy()))
+            self._undo.append(partial(_restore_array, value, value.copy()))
             return value.dtype, value.shape, _digest(value.tobytes())
         if isinstance(value, generators.KINDS) and not isinstance(value, random.SystemRandom):
-            self._probes.append(partial(generators.text_of, value))
+            self._probes.append(partial(generators.pickled_state, value))
             self._undo.append(partial(generators.set_state, value, generators.state_of(value)))
-            return _digest(generators.text_of(value))
+            return _digest(generators.pickled_state(value))
         if isinstance(value, set | frozenset):
             if isinstance(value, set):
-                self._keep(value)
+                self._save_container(value)
                 self._probes.append(value.copy)
             return frozenset(value)
         if isinstance(value, dict | list | deque | tuple):
             if not isinstance(value, tuple):
-                self._keep(value)
+                self._save_container(value)
             keys = list(value if isinstance(value, dict) else range(len(value)))
             for key in keys:
-                self._item(value, key, f"{path}[{key!r}]", name)
+                self._follow(value, key, f"{path}[{key!r}]", name)
             if hasattr(value, "__dict__") and _package(type(value)) not in _FRAMEWORKS:
                 self._instance(value, path)
             return tuple(keys) if isinstance(value, dict) else len(keys)
         return None
 
-    def _object(self, value: Any, path: str, name: str) -> object:
+    def _object(self, value: object, path: str, name: str) -> object:
         def parts(*names: str) -> object:
             self._pending.extend((getattr(value, n), f"{path}.{n}", name) for n in names)
             return type(value)
@@ -250,8 +250,8 @@ class Snapshot:
             return parts("func", "args", "keywords")
         if isinstance(value, staticmethod | classmethod):
             return parts("__func__")
-        if isinstance(value, _MEMOISED):
-            self._undo.append(partial(_forget, value, value.cache_info().misses))
+        if isinstance(value, _LRU_CACHE):
+            self._undo.append(partial(_clear_if_grown, value, value.cache_info().misses))
             return parts("__wrapped__")
         if isinstance(value, property):
             return parts("fget")
@@ -270,17 +270,18 @@ class Snapshot:
             self._undo.append(partial(value.set_state, value.get_state()))
             return type(value)
         if isinstance(value, _HOLDERS):
-            self._keep(attributes := vars(value))
-            for key in attributes:
-                self._item(attributes, key, f"{path}.{key}", key)
-        is_open = isinstance(value, torch.nn.Module | SimpleNamespace | argparse.Namespace)
-        if is_open or _package(type(value)) not in _FRAMEWORKS or _is_hook(value):
+            self._save_container(vars(value))
+            for key in vars(value):
+                self._follow(vars(value), key, f"{path}.{key}", key)
+        is_searched = isinstance(value, torch.nn.Module | SimpleNamespace | argparse.Namespace)
+        if is_searched or _package(type(value)) not in _FRAMEWORKS or _is_hook(value):
             return self._instance(value, path)
-        self._undo.append(lambda: value)  # Its id must not be used again.
+        self._undo.append(lambda: value)  # Keeps it alive, so that its id is not reused.
         return type(value), id(value)
 
-    def _instance(self, value: Any, path: str) -> object:
-        prefix, cls = f"{path}." if path else "", type(value)
+    def _instance(self, value: object, path: str) -> object:
+        prefix = f"{path}." if path else ""
+        cls = type(value)
         self._class(cls)
         for base in cls.__mro__ if hasattr(cls, "__slots__") else ():
             slots = [n for n, x in vars(base).items() if isinstance(x, MemberDescriptorType)]
@@ -289,7 +290,7 @@ class Snapshot:
         if not isinstance(attributes := getattr(value, "__dict__", None), dict):
             self._undo.append(lambda: value)
             return cls, id(value)
-        self._keep(attributes)
+        self._save_container(attributes)
         if not isinstance(value, torch.nn.Module):
             self._attributes(attributes, attributes, prefix, True)
             return cls
@@ -297,9 +298,9 @@ class Snapshot:
         names = [name for name, x in attributes.items() if not any(x is part for part in parts)]
         self._attributes(attributes, names, prefix, True)
         for part in parts:
-            self._keep(part)
+            self._save_container(part)
             for name in part:
-                self._item(part, name, prefix + name, name)
+                self._follow(part, name, prefix + name, name)
         return cls, tuple(parts[0])
 
     def _class(self, cls: type) -> None:
@@ -307,8 +308,8 @@ class Snapshot:
             is_layer = issubclass(base, torch.nn.Module) and base is not torch.nn.Module
             if _package(base) in _FRAMEWORKS and not is_layer:
                 continue
-            if (key := -id(base)) not in self._seen:
-                self._seen[key] = "", base
+            if -id(base) not in self._seen:  # Negative, to differ from the class as a value.
+                self._seen[-id(base)] = "", base
                 prefix = f"{base.__module__}.{base.__qualname__}."
                 self._attributes(_Attributes(base), vars(base), prefix)
 
@@ -317,47 +318,49 @@ class Snapshot:
         module = str(scope.get("__name__"))
         is_framework = module.partition(".")[0] in _FRAMEWORKS
         is_installed = is_framework or _is_installed(code.co_filename)
-        self._codes.update(dict.fromkeys(_nested(code), is_installed))
-        names = _names_in(code)
+        self._codes.update(dict.fromkeys(bytecode.nested(code), is_installed))
+        names = bytecode.names_in(code)
         for name in names:
-            self._name(name)
-        if not (is_installed or self._reads_any or _BY_TEXT.isdisjoint(names)):
-            self._reads_any = True
+            self._add_name(name)
+        if not (is_installed or self._reads_any or _DYNAMIC_ACCESS.isdisjoint(names)):
+            self._reads_any = True  # From now on every attribute of an instance counts.
             for name, entries in self._waiting.items():
                 for holder, prefix, _ in (entry for entry in entries if entry[2]):
-                    self._item(holder, name, prefix + name, name)
+                    self._follow(holder, name, prefix + name, name)
                 entries[:] = [entry for entry in entries if not entry[2]]
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             with suppress(ValueError):  # It is empty.
-                self._item(_Attributes(cell), "cell_contents", f"{path}.{name}", name)
+                self._follow(_Attributes(cell), "cell_contents", f"{path}.{name}", name)
         if not is_installed:
             for name in ("__defaults__", "__kwdefaults__"):
-                self._item(_Attributes(function), name, f"{path}.{name}", name)
-        named = () if is_framework else names if is_installed else _globals_in(code)
+                self._follow(_Attributes(function), name, f"{path}.{name}", name)
+        if is_framework:
+            return code
+        named = names if is_installed else bytecode.globals_in(code)
         for name in filter(scope.__contains__, named):
             # A library's own tables and caches are many, and no concern of its users.
-            if not is_installed or isinstance(scope[name], (FunctionType, _MEMOISED, *_NUMBERS)):
-                self._item(scope, name, f"{module}.{name}", name)
+            if not is_installed or isinstance(scope[name], (FunctionType, _LRU_CACHE, *_NUMBERS)):
+                self._follow(scope, name, f"{module}.{name}", name)
         return code
 
     def _attributes(
-        self, holder: Any, names: Collection[str], prefix: str, of_instance: bool = False
+        self, holder: object, names: Collection[str], prefix: str, of_instance: bool = False
     ) -> None:
         """Visit each attribute as soon as some code is found to name it."""
         for name in list(names):
-            if name in _PASSED_OVER or not isinstance(name, str):
+            if name in _SKIPPED or not isinstance(name, str):
                 continue
             if name in self._names or (of_instance and self._reads_any):
-                self._item(holder, name, prefix + name, name)
+                self._follow(holder, name, prefix + name, name)
             else:
                 self._waiting[name].append((holder, prefix, of_instance))
 
-    def _name(self, name: str) -> None:
+    def _add_name(self, name: str) -> None:
         self._names.add(name)
         for holder, prefix, _ in self._waiting.pop(name, ()):
-            self._item(holder, name, prefix + name, name)
+            self._follow(holder, name, prefix + name, name)
 
-    def _item(self, holder: Any, key: Any, path: str, name: str) -> None:
+    def _follow(self, holder: Any, key: object, path: str, name: str) -> None:
         if path in self._ignored:
             return
         value = holder[key]
@@ -367,16 +370,18 @@ class Snapshot:
             self._keys.append(key)
             self._values.append(value)
 
-    def _keep(self, container: Any) -> None:
+    def _save_container(self, container: Collection[object]) -> None:
         self._containers.append(container)
         self._contents.append(list(container.items() if isinstance(container, dict) else container))
 
 
-class Reading:
-    """Tells each write to a tensor, and of those through `.data` the ones to `count` entries."""
+class TensorProbe:
+    """Detects writes to a tensor: by its version counter, and for `.data` by `count` entries."""
 
     def __init__(self, x: torch.Tensor, count: int) -> None:
-        self._x, self._address, self._has_version = x, x.data_ptr(), not x.is_inference()
+        self._x = x
+        self._address = x.data_ptr()
+        self._has_version = not x.is_inference()
         self._entries = np.empty(0)
         if x.is_cpu and x.numel():
             span = span_of(x)
@@ -393,18 +398,18 @@ def _digest(content: bytes) -> bytes:
     return hashlib.blake2b(content, digest_size=16).digest()
 
 
-def _rewrite(array: np.ndarray, old: np.ndarray) -> None:
+def _restore_array(array: np.ndarray, old: np.ndarray) -> None:
     if array.tobytes() != old.tobytes():
         array[...] = old
 
 
-def _forget(memoised: Any, misses: int) -> None:
-    """Empty a cache that has taken new entries, which may be the tensors of a trace."""
-    if memoised.cache_info().misses != misses:
-        memoised.cache_clear()
+def _clear_if_grown(function: Any, misses: int) -> None:
+    """Empty an ``lru_cache`` that has new entries, which may hold the fake tensors of a trace."""
+    if function.cache_info().misses != misses:
+        function.cache_clear()
 
 
-def _refill(container: Any, content: list[Any]) -> None:
+def _restore_container(container: Any, content: list[Any]) -> None:
     if isinstance(container, dict):
         if len(container) != len(content) or any(container.get(k) is not x for k, x in content):
             for key in container.keys() - dict(content).keys():
@@ -420,54 +425,9 @@ def _package(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
 
-def _is_hook(value: Any) -> bool:
+def _is_hook(value: object) -> bool:
     return str(type(value).__module__).startswith("torch.nn.utils.")
 
 
 def _is_installed(filename: str) -> bool:
     return "site-packages" in filename or "dist-packages" in filename
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    """Return the names that code has for globals and attributes, and its strings like those."""
-    words = (x for inner in _nested(code) for x in (*inner.co_names, *inner.co_consts))
-    return tuple(dict.fromkeys(x for x in words if isinstance(x, str) and x.isidentifier()))
-
-
-@lru_cache(maxsize=4096)
-def _globals_in(code: CodeType) -> tuple[str, ...]:
-    """Return the names of globals alone: a script's ``logits`` is not that of ``y.logits``."""
-    if not {"globals", "eval"}.isdisjoint(names := _names_in(code)):
-        return names
-    steps = (step for inner in _nested(code) for step in dis.get_instructions(inner))
-    found = (x.argval for x in steps if "GLOBAL" in x.opname or x.opname == "LOAD_NAME")
-    return tuple(dict.fromkeys(found))
-
-
-def _uses(code: CodeType, name: str) -> Iterator[bool]:
-    """For each place where code sets or reads a name, yield whether it only sets or adds to it."""
-    if name not in (*code.co_names, *code.co_freevars, *code.co_consts):
-        return
-    steps = list(dis.get_instructions(code))
-    for at, step in enumerate(steps):
-        if step.argval == name and step.opname == "STORE_ATTR":
-            yield True
-        if step.argval == name and step.opname.startswith("LOAD") and "CLOSURE" not in step.opname:
-            line = step.positions and step.positions.lineno
-            rest = [x for x in steps[at + 1 :] if x.positions and x.positions.lineno == line]
-            sums = [x for x in rest if x.argrepr == "+="]
-            # Of the two sides of a sum, only the left one starts where the sum does.
-            is_added_to = bool(sums) and _start(sums[0]) == _start(step)
-            yield is_added_to or steps[at + 1].argval in ("append", "extend")
-
-
-def _start(step: dis.Instruction) -> int | None:
-    return step.positions.col_offset if step.positions else None

@@ -1,20 +1,19 @@
-"""The results of a pass that are views, which PyTorch takes again from what they look at.
+"""Results of a pass that are views. PyTorch recomputes them from their bases after each call.
 
-They then share memory as eager's do, and have eager's strides and offsets. AOTAutograd reads those
-to make a view of an argument, or of another result, known to autograd.
+They then share memory, and have strides and offsets, as in eager mode. AOTAutograd reads those to
+tell autograd that a result is a view of an argument or of another result.
 """
-
-from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jaxlinker.torch import upstream
+from jaxlinker.torch.capture.graphs import call_with
 from jaxlinker.torch.translate.translations.views import base_of
 
 
@@ -24,12 +23,12 @@ def _fills_its_storage(example: torch.Tensor) -> bool:
 
 
 class Aliases:
-    """Makes `results` from the arguments and from the values of the nodes `computed`.
+    """Rebuilds `results` from the arguments and from the nodes `computed`, which JAX returns.
 
-    `given` has the position of the argument that each of some nodes stands for in a view.
+    `given` maps nodes to the positions of the arguments whose memory they have.
     """
 
-    def __init__(self, results: Sequence[Any], given: Mapping[Node, int]) -> None:
+    def __init__(self, results: Sequence[object], given: Mapping[Node, int]) -> None:
         self.computed: list[Node] = []
         self._results = list(results)
         self._given: dict[Node, int] = {}
@@ -43,7 +42,7 @@ class Aliases:
             if node in bases:
                 return bases[node]
             bases[node] = node
-            if _can_be_taken_again(node):
+            if _is_replayable_view(node):
                 bases[node], *_ = map(visit, node.all_input_nodes)
                 self._views.append(node)
             else:
@@ -54,25 +53,25 @@ class Aliases:
         users = Counter(map(visit, nodes))
         # An argument's new value, which is yet to be written to it.
         self.computed += [node for node in nodes if node in given and node.op != "placeholder"]
-        # Autograd restricts what may be done to a view, and eager's result may have been none.
-        self._alone = {
+        # Autograd restricts what may be done to a view, and eager's result may not have been one.
+        self._sole_views = {
             node for node in self._views if users[bases[node]] == 1 and bases[node] not in given
         }.intersection(nodes)
 
-    def make(self, arguments: Sequence[Any], computed: Sequence[Any]) -> list[Any]:
+    def make(self, arguments: Sequence[object], computed: Sequence[object]) -> list[object]:
         """Return the results of one call."""
         made = dict(zip(self.computed, computed))
         values = made | {node: arguments[position] for node, position in self._given.items()}
         for node in self._views:
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            view = node.target(*args, **kwargs)
-            values[node] = view.data if node in self._alone else view
-        return list(map_arg(self._results, (values | made).__getitem__))
+            view: Any = call_with(node.target, node, values)
+            values[node] = view.data if node in self._sole_views else view
+        values |= made
+        return [values[x] if isinstance(x, Node) else x for x in self._results]
 
 
-def _can_be_taken_again(node: Node) -> bool:
+def _is_replayable_view(node: Node) -> bool:
     if (base := base_of(node)) is node:
         return False
-    # What is computed has no gaps in its memory, whose addresses would then mean other elements.
+    # JAX's results are dense, so offsets into a base with gaps would address other elements.
     reads_memory = upstream.schema(node.target) and upstream.reads_memory(node.target)
     return not reads_memory or base.op == "placeholder" or _fills_its_storage(base.meta["val"])

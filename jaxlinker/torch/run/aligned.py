@@ -3,8 +3,6 @@
 A safetensors file puts its tensors at any offset, and XLA copies what is not aligned in every call.
 """
 
-from __future__ import annotations
-
 import os
 import warnings
 from contextlib import suppress
@@ -22,14 +20,14 @@ _seen = WeakIdKeyDictionary()
 
 
 def align(weight: torch.nn.Parameter) -> None:
-    """Move a weight's storage, if nothing else can read or write the memory that it leaves."""
+    """Move a weight to aligned memory, if nothing else can read or write the old memory."""
     if not weight.is_cpu or weight.data_ptr() % ALIGNMENT == 0:
         return
     storage = weight.untyped_storage()
     if storage in _seen:
         return
     address, is_alone = storage.data_ptr(), upstream.holders(storage) == 1
-    may_move = address % ALIGNMENT and is_alone and _is_left_by_a_loader(address)
+    may_move = address % ALIGNMENT and is_alone and _is_private_map_of_closed_file(address)
     _seen[storage] = may_move and upstream.reallocate(storage)
     if not _seen[storage] and weight.nbytes >= _LARGE_BYTES:
         warnings.warn(
@@ -39,11 +37,8 @@ def align(weight: torch.nn.Parameter) -> None:
         )
 
 
-def _is_left_by_a_loader(address: int) -> bool:
-    """Whether memory is a private map of a file that the process no longer has open.
-
-    Python's own maps, such as a NumPy ``memmap``, hold their file open.
-    """
+def _is_private_map_of_closed_file(address: int) -> bool:
+    """Safetensors leaves such maps. Python's maps, as in ``np.memmap``, keep their file open."""
     with suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for span, access, _, _, inode, *_ in map(bytes.split, maps):
             start, end = (int(part, 16) for part in span.split(b"-"))
@@ -55,6 +50,6 @@ def _is_left_by_a_loader(address: int) -> bool:
 def _open_inodes() -> list[int]:
     inodes = []
     for descriptor in os.listdir("/proc/self/fd"):
-        with suppress(OSError):  # That of the listing is closed by now.
+        with suppress(OSError):  # The descriptor of the listing itself is closed by now.
             inodes.append(os.fstat(int(descriptor)).st_ino)
     return inodes

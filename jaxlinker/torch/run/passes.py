@@ -1,17 +1,18 @@
 """A forward or backward pass of AOTAutograd, as a function of tensors and Python numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
 from jaxlinker import ops
 from jaxlinker.graph import Graph
+from jaxlinker.lowering.values import Array
 from jaxlinker.ops import Tensor
+from jaxlinker.torch.capture.graphs import arg, placeholders
 from jaxlinker.torch.run.aliases import Aliases
 from jaxlinker.torch.run.aligned import align
 from jaxlinker.torch.run.state import KEY, key_from
@@ -24,23 +25,25 @@ from jaxlinker.torch.translate.types import type_of
 from jaxlinker.torch.translate.walk import Walker
 
 aten = torch.ops.aten
-# The entry of an output node's `meta` with the number of results that are not for autograd alone.
-SHOWN = "jaxlinker_shown"
+# The key in an output node's `meta` for the number of results, without those saved for backward.
+USER_OUTPUTS = "jaxlinker_user_outputs"
 # Makes one result from a call's arguments and the outputs of its graph.
-Maker = Callable[[Sequence[Any], list[Any]], Any]
+Maker = Callable[[Sequence[Any], list[jax.Array]], object]
+# How to write to an argument, and its position.
+Write = tuple[Callable[..., None], int]
 # The value of a token, which orders effects and arrives as None.
 _TOKEN = np.zeros(0, "float32")
 
 
 def _copy(target: torch.Tensor, value: torch.Tensor) -> None:
-    target.data.copy_(value)  # AOTAutograd itself counts the writes that autograd may see.
+    target.data.copy_(value)  # AOTAutograd itself bumps the version counter where needed.
 
 
 def _assign(target: torch.Tensor, value: torch.Tensor) -> None:
     target.data = value
 
 
-# How a pass changes its arguments, after all else. By name, since the last is new in PyTorch 2.14.
+# The operators with which a pass ends by changing its arguments. The last needs PyTorch 2.14.
 _WRITES = {
     "aten.copy_.default": _copy,
     "aten.set_.source_Tensor": _assign,
@@ -49,7 +52,7 @@ _WRITES = {
 
 
 def _memory_order(node: Node, as_in_eager: bool = False) -> list[int] | None:
-    """Return a tensor's axes from the outermost in memory, unless that is their own order."""
+    """Return a tensor's axes by decreasing stride, or None if they are in that order already."""
     example = node.meta["val"]
     if not isinstance(example, torch.Tensor):
         return None
@@ -62,35 +65,36 @@ def _memory_order(node: Node, as_in_eager: bool = False) -> list[int] | None:
     return None if order == sorted(order) else order
 
 
-def _functional(module: GraphModule) -> tuple[GraphModule, list[tuple[Any, int]]]:
-    """Return a copy that returns last what it would write, and how and where to write each."""
-    graph, copies = torch.fx.Graph(), dict[Node, Node]()
-    results = list(graph.graph_copy(module.graph, copies))
-    placeholders, writes = graph.find_nodes(op="placeholder"), []
-    end = graph.output(())
-    end.args = (results,)
+def _functional(module: GraphModule) -> tuple[GraphModule, list[Write]]:
+    """Return a copy that appends to its results what it would write, and the writes to make."""
+    graph = torch.fx.Graph()
+    end = graph.output(graph.graph_copy(module.graph, {}))
+    inputs = graph.find_nodes(op="placeholder")
+    writes: list[Write] = []
     for node in list(graph.nodes):
-        if (write := _WRITES.get(str(node.target))) and node.args[0] in placeholders:
-            writes.append((write, placeholders.index(node.args[0])))
+        if (write := _WRITES.get(str(node.target))) and node.args[0] in inputs:
+            writes.append((write, inputs.index(node.args[0])))
             node.replace_all_uses_with(node.args[1])
-            end.args = ([*end.args[0], node.args[1]],)
+            end.args = ([*arg(end), node.args[1]],)
             graph.erase_node(node)
     return GraphModule(module, graph), writes
 
 
-def _arguments(module: GraphModule, meta: Any, writes: list[tuple[Any, int]]) -> dict[Node, int]:
-    """Return the positions of the placeholders, and of the new values that take their memory.
+def _arguments(
+    module: GraphModule, descriptions: Sequence[object], writes: list[Write]
+) -> dict[Node, int]:
+    """Return the positions of the placeholders, and of the results that are copied into them.
 
-    AOTAutograd itself writes those that its descriptions in `meta` name.
+    Those are the `writes`, and the ones that AOTAutograd makes itself, named in its `descriptions`.
     """
-    nodes, ends = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
+    nodes, ends = placeholders(module), arg(module.graph.output_node())
     positions = {node.meta.get("desc"): i for i, node in enumerate(nodes)}
     copied = [(y, i) for y, (write, i) in zip(ends[::-1], writes[::-1]) if write is _copy]
-    for y, description in zip(ends, meta.get("desc", ())):
+    for y, description in zip(ends, descriptions):
         if hasattr(description, "mutated_input") and description.mutated_input in positions:
             copied.append((y, positions[description.mutated_input]))
 
-    def layout(node: Node) -> Any:
+    def layout(node: Node) -> object:
         return str(node.meta["val"].shape), _memory_order(node)
 
     new = {y: i for y, i in copied if base_of(y) not in nodes and layout(y) == layout(nodes[i])}
@@ -98,15 +102,17 @@ def _arguments(module: GraphModule, meta: Any, writes: list[tuple[Any, int]]) ->
 
 
 class Pass:
-    """Arguments and results keep their order in memory, which later views rely on."""
+    """A compiled pass. Arguments and results keep their strides, which later views rely on."""
 
     def __init__(self, module: GraphModule, options: Settings) -> None:
         meta = module.graph.output_node().meta
         module, self._writes = _functional(module)
-        nodes, end = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
-        shown = meta.get(SHOWN, len(end.args[0]) - len(self._writes))
-        self._aliases = Aliases(end.args[0][:shown], _arguments(module, meta, self._writes))
-        end.args = ([*self._aliases.computed, *end.args[0][shown:]],)
+        nodes, end = placeholders(module), module.graph.output_node()
+        ends = arg(end)
+        n_user = meta.get(USER_OUTPUTS, len(ends) - len(self._writes))
+        given = _arguments(module, meta.get("desc", ()), self._writes)
+        self._aliases = Aliases(ends[:n_user], given)
+        end.args = ([*self._aliases.computed, *ends[n_user:]],)
         self._orders = [_memory_order(node) for node in nodes]
         inputs = [Tensor(type_of(node.meta["val"]), node.name) for node in nodes]
         values = list(inputs)
@@ -125,14 +131,15 @@ class Pass:
         count = len(self._aliases.computed)
         self._makers = [
             _view_of(node, nodes, unchanged) or _maker(result, node, outputs, i < count)
-            for i, (result, node) in enumerate(zip(results, end.args[0]))
+            for i, (result, node) in enumerate(zip(results, arg(end)))
         ]
         self._draws = bool(effects.draws)
-        inputs += [effects.key] * self._draws
+        if self._draws:
+            inputs.append(effects.key)
         graph = Graph(inputs, effects.guarded(outputs or [ops.constant(0)]))
         self._stateful = TorchGraph(graph, dialect=Layers(), checks=options.checks, pad=options.pad)
 
-    def __call__(self, *arguments: Any) -> list[Any]:
+    def __call__(self, *arguments: object) -> list[object]:
         values = list(map(_as_array, arguments, self._orders))
         arrays = self._stateful.run([*values, key_from(None)] if self._draws else values)
         results = [make(arguments, arrays) for make in self._makers]
@@ -142,7 +149,7 @@ class Pass:
         return results
 
 
-def _as_array(x: Any, order: list[int] | None) -> Any:
+def _as_array(x: object, order: list[int] | None) -> Array:
     if type(x) is torch.nn.Parameter:
         align(x)
     if isinstance(x, torch.Tensor):
@@ -150,23 +157,23 @@ def _as_array(x: Any, order: list[int] | None) -> Any:
     return _TOKEN if x is None else np.asarray(x)
 
 
-def _view_of(node: Any, placeholders: list[Node], unchanged: dict[Node, int]) -> Maker | None:
+def _view_of(node: Node, inputs: list[Node], unchanged: dict[Node, int]) -> Maker | None:
     """Return what makes a result that is an argument, or a transposed one such as a weight."""
-    if node in placeholders:
-        position = placeholders.index(node)
+    if node in inputs:
+        position = inputs.index(node)
         return lambda arguments, _: arguments[position]
-    if getattr(node, "target", None) is aten.permute.default and node.args[0] in unchanged:
-        position, order = unchanged[node.args[0]], list(node.args[1])
+    if getattr(node, "target", None) is aten.permute.default and arg(node) in unchanged:
+        position, order = unchanged[arg(node)], list(arg(node, 1))
         return lambda arguments, _: arguments[position].permute(order)
     return None
 
 
-def _maker(result: Any, node: Any, outputs: list[Tensor], is_shown: bool) -> Maker:
+def _maker(result: object, node: Node, outputs: list[Tensor], is_for_user: bool) -> Maker:
     """Add to `outputs` what one result needs, and return what makes it in a call."""
     if not isinstance(result, Tensor):
         return lambda *_: result
     position, example = len(outputs), node.meta["val"]
-    order = _memory_order(node, as_in_eager=is_shown)
+    order = _memory_order(node, as_in_eager=is_for_user)
     outputs.append(result if order is None else ops.transpose(result, order))
     if not isinstance(example, torch.Tensor):
         return lambda _, arrays: arrays[position].item()

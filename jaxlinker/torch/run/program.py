@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from jaxlinker import ops
-from jaxlinker.graph import Graph
+from jaxlinker import ops, released
+from jaxlinker.graph import Graph, TensorType
+from jaxlinker.lowering.values import Array
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.gradients import RefuseGradient
 from jaxlinker.pickles import Portable
-from jaxlinker.released import with_current_fields
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import caches
 from jaxlinker.torch.capture.backward import refusal
 from jaxlinker.torch.capture.decompose import functional
+from jaxlinker.torch.capture.graphs import arg, inputs_of, user_inputs
 from jaxlinker.torch.capture.marks import NOTES, Notes
-from jaxlinker.torch.capture.weights import fits
 from jaxlinker.torch.run.arguments import FlatCall, MemoryLayout
 from jaxlinker.torch.run.state import Slot, State
 from jaxlinker.torch.run.stateful import Settings, TorchGraph
@@ -38,42 +39,37 @@ from jaxlinker.torch.translate.walk import Walker, constant
 
 @dataclass(frozen=True)
 class Translated(Portable):
-    """A program's graph, and how its inputs and outputs lie among the leaves of a call.
-
-    `passed` holds the positions of the arguments that are not baked in. `leaves` holds the outputs,
-    with Ellipsis for each that the graph computes. `layouts` is by the arguments' positions.
-    `lengths` holds those that depend on data. `variants` holds the programs for calls in which one
-    of them is 0 or 1, by its number and value. A program that `is_open` serves a range of sizes.
-    The graph's last outputs are the new values of the arguments at the positions `written`.
-    One that `is_last_resort` was exported because another had failed its audit.
-    `audits` has what differed from eager, or None, by the kind of call that was audited.
-    """
+    """A program's native graph, and how its inputs and outputs map to the leaves of a call."""
 
     pickled_as = "translated program"
 
     stateful: TorchGraph
+    # The positions of the arguments that are inputs of the graph. The others are baked in.
     passed: list[int]
-    leaves: list[Any]
+    # The leaves of the results, with Ellipsis for each that the graph computes.
+    leaves: list[object]
     structure: Structure
-    layouts: dict[int, MemoryLayout]
+    layouts: dict[int, MemoryLayout]  # By the position of the argument.
+    # The lengths that depend on data, and the programs for when one is 0 or 1, by number and value.
     lengths: list[Tensor]
     variants: dict[tuple[int, int], Translated] = field(default_factory=dict)
-    is_open: bool = False
-    is_last_resort: bool = False
+    is_open: bool = False  # It has dynamic sizes.
+    is_last_resort: bool = False  # It replaces a program that failed its audit.
+    # The positions of the arguments that it writes to. Their new values are the last outputs.
     written: list[int] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
+    # For each kind of call that was audited, what differed from eager mode, or None.
     audits: dict[Hashable, str | None] = field(default_factory=dict)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Where a pickle is opened, the module's code or its globals may be others."""
+    def __getstate__(self) -> dict[str, object]:
+        """Forget the passed audits: where a pickle is opened, the module's code may differ."""
         return vars(self) | {"audits": {kind: text for kind, text in self.audits.items() if text}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        newer = {"lengths": [], "variants": {}, "written": [], "notes": Notes(), "audits": {}}
-        vars(self).update(newer | with_current_fields(state))
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(released.translated_program(state))
 
-    def arguments(self, call: FlatCall) -> list[Any]:
-        """Return the graph's inputs for a call, but for the state."""
+    def arguments(self, call: FlatCall) -> list[Array]:
+        """Return the graph's inputs for a call, without the state."""
         for position, layout in self.layouts.items():
             layout.require(call.leaves[position], call.label(position))
         for position in self.written:
@@ -92,29 +88,29 @@ class Translated(Portable):
         inputs, cells = self.stateful.graph.inputs, self.stateful.cells
         return [TorchGraph(Graph(inputs, [n]), cells, checks=False) for n in self.lengths]
 
-    def short_length(self, arguments: list[Any], start: int) -> tuple[int, int] | None:
+    def short_length(self, arguments: list[Array], start: int) -> tuple[int, int] | None:
         """Return the number and value of a call's first length of 0 or 1, from `start` on."""
         for number, measure in enumerate(self._measures[start:], start):
             if (length := int(measure.call(arguments)[0])) < 2:
                 return number, length
         return None
 
-    def results(self, outputs: Iterator[Any]) -> list[Any]:
-        """Return the leaves of the results, for which it takes the first of the `outputs`."""
+    def results(self, outputs: Iterator[object]) -> list[object]:
+        """Return the leaves of the results. This consumes as many `outputs` as they need."""
         return [next(outputs) if x is ... else x for x in self.leaves]
 
-    def restructure(self, outputs: list[Any]) -> Any:
+    def restructure(self, outputs: Sequence[object]) -> object:
         return self.structure.build(self.results(iter(outputs)))
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: torch.Tensor | Array | int) -> Array:
     if isinstance(value, torch.Tensor):
         return borrow(value)
     return np.asarray(value) if isinstance(value, int) else value
 
 
 def _require_own_memory(call: FlatCall, position: int) -> None:
-    """Raise if a write to an argument would show in another, which the program has read apart."""
+    """Raise if a write to an argument would show in another, which the program would miss."""
     if not isinstance(x := call.leaves[position], torch.Tensor):
         return
     for other, y in enumerate(call.leaves):
@@ -140,36 +136,33 @@ def _variable(name: str, slot: Slot) -> Tensor:
 
 
 def translate(
-    program: torch.export.ExportedProgram,
+    program: ExportedProgram,
     state: State,
     options: Settings,
     name_of: Callable[[torch.Tensor], str | None] = lambda tensor: None,
 ) -> Translated:
     """Translate and link a program whose parameters and buffers are in `state`.
 
-    `name_of` recognises those of them that the program holds as constants.
+    `name_of` recognizes those of them that the program holds as constants.
     """
     # Decomposing copies the constants that need gradients.
     known = {target: name_of(tensor) for target, tensor in program.constants.items()}
     layouts = _layouts(program)
     notes = program.graph_module.meta.get(NOTES) or Notes()
     # A buffer that an eager call has made or grown since is a cache, and no part of the state.
-    others = {
-        name: x
-        for name, x in program.named_buffers()
-        if name not in state.names or not fits(state.slots[state.names[name]], x)
-    }
+    others = {name: x for name, x in program.named_buffers() if not state.has(name, x)}
     names = {name: first for name, first in state.names.items() if name not in others}
     program = functional(program, names)
     signature = program.graph_signature
-    values: list[Any] = []
+    values: list[object] = []
     arguments: list[Any] = []
     variables: dict[str, Tensor] = {}
-    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder")):
+    for spec, node in inputs_of(program):
         target = known.get(spec.target) or spec.target
         if spec.kind is InputKind.USER_INPUT:
             declared = types.type_of(node.meta.get("val"))
-            arguments.append(Tensor(declared, node.name) if declared else spec.arg.value)
+            baked = getattr(spec.arg, "value", None)
+            arguments.append(Tensor(declared, node.name) if declared else baked)
             values.append(arguments[-1])
         elif target in others:
             values.append(constant(others[target]))
@@ -190,16 +183,17 @@ def translate(
         results = walker.run(program.graph_module, *values)
     walker.report()
 
-    leaves: list[Any] = []
+    leaves: list[object] = []
     updates: dict[str, Tensor] = {}
     written: dict[int, Tensor] = {}
     given = [spec.arg.name for spec in signature.input_specs if spec.kind is InputKind.USER_INPUT]
     in_caches = caches.positions_inside(program.call_spec.in_spec)
-    ends = list(zip(signature.output_specs, program.graph.output_node().args[0]))
+    ends = list(zip(signature.output_specs, arg(program.graph.output_node())))
     returned = {_copied(node) for spec, node in ends if spec.kind is OutputKind.USER_OUTPUT}
     for (spec, node), value in zip(ends, results):
         if notes.dropped and isinstance(value, Tensor):
-            value = types.with_type(RefuseGradient(refusal(notes.dropped))(value), value.type, True)
+            refusing = RefuseGradient(refusal(notes.dropped))(value)
+            value = types.with_type(refusing, cast(TensorType, value.type), fresh=True)
         if spec.kind is OutputKind.USER_OUTPUT:
             leaves.append(value)
         elif spec.kind is OutputKind.USER_INPUT_MUTATION:
@@ -208,7 +202,10 @@ def translate(
             elif _copied(node) not in returned:
                 raise caches.not_returned(in_caches[position])
         elif spec.kind is not OutputKind.TOKEN:
-            name = _written_name(spec.target, names)
+            if spec.target not in names:
+                message = f"the program changes {spec.target!r}: register it as a buffer"
+                raise NotImplementedError(message)
+            name = names[spec.target]
             updates[name] = types.with_type(value, state.slots[name].type)
     if effects.draws:
         state.add_key()
@@ -226,33 +223,24 @@ def translate(
     return Translated(*parts, written=list(written), notes=replace(notes, rules=[]))
 
 
-def _copied(node: Any) -> Any:
+def _copied(node: Any) -> object:
     """Return the node whose value a result has."""
     while getattr(node, "target", None) is torch.ops.aten.copy.default:
         node = node.args[1]
     return node
 
 
-def _layouts(program: torch.export.ExportedProgram) -> dict[int, MemoryLayout]:
+def _layouts(program: ExportedProgram) -> dict[int, MemoryLayout]:
     """Return the layouts of the arguments whose memory the user's own code addresses."""
-    inputs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
-    arguments = [node for spec, node in inputs if spec.kind is InputKind.USER_INPUT]
+    arguments = user_inputs(program)
     layouts: dict[int, MemoryLayout] = {}
     for node in program.graph.nodes:
         if str(node.target).startswith("aten.as_strided") and base_of(node.args[0]) in arguments:
             base = base_of(node.args[0])
             position, layout = arguments.index(base), MemoryLayout.of(base.meta["val"])
-            if (
-                len(node.args) < len(upstream.schema(node.target).arguments)
-                or node.args[-1] is None
-            ):
-                layouts.setdefault(position, layout._replace(offset=None))
-            else:
+            has_all = len(node.args) >= len(upstream.schema(node.target).arguments)
+            if has_all and node.args[-1] is not None:  # It gives ``storage_offset``.
                 layouts[position] = layout
+            else:
+                layouts.setdefault(position, layout._replace(offset=None))
     return layouts
-
-
-def _written_name(target: str, names: dict[str, str]) -> str:
-    if target not in names:
-        raise NotImplementedError(f"the program changes {target!r}: register it as a buffer")
-    return names[target]

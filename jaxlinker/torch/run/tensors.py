@@ -1,15 +1,12 @@
 """Moving arrays between PyTorch and JAX, through DLPack where their memory can be shared."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
+from jaxlinker.lowering.values import Array
 from jaxlinker.numerics.cpu.device import platform
 from jaxlinker.torch.translate.types import name_of
 
@@ -29,7 +26,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def span_of(tensor: torch.Tensor) -> int:
-    """Return the number of places in memory from a tensor's first entry through its last."""
+    """Return how many elements of storage lie from a tensor's first entry through its last."""
     return 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))
 
 
@@ -38,13 +35,13 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
     The tensor can still be resized, and that frees the memory: copy an array that is to be kept.
     """
-    if not _is_plain(tensor):  # Asking costs less than the calls that would change nothing.
+    if not _is_plain(tensor):  # The test is faster than these calls, even as no-ops.
         tensor = _dense(tensor).cpu()
     if tensor.is_floating_point() and tensor.itemsize in _BITS:  # NumPy lacks most of these.
         return to_numpy(tensor.view(_BITS[tensor.itemsize])).view(jnp.dtype(name_of(tensor.dtype)))
     if type(tensor) not in _PLAIN or not tensor.data_ptr():  # It may have no memory.
         return tensor.detach().clone().numpy()
-    # ``numpy`` locks a storage for good, so it gets another one over the same memory.
+    # ``.numpy()`` stops a storage from ever being resized, so give it another on the same memory.
     return torch.from_dlpack(to_dlpack(tensor)).numpy()
 
 
@@ -52,7 +49,7 @@ def _shares_device(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and platform() == "gpu"
 
 
-def borrow(tensor: torch.Tensor) -> Any:
+def borrow(tensor: torch.Tensor) -> Array:
     """Return a tensor as an argument for one call. It may share the tensor's memory."""
     if not _shares_device(tensor):
         return to_numpy(tensor)
@@ -72,7 +69,7 @@ def own(tensor: torch.Tensor) -> jax.Array:
         return jax.device_put(to_numpy(clone))
 
 
-def from_numpy(value: Any) -> torch.Tensor:
+def from_numpy(value: object) -> torch.Tensor:
     """Return a copy of an array or a number as a tensor on the host."""
     array = np.array(value, order="C")
     if array.dtype.name.startswith(("bfloat", "float8")):
@@ -81,8 +78,13 @@ def from_numpy(value: Any) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def on_host(array: jax.Array) -> torch.Tensor:
+    """Return an array as a tensor on the host, which may share its memory."""
+    is_here = [device.platform for device in array.devices()] == ["cpu"]
+    return torch.from_dlpack(array) if is_here else from_numpy(array)
+
+
 def to_torch(array: jax.Array, device: torch.device) -> torch.Tensor:
     """Return an array, which nothing else holds, as a tensor on `device`."""
     # A build of PyTorch without CUDA cannot take over memory on a GPU.
-    is_shared = device.type == "cuda" or all(d.platform == "cpu" for d in array.devices())
-    return (torch.from_dlpack(array) if is_shared else from_numpy(array)).to(device)
+    return (torch.from_dlpack(array) if device.type == "cuda" else on_host(array)).to(device)

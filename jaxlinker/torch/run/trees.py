@@ -1,9 +1,7 @@
-"""PyTorch's trees of results, made known to JAX."""
+"""Registering PyTorch's pytrees of results with JAX."""
 
-from __future__ import annotations
-
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 
@@ -17,17 +15,17 @@ class _Context:
     """What PyTorch needs to rebuild a container, in the hashable form that JAX needs."""
 
     text: str
-    value: Any = field(hash=False)
+    value: object = field(hash=False)
 
 
-def _register(cls: Any) -> None:
+def _register(cls: type) -> None:
     definition = pytree.SUPPORTED_NODES[cls]
 
-    def flatten(container: Any) -> tuple[list[Any], _Context]:
+    def flatten(container: object) -> tuple[list[object], _Context]:
         children, context = definition.flatten_fn(container)
         return children, _Context(repr(context), context)
 
-    def unflatten(context: _Context, children: Any) -> Any:
+    def unflatten(context: _Context, children: Iterable[object]) -> object:
         return definition.unflatten_fn(list(children), context.value)
 
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
@@ -40,7 +38,7 @@ class Structure(Portable):
     leave ``jax.jit``.
     """
 
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: pytree.TreeSpec) -> None:
         self.spec = spec
         self._has_caches = False
         pending = [spec]
@@ -53,10 +51,10 @@ class Structure(Portable):
             elif isinstance(node.type, type) and not jax.tree_util.is_tree_node(node.type):
                 _register(node.type)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.spec,)
 
-    def build(self, leaves: list[Any]) -> Any:
+    def build(self, leaves: list[object]) -> object:
         """Return the leaves in their containers."""
         tree = self.spec.unflatten(leaves)
-        return caches.release(tree) if self._has_caches else tree
+        return caches.unwrap(tree) if self._has_caches else tree

@@ -68,3 +68,20 @@ def test_weight_normalisation_of_a_vector(check):
     for parameter in layer.parameters():
         nn.init.normal_(parameter)
     check(layer, -randn(2, 4).abs())
+
+
+def test_compiling_leaves_the_graphs_of_a_program_as_they_were():
+    def forward(first, second, x, rows):
+        x[rows]
+        y = F.dropout(first(x), training=False)
+        with torch.no_grad():
+            z = y.mul_(2).sin()
+        return second(y + z)
+
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    second.weight = first.weight
+    args = randn(3, 2), torch.tensor([1])
+    program = torch.export.export(module := Fn(forward, first, second), args)
+    before = [(part.code, str(part.graph)) for part in program.graph_module.modules()]
+    assert_same(compile(program)(*args), module(*args))
+    assert [(part.code, str(part.graph)) for part in program.graph_module.modules()] == before

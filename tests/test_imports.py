@@ -9,6 +9,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "jaxlinker"
 # Public, despite their look: named tuples have these, and `sys` documents the last.
 DOCUMENTED = {"_replace", "_fields", "_asdict", "_make", "_getframe"}
+FOLDERS_WITH_UPSTREAM = ["linker", "pytensor", "pymc", "pymc.engines", "torch"]
 
 
 def name_of(path):
@@ -76,7 +77,7 @@ def breaches(tree, ours):
 def test_only_upstream_files_touch_what_is_private_to_others():
     ours = set(our_private_names())
     found = {name: sorted(set(breaches(tree, ours))) for name, tree in MODULES.items()}
-    allowed = {f"jaxlinker.{name}.upstream" for name in ("linker", "pytensor", "torch")}
+    allowed = {f"jaxlinker.{name}.upstream" for name in FOLDERS_WITH_UPSTREAM}
     assert {name: uses for name, uses in found.items() if uses and name not in allowed} == {}
 
 
@@ -103,7 +104,4 @@ def test_no_modules_import_each_other():
         name: {module_of(n) for n, _ in imports(ast.walk(tree))} & MODULES.keys() - {name}
         for name, tree in MODULES.items()
     }
-    # Its patches import the samplers, which need PyMC, only when PyMC calls them.
-    patches = "jaxlinker.pytensor.upstream"
-    graph[patches] = {name for name in graph[patches] if ".sampling" not in name}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)

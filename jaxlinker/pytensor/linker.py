@@ -21,7 +21,6 @@ from jaxlinker.pytensor.cache.linked import linked
 from jaxlinker.pytensor.dialect import PYTENSOR, PyTensorGraph
 from jaxlinker.pytensor.inplace import InPlaceWrites, updated_inputs
 from jaxlinker.pytensor.resident import Resident
-from jaxlinker.pytensor.sampling import watch
 from jaxlinker.pytensor.values import from_update, is_dense, to_value
 
 
@@ -45,7 +44,7 @@ class JitFunction:
             cast(to_value(kind, x), kind.dtype) if is_dense(kind) else to_value(kind, x)
             for kind, x in zip(self.types, args)
         ]
-        return tuple(watch.trace(self.stateful, values))
+        return tuple(self.stateful.trace(values))
 
 
 class VM:

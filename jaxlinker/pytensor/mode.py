@@ -4,31 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 from pytensor.compile import mode
-from pytensor.graph.fg import AbstractFunctionGraph, FunctionGraph
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
-from jaxlinker.linker.compile.stored import restoring_jax_cache, start_jax_cache
+from jaxlinker.linker.cache.jax_cache import restoring_jax_cache, start_jax_cache
 from jaxlinker.pickles import Portable
-from jaxlinker.pytensor import rewrites
+from jaxlinker.pytensor import rewrites, upstream
 from jaxlinker.pytensor.linker import InstalledLinker, JaxlinkerLinker, JitFunction, UnpaddedLinker
 
-_GRAPHS = (AbstractFunctionGraph, FunctionGraph)
 
-
-def _link_graph(fgraph: FunctionGraph, **kwargs: Any) -> JitFunction:
+def _link_graph(fgraph: FunctionGraph, **kwargs: object) -> JitFunction:
     return JitFunction(fgraph)
-
-
-def _set_hooks(linker: Any, query: Any, link_graph: Any) -> None:
-    from pytensor.link.jax.dispatch import jax_funcify
-
-    for cls in _GRAPHS:
-        jax_funcify.register(cls, link_graph)
-    mode.predefined_linkers["jax"] = linker
-    mode.Mode.__init__(mode.JAX, linker, query)  # In place, since PyMC and others hold the object.
 
 
 def install() -> None:
@@ -38,7 +27,7 @@ def install() -> None:
     so it also turns JAX's cache of compiled code on, unless jaxlinker's disk cache is off.
     """
     # This imports the stock lowerings, which set JAX's precision by floatX, so ours comes after.
-    _set_hooks(InstalledLinker(), rewrites.QUERY, _link_graph)
+    upstream.set_jax_mode(InstalledLinker(), rewrites.QUERY, _link_graph)
     jax.config.update("jax_enable_x64", True)
     start_jax_cache()
 
@@ -46,25 +35,30 @@ def install() -> None:
 @contextmanager
 def undoing_install() -> Iterator[None]:
     """Leave the mode "JAX" and JAX's settings as the stock backend would have them."""
-    from pytensor.link.jax.dispatch import jax_funcify
-
-    precision = jax.config.jax_enable_x64
-    before = mode.JAX.linker, mode.JAX.provided_optimizer, jax_funcify.dispatch(FunctionGraph)
-    try:
-        with restoring_jax_cache():
+    # The stock lowerings set JAX's precision as they are imported, so that comes first.
+    with upstream.restoring_jax_mode(), restoring_jax_cache():
+        precision = jax.config.jax_enable_x64
+        try:
             yield
-    finally:
-        _set_hooks(*before)
-        jax.config.update("jax_enable_x64", precision)
+        finally:
+            jax.config.update("jax_enable_x64", precision)
 
 
 @contextmanager
-def installed(query: Any) -> Iterator[None]:
+def installed(query: RewriteDatabaseQuery) -> Iterator[None]:
     """`install` for one block, with the rewrites of `query`."""
     with undoing_install():
         install()
-        _set_hooks(InstalledLinker(), query, _link_graph)
+        upstream.set_jax_mode(InstalledLinker(), query, _link_graph)
         yield
+
+
+def ours(spelling: str | mode.Mode | None) -> mode.Mode | None:
+    """Return the mode that a name, a mode or None (the default) stands for, if it is ours."""
+    if isinstance(spelling, str) and spelling.upper() not in mode.predefined_modes:
+        return None
+    found = mode.get_mode(spelling)
+    return found if isinstance(getattr(found, "linker", None), JaxlinkerLinker) else None
 
 
 class JaxlinkerMode(Portable, mode.Mode):

@@ -11,9 +11,8 @@ import pytest
 
 from jaxlinker.pytensor import link
 from tests.cuda import as_on_a_gpu, assert_lowers
-from tests.pytensor_ import fuzz_models, test_pymc
+from tests.pymc_ import fuzz_models, models, test_posteriors, test_pymc
 from tests.pytensor_.dispatch import test_linalg
-from tests.pytensor_.sampling import models, test_posteriors
 from tests.pytensor_.tunings import test_rows, test_tunings
 
 with pytest.MonkeyPatch.context() as patch:

@@ -6,8 +6,8 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
+from jaxlinker.linker.cache import store
 from jaxlinker.pytensor import get_mode, link
-from jaxlinker.pytensor.cache import linked
 from tests.linker.pad.padding import padding_early, poisoned
 
 pytestmark = pytest.mark.filterwarnings("ignore:RandomVariable Ops")
@@ -40,7 +40,7 @@ def test_a_seed_gives_the_same_draws_whatever_came_before(name):
 
 
 def test_predictions_for_new_rows_share_a_program():
-    linked._kept.clear()
+    store.clear_memory()
     with pm.Model():
         rows = pm.Data("rows", np.ones(5))
         pm.Normal("y", pm.Normal("slope") * rows, shape=rows.shape)
@@ -52,5 +52,5 @@ def test_predictions_for_new_rows_share_a_program():
 
         found = [predict(n, "JAXLINKER") for n in range(20, 26)]
         np.testing.assert_allclose(found[-1], predict(25, get_mode(pad=False)), rtol=1e-12)
-    [graph] = linked._kept.values()
+    [graph] = store._objects.values()
     assert (graph.history.count, graph.history.padded) == (3, 1)

@@ -18,10 +18,10 @@ from pytensor.graph import Op
 
 import jaxlinker as jl
 import jaxlinker.pytensor
+from jaxlinker.linker.cache import store
 from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.pytensor.mode import undoing_install
-from jaxlinker.pytensor.sampling import kept
-from tests.pytensor_.sampling.models import assert_normal
+from tests.pymc_.models import assert_normal
 
 pytestmark = pytest.mark.filterwarnings("error::jaxlinker.FallbackWarning")
 Y = np.random.default_rng(0).normal([[1.0], [-2.0]], 1, (2, 25)).ravel()
@@ -34,7 +34,7 @@ SHORT = {"draws": 200, "tune": 200, "compute_convergence_checks": False, **QUIET
 @pytest.fixture(autouse=True)
 def linked(monkeypatch):
     """Fail a test in which jaxlinker linked nothing, and restore the stock backend after it."""
-    kept._recent.clear()
+    store.clear_memory()
     graphs, build = [], StatefulGraph.__init__
     monkeypatch.setattr(StatefulGraph, "__init__", lambda *a, **k: graphs.append(build(*a, **k)))
     precision = jax.config.jax_enable_x64

@@ -1,1 +1,1 @@
-"""Files for later processes."""
+"""What is cached for later calls and later processes."""

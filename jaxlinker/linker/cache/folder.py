@@ -1,4 +1,4 @@
-"""Files kept for later processes. Whatever goes wrong here costs only time."""
+"""The cache on disk, for later processes. Whatever goes wrong here costs only time."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def directory() -> Path | None:
 
 @contextmanager
 def harmless() -> Iterator[None]:
-    """Log an error in place of raising it."""
+    """Log an error of the cache in place of raising it."""
     try:
         yield
     except Exception:
@@ -58,35 +58,42 @@ def require_own(status: os.stat_result) -> None:
         raise PermissionError("the cache belongs to another user")
 
 
-class Entry:
-    """One file, named by a digest of all that decides its contents. It starts with a checksum."""
+def _path(root: Path, digest: str, kind: str) -> Path:
+    return root / digest[0] / f"{digest}.v{FORMAT}.{kind}"
 
-    def __init__(self, root: Path, digest: str, kind: str) -> None:
-        self.path = root / digest[0] / f"{digest}.v{FORMAT}.{kind}"
 
-    def _checksum(self, payload: bytes) -> bytes:
-        return hashlib.sha256(self.path.name.encode() + payload).digest()
+def _checksum(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
 
-    def read(self) -> bytes:
-        with open(self.path, "rb") as file:
-            require_own(os.fstat(file.fileno()))
-            checksum, payload = file.read(_DIGEST_BYTES), file.read()
-        if checksum != self._checksum(payload):
-            raise ValueError(f"{self.path} is damaged")
-        with suppress(OSError):
-            os.utime(self.path)
-        return zlib.decompress(payload)
 
-    def write(self, contents: bytes) -> None:
-        payload = zlib.compress(contents, 1)
-        size, folder = _DIGEST_BYTES + len(payload), self.path.parent
-        if size > FOLDER_BYTES:
-            return
-        make_folder(folder)
-        # The patterns also find what killed writers left.
-        keep_latest([*folder.glob("*.xla*"), *folder.glob("*.graph*")], FOLDER_BYTES - size)
-        with replacing(self.path) as file:
-            file.write(self._checksum(payload) + payload)
+def read(digest: str, kind: str) -> bytes | None:
+    """Return the contents of an entry, or None if there is none. Raise if it cannot be trusted."""
+    root = directory()
+    if root is None or not (path := _path(root, digest, kind)).exists():
+        return None
+    with open(path, "rb") as file:
+        require_own(os.fstat(file.fileno()))
+        checksum, payload = file.read(_DIGEST_BYTES), file.read()
+    if checksum != _checksum(path, payload):
+        raise ValueError(f"{path} is damaged")
+    with suppress(OSError):
+        os.utime(path)
+    return zlib.decompress(payload)
+
+
+def write(digest: str, kind: str, contents: bytes) -> None:
+    """Write an entry: a file named by a digest of all that decides it, with a checksum in front."""
+    if (root := directory()) is None:
+        return
+    path, payload = _path(root, digest, kind), zlib.compress(contents, 1)
+    room = FOLDER_BYTES - _DIGEST_BYTES - len(payload)
+    if room < 0:
+        return
+    make_folder(path.parent)
+    # The patterns also find what killed writers left.
+    keep_latest([*path.parent.glob("*.xla*"), *path.parent.glob("*.graph*")], room)
+    with replacing(path) as file:
+        file.write(_checksum(path, payload) + payload)
 
 
 def clear() -> None:

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 from types import FunctionType, SimpleNamespace, UnionType
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -36,12 +36,14 @@ from jaxlinker.pytensor import lookup
 # Their files join the digest. Anyone else's code could change unnoticed, so it gets no digest.
 _WATCHED = ("jaxlinker", "pytensor", "pymc", "pymc_extras")
 _KNOWN = {*_WATCHED, *"numpy scipy builtins types collections copyreg functools _operator".split()}
-# The first would start a search for BLAS, and the rewriter stands for the second.
+# Reading "blas" flags would start a search for BLAS, and the rewriter stands for "mode".
 _SKIPPED_FLAGS = ("blas", "mode", "_")
 _PLAIN = {str, bool, int, float, type(None)}
+# By the id of each part that was met: the part, which keeps that id in use, and its digest.
+Digests = dict[int, tuple[object, int]]
 
 
-def fingerprint(graph: Any, rewriter: Any) -> str:
+def fingerprint(graph: object, rewriter: Rewriter | None) -> str:
     """Return the digest of a flat graph and its rewriter, or raise if it can have none."""
     config = pytensor.config
     flags = {
@@ -51,25 +53,28 @@ def fingerprint(graph: Any, rewriter: Any) -> str:
         [sys.version, np.__version__, scipy.__version__, jax.__version__, _sources()],
         [platform(), sorted(map(_name, lookup.registered_by_others()))],
         [item for item in flags.items() if type(item[1]) in _PLAIN],
-        _outline(rewriter, {}),
+        _rewriter_digest(rewriter, {}),
     )
     return digest_of((repr(facts), graph))
 
 
 def require_known_lowerings() -> None:
-    """Raise if a digest cannot stand for compiled code: a user lowers an Op that has a digest."""
+    """Raise if a graph's digest does not identify its compiled code.
+
+    That is so if a user has registered a lowering, whose code is in no digest, for a known Op.
+    """
     for cls in lookup.registered_by_others():
         lowering = lookup.find(cls)
         if _package(cls) in _KNOWN and _package(lowering) not in _WATCHED:
             raise LookupError(f"the lowering of {_name(cls)} may differ in another process")
 
 
-def digest_of(value: Any) -> str:
+def digest_of(value: object) -> str:
     """Return the digest of data or of parts of a graph, or raise if they can have none."""
     return _digest(value, {}).hex()
 
 
-def _digest(value: Any, found: dict[int, Any]) -> bytes:
+def _digest(value: object, found: Digests) -> bytes:
     digest = hashlib.sha256()
     _Describer(SimpleNamespace(write=digest.update), value, found).dump(value)
     return digest.digest()
@@ -92,22 +97,22 @@ def _name(code: Any) -> str:
     return f"{code.__module__}.{code.__qualname__}"
 
 
-def _package(code: Any) -> str:
+def _package(code: object) -> str:
     return str(getattr(code, "__module__", "")).partition(".")[0]
 
 
-def _known(code: Any) -> str:
+def _known_name(code: Any) -> str:
     if _package(code) not in _KNOWN:
         raise LookupError(f"{_name(code)} may differ in another process")
     return _name(code)
 
 
-def _is(value: Any, *bases: type) -> bool:
+def _is(value: object, *bases: type) -> bool:
     """``isinstance``, which for an abstract base would first search all its subclasses."""
     return any(map(type(value).__mro__.__contains__, bases))
 
 
-def _outline(part: Any, found: dict[int, Any]) -> int:
+def _rewriter_digest(part: object, found: Digests) -> int:
     """Return a digest of a rewriter, which cannot be pickled, or of a part of one."""
     if type(part) in _PLAIN:
         return int.from_bytes(repr(part).encode())
@@ -116,15 +121,15 @@ def _outline(part: Any, found: dict[int, Any]) -> int:
         if _is(part, Op, Type, Constant, np.ndarray):
             digest = _digest(part, found)
         else:
-            members = [_outline(member, found) for member in _members(part)]
+            members = [_rewriter_digest(member, found) for member in _members(part)]
             members = sorted(members) if isinstance(part, set | frozenset | dict) else members
-            name = _known(part if _is(part, FunctionType, type) else type(part))
+            name = _known_name(part if _is(part, FunctionType, type) else type(part))
             digest = hashlib.sha256(f"{name}{[*map(hex, members)]}".encode()).digest()
         found[id(part)] = part, int.from_bytes(digest)
     return found[id(part)][1]
 
 
-def _members(part: Any) -> Iterable[Any]:
+def _members(part: Any) -> Iterable[object]:
     # The rest of these two only chooses the nodes to look at.
     if type(part) is FromFunctionNodeRewriter:
         return [part.fn]
@@ -145,9 +150,9 @@ def _members(part: Any) -> Iterable[Any]:
 
 
 class GraphPickler(pickle.Pickler):
-    """Leaves out what Ops remember under private names and can rebuild, since some is closures."""
+    """Leaves out the private caches of Ops, which they can rebuild, and which hold closures."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
 
     def reducer_override(self, value: Any) -> Any:
@@ -165,12 +170,12 @@ class GraphPickler(pickle.Pickler):
 class _Describer(GraphPickler):
     """Leaves out what differs between equal graphs, such as the lines that built them."""
 
-    def __init__(self, file: Any, root: Any, found: dict[int, Any]) -> None:
+    def __init__(self, file: Any, root: object, found: Digests) -> None:
         super().__init__(file)
         self.root, self.found = root, found
 
     def persistent_id(self, value: Any) -> int | None:
-        """Put a number for a part that counts by its value: pickle would note which are shared."""
+        """Replace a part by a digest of its value. Pickle would also record its identity."""
         kind = type(value)
         if kind is str or (kind is tuple and _PLAIN.issuperset(map(type, value))):
             return int.from_bytes(repr(value).encode())
@@ -184,7 +189,7 @@ class _Describer(GraphPickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType | type):
-            _known(value)
+            _known_name(value)
         elif isinstance(value, Scratchpad):
             return dict, (vars(value) | {"trace": None, "values_eq_approx": None},)
         elif type(value) is frozendict:  # Hashed yet or not.

@@ -129,16 +129,15 @@ def test_entries_of_earlier_formats_are_never_read_and_make_room(cache, monkeypa
     first = cache / "a" / f"{digest}.{kind}"
     first.parent.mkdir(parents=True)
     first.write_bytes(hashlib.sha256(first.name.encode() + payload).digest() + payload)
-    entry = folder.Entry(cache, digest, kind)
-    assert not entry.path.exists()
-    entry.path.write_bytes(first.read_bytes())
+    assert folder.read(digest, kind) is None
+    entry = first.with_name(f"{digest}.v{folder.FORMAT}.{kind}")
+    entry.write_bytes(first.read_bytes())
     with pytest.raises(ValueError, match="damaged"):
-        entry.read()
-    entry.write(b"fresh")
-    assert entry.read() == b"fresh"
+        folder.read(digest, kind)
+    folder.write(digest, kind, b"fresh")
+    assert folder.read(digest, kind) == b"fresh"
     monkeypatch.setattr(folder, "FORMAT", folder.FORMAT + 1)
-    monkeypatch.setattr(folder, "FOLDER_BYTES", entry.path.stat().st_size)
-    later = folder.Entry(cache, digest, kind)
-    assert not later.path.exists()
-    later.write(b"fresh")
-    assert entries(cache) == [later.path]
+    monkeypatch.setattr(folder, "FOLDER_BYTES", entry.stat().st_size)
+    assert folder.read(digest, kind) is None
+    folder.write(digest, kind, b"fresh")
+    assert entries(cache) == [first.with_name(f"{digest}.v{folder.FORMAT}.{kind}")]

@@ -8,13 +8,14 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 import jaxlinker as jl
 from jaxlinker.linker.cache import folder
+from jaxlinker.linker.cache.jax_cache import restoring_jax_cache
 from jaxlinker.linker.compile import process, stored
 
 
 @pytest.fixture(autouse=True)
 def cache(empty_cache, monkeypatch):
     monkeypatch.setattr(folder, "MIN_SECONDS", 0)
-    with stored.restoring_jax_cache():
+    with restoring_jax_cache():
         jax.config.update("jax_compilation_cache_dir", None)
         reset_cache()
         yield

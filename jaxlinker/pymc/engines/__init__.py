@@ -1,0 +1,1 @@
+"""The samplers. Each takes a `Posterior`, but PyMC's own, which compile through the mode."""

@@ -1,0 +1,88 @@
+"""Choosing and compiling the form in which nutpie calls one of a posterior's functions."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from jax import Array
+
+from jaxlinker.errors import TracedValueError
+from jaxlinker.linker import cfunc, upstream
+from jaxlinker.linker.compile.placement import runs_on_cpu
+from jaxlinker.linker.compile.process import spare_threads
+from jaxlinker.pymc.engines.nutpie.callback import PythonCallback
+from jaxlinker.pymc.functions import HoldsPython, ModelFunction, PureFunction, tracing
+from jaxlinker.pymc.posterior import Posterior
+
+_logger = logging.getLogger("jaxlinker")
+
+
+class Code:
+    """A compiled loop wherever there can be one, which XLA may still be making.
+
+    Python calls the function instead if it has Python code or JAX's callbacks, if it draws, if a
+    shape depends on the position, or if the device is not the CPU.
+    """
+
+    def __init__(self, posterior: Posterior, function: ModelFunction) -> None:
+        self._posterior = posterior
+        self.function = function
+        self.pure: PureFunction | None = None
+        self._loop: Future[bytes] | None = None
+        if not function.graph.generators and runs_on_cpu(()):
+            try:
+                self.pure = function.pure(allow_python=False)
+            except (HoldsPython, TracedValueError):
+                _logger.debug("Python calls the function for each position", exc_info=True)
+        if self.pure is not None:
+            self._loop = self._start_compiling(self.pure)
+            self.shapes = self.pure.shapes
+        elif function.is_density:
+            self.shapes = list(posterior.layout.shapes)
+        else:
+            self.shapes = [array.shape for array in function.values(posterior.start)]
+
+    @property
+    def is_loop(self) -> bool:
+        return self._loop is not None
+
+    def _start_compiling(self, pure: PureFunction) -> Future[bytes] | None:
+        """Return the loop's machine code, which XLA makes while Python goes on."""
+        cache, key = self._posterior.cache, (*pure.key, "loop")
+        if (code := cache.load(key)) is not None:
+            found: Future[bytes] = Future()
+            found.set_result(code)
+            return found
+
+        def body(position: Array, *arguments: Array) -> tuple[Array, Array, Array]:
+            outputs = pure(position, *arguments)
+            return outputs.vector, outputs.logp, outputs.status
+
+        with tracing():
+            lowered = cfunc.lower_loop(body, self._posterior.start, pure.arguments)
+        if upstream.beyond_text(lowered) is None:  # JAX's callbacks cannot be serialized.
+            return None
+
+        def compile_and_save() -> bytes:
+            code = cfunc.compile_loop(lowered)
+            cache.save(key, code)
+            return code
+
+        thread = ThreadPoolExecutor(1)
+        compiling = thread.submit(compile_and_save)
+        # Under a cap on memory, Python could meanwhile take the room that XLA was found to have.
+        thread.shutdown(wait=spare_threads() < np.inf)
+        return compiling
+
+    def open(
+        self, workers: int, generator: Callable[[], np.random.Generator]
+    ) -> cfunc.CFunction | PythonCallback:
+        """Return the C function for one run. `generator` returns that of the calling chain."""
+        if self.pure is None or self._loop is None:
+            return PythonCallback(self.function, self.shapes, generator, workers)
+        start, switch_stacks = self._posterior.start, self._posterior.options.switch_stacks
+        code = self._loop.result()
+        return cfunc.CFunction(code, start, self.pure.arguments, workers, switch_stacks)

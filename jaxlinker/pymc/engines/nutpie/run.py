@@ -1,0 +1,148 @@
+"""One run of nutpie: its starting points, its end, and the errors that end it early."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import numpy as np
+
+from jaxlinker.pymc import fit
+from jaxlinker.pymc.engines.nutpie.adapter import Adapter, RunState
+from jaxlinker.pymc.engines.nutpie.callback import PythonCallback
+from jaxlinker.pymc.engines.nutpie.code import Code
+from jaxlinker.pymc.posterior import Posterior
+
+_TRIES = 500  # As many as nutpie makes.
+_POLL_SECONDS = 0.05
+
+
+class NoStart(Exception):
+    """No position was valid. The last one that was tried had this `logp` and `gradient`."""
+
+    def __init__(self, position: np.ndarray, logp: float, gradient: np.ndarray) -> None:
+        self.position, self.logp, self.gradient = position, logp, gradient
+
+
+class Run:
+    """A posterior's running C functions, and once it is set, the `sampler` that calls them.
+
+    It stands in for that sampler towards ``nutpie.sample``.
+    """
+
+    sampler: Any = None
+
+    def __init__(self, posterior: Posterior, logp: Code, expand: Code, workers: int) -> None:
+        self._posterior = posterior
+        self._codes = logp, expand
+        self._state = RunState(posterior.start.size)
+        self._generators: dict[int, np.random.Generator] = {}
+        self._results: object = None
+        with ExitStack() as stack:
+            self.logp = self._open("logp", logp, workers, stack)
+            self.expand = self._open("expand", expand, workers, stack)
+            stack.callback(self._state.stop)
+            self._valid_start = self._find_start(0, audited=True)
+            self.raise_any_failure()
+            self.close = stack.pop_all().close
+
+    def _open(self, name: str, code: Code, workers: int, stack: ExitStack) -> Adapter:
+        function = code.open(workers, lambda: self._generators[threading.get_ident()])
+        stack.callback(function.close)
+        return Adapter(name, function, self._state)
+
+    def _find_start(self, seed: int, audited: bool = False) -> np.ndarray:
+        """Return a position that nutpie can start from, and seed the draws of this thread's chain.
+
+        If it is `audited`, so is the first position that is tried, valid or not.
+        """
+        generator = np.random.default_rng([seed, 1])
+        self._generators[threading.get_ident()] = generator
+        audit = self._posterior.audit if audited else None
+        for tried in range(_TRIES):
+            position = self._posterior.starts(seed)
+            accepted, logp, gradient = self.logp.logp(position)
+            if not self._state.is_running:
+                return position
+            # Python code that fails leaves the value at zero.
+            if audit is not None and tried == 0 and (accepted or logp != 0):
+                audit.check(logp, self._posterior.layout.point(position), "the start")
+            if accepted and gradient.all():
+                return position
+            seed = int(generator.integers(2**63))
+        raise NoStart(position, logp, gradient)
+
+    def start(self, seed: int) -> np.ndarray:
+        """Return the first position of a chain. nutpie calls this on the chain's thread."""
+        try:
+            return self._find_start(seed)
+        except NoStart:
+            return self._valid_start
+
+    def raise_any_failure(self) -> None:
+        for adapter, code in zip((self.logp, self.expand), self._codes):
+            if adapter.has_failed:
+                position, error = self._state.fatal_position, adapter.function.error
+                self._posterior.raise_failure(code.function, position, error)
+
+    @contextmanager
+    def outside_python(self) -> Iterator[None]:
+        """Keep the chains out of the user's Python code, which may not bear a second caller."""
+        with ExitStack() as stack:
+            for adapter in (self.logp, self.expand):
+                if isinstance(adapter.function, PythonCallback):
+                    stack.enter_context(adapter.function.paused())
+            yield
+
+    def _beside_other_fits(self, current: fit.Fit | None) -> AbstractContextManager[None]:
+        """Let the other fits of a batch go on, unless Python code may read the model's data."""
+        if current is None or current.batch is None:
+            return nullcontext()
+        if any(not code.is_loop and code.function.holds_python for code in self._codes):
+            return nullcontext()
+        return current.batch.unlocked()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.sampler, name)
+
+    def wait(self, timeout: float | None = None) -> None:
+        end = time.monotonic() + (np.inf if timeout is None else timeout)
+        current = fit.current.get()
+        with self._beside_other_fits(current):
+            while not self._state.has_failed:
+                if current is not None:
+                    current.raise_if_interrupted()
+                try:
+                    self.sampler.wait(min(_POLL_SECONDS, max(end - time.monotonic(), 0.001)))
+                    break
+                except TimeoutError:
+                    if time.monotonic() >= end:
+                        raise
+        if self._state.has_failed:
+            self.abort()
+        self.close()
+        self.raise_any_failure()
+
+    def abort(self) -> None:
+        """Keep the draws so far, and cut short those under way, which nutpie would wait for."""
+        if self._state.is_running:
+            with suppress(RuntimeError):
+                self.sampler.pause()
+                self._results = self.sampler.inspect()
+        self._state.stop()
+        self.sampler.abort()
+        self.close()
+
+    def inspect(self) -> object:
+        results = self.sampler.inspect()
+        self.raise_any_failure()
+        return results
+
+    def take_results(self) -> object:
+        results = self.sampler.take_results()
+        self.close()
+        self.raise_any_failure()
+        return results if self._results is None else self._results

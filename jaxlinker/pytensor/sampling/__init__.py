@@ -1,1 +1,0 @@
-"""`pm.sample` with nutpie, on compiled code that the sampler calls without Python."""

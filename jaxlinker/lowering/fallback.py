@@ -1,4 +1,7 @@
-"""Running an Op's Python code from inside a compiled function."""
+"""Running an Op's Python code from inside a compiled function, through ``jax.pure_callback``.
+
+The Op's own symbolic gradient becomes a ``custom_vjp``.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence

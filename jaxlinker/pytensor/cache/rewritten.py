@@ -1,4 +1,8 @@
-"""Rewritten graphs on disk. PyTensor takes as long to rewrite a model as XLA to compile it."""
+"""Rewritten graphs on disk. PyTensor takes as long to rewrite a model as XLA to compile it.
+
+A graph is looked up by a digest of its pickle. So equal graphs can miss each other, but nothing
+that an Op holds is overlooked.
+"""
 
 from __future__ import annotations
 

@@ -1,11 +1,12 @@
 """Rewrites that are for speed only, in the order in which they run.
 
 A mode that excludes "jaxlinker_tuning" skips them all, and "jaxlinker_<name>" one of them.
+benchmarks/tunings.py measures what each gains.
 """
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytensor.compile import optdb
 from pytensor.graph import FunctionGraph
@@ -16,12 +17,11 @@ from jaxlinker.pytensor.tunings import (
     bounds,
     distances,
     exponentials,
+    gathered_products,
     gaussians,
     layouts,
     masks,
-    pairs,
-    pieces,
-    recurrences,
+    parameter_slices,
     sums,
 )
 
@@ -34,47 +34,43 @@ class Tuning(NamedTuple):
     cpu_only: bool = False
 
 
-# By their place among PyTensor's rewrites and those of `rewrites`.
+# The keys are positions in PyTensor's `optdb`, which also holds the rewrites of `rewrites`.
 TUNINGS = {
-    # Before PyTensor writes these out, so that their derivatives would pass through a maximum.
+    # Before PyTensor expands these Ops, after which their derivatives would pass through a maximum.
     1.9: [Tuning(exponentials, "keep_logsumexp_whole"), Tuning(exponentials, "keep_softmax_whole")],
     # After products are flattened and nodes merged.
     49.19: [
         Tuning(gaussians, "scatter_matrix"),
         Tuning(gaussians, "gaussian_gradient"),
         Tuning(gaussians, "gaussian"),
-        Tuning(gaussians, "outer_products"),
         Tuning(distances, "factor_out_scalars"),
     ],
     # After the bodies of Scans are rewritten.
     99.91: [
-        Tuning(recurrences, "carry_squares"),
         Tuning(layouts, "drop_unit_axes"),
         Tuning(bounds, "compare_arguments"),
         Tuning(exponentials, "switch_before_function"),
-        Tuning(pairs, "pair_rows", cpu_only=True),
-        Tuning(layouts, "add_columns"),
+        Tuning(gathered_products, "pair_rows", cpu_only=True),
         Tuning(layouts, "pick_columns_by_mask", cpu_only=True),
         Tuning(layouts, "transpose_tall_matrices", cpu_only=True),
         Tuning(masks, "skip_logarithms_of_zero_counts", cpu_only=True),
         Tuning(masks, "sum_branches_apart", cpu_only=True),
     ],
-    # After kinks are pinned and the branches of switches gated.
+    # After `rewrites.kinks` and `rewrites.switch_gradient` have made JAX's gradients PyTensor's.
     99.96: [
         Tuning(sums, "shorten_reductions"),
-        Tuning(sums, "evaluate_on_distinct_rows", cpu_only=True),
-        # The two above see through Ops with one output only.
+        # This comes after `shorten_reductions`, which cannot analyse an Op with several outputs.
         Tuning(exponentials, "share_logistic_exponentials"),
         Tuning(layouts, "store_designs_by_column", cpu_only=True),
-        Tuning(layouts, "cut_large_designs", cpu_only=True),
-        Tuning(pieces, "split_sliced_vectors"),
+        Tuning(parameter_slices, "split_sliced_vectors"),
     ],
 }
 
 
 def _register(tuning: Tuning, position: float) -> None:
-    function: Callable[[Any], None] = getattr(tuning.module, tuning.name)
-    cpu_only = tuning.cpu_only  # The cache takes a digest of this closure, and a module has none.
+    function: Callable[[FunctionGraph], None] = getattr(tuning.module, tuning.name)
+    # The disk cache hashes what `rewrite` closes over, and cannot hash the module in `tuning`.
+    cpu_only = tuning.cpu_only
 
     @graph_rewriter
     def rewrite(fgraph: FunctionGraph) -> None:

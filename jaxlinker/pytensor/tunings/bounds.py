@@ -1,4 +1,4 @@
-"""Parameter checks that need not evaluate the function whose range they test."""
+"""Simplifies range checks such as ``exp(x) > 0`` to a comparison of x, with no exponential."""
 
 import math
 
@@ -10,8 +10,8 @@ from pytensor.scalar.math import Sigmoid
 
 from jaxlinker.pytensor.rewrites.patterns import is_elementwise, is_long, op_of, replace
 
-# By comparison, function and bound: the argument from which on it holds. It fails for NaN too.
-_LEAST = {
+# For (comparison, function, bound), the least x for which it holds. Both forms are false for NaN.
+_LEAST: dict[tuple[type, type, float], float] = {
     (ps.LE, Sigmoid, 1): -math.inf,
     (ps.GE, Sigmoid, 0): -math.inf,
     (ps.GE, ps.Exp, 0): -math.inf,
@@ -28,5 +28,5 @@ def compare_arguments(fgraph: FunctionGraph) -> None:
         value, bound = node.inputs
         if isinstance(bound, Constant) and bound.data.size == 1 and is_elementwise(value):
             least = _LEAST.get((type(op_of(old)), type(op_of(value)), bound.data.item()))
-            if least is not None and (x := value.owner.inputs[0]).type.dtype == "float64":
-                replace(fgraph, old, pt.ge(x, np.float64(least)))
+            if least is not None and value.owner.inputs[0].type.dtype == "float64":
+                replace(fgraph, old, pt.ge(value.owner.inputs[0], np.float64(least)))

@@ -1,24 +1,23 @@
-"""Tunings of the elementwise work that builds a kernel matrix from a few scalars."""
+"""Precomputes the distances in a Gaussian process's kernel matrix, whose inputs are constant."""
 
 import math
 from collections import Counter
-from typing import Any
 
 import numpy as np
-from pytensor.graph import Constant, FunctionGraph
+import pytensor.tensor as pt
+from pytensor.graph import Constant, FunctionGraph, Variable
 from pytensor.scalar import basic as ps
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot, Sum
 
-from jaxlinker.graph import toposort
-from jaxlinker.pytensor.foreign import run_node
 from jaxlinker.pytensor.rewrites.patterns import constant, is_scalar, op_of, replace
 from jaxlinker.pytensor.tunings.conditioning import is_moderate
+from jaxlinker.pytensor.tunings.overflows import evaluate_in_python
 from jaxlinker.pytensor.values import is_dense
 
 _SIZES = range(2**10, 2**22)
-# The power that an Op raises its inputs to; the last holds for all further inputs.
-_POWERS = {
+# The power to which an Op raises each input. The last holds for all further inputs.
+_POWERS: dict[type, tuple[int, ...]] = {
     ps.Mul: (1,),
     ps.TrueDiv: (1, -1),
     ps.Reciprocal: (-1,),
@@ -28,15 +27,16 @@ _POWERS = {
     Dot: (1,),
     Sum: (1,),
 }
-# The exponent of each scalar in a variable that is a constant times their product.
-Monomial = dict[Any, int]
+# Describes a variable that is a constant array times powers of scalars: each scalar's exponent.
+Monomial = dict[Variable, int]
 
 
-def _is_float(variable: Any) -> bool:
+def _is_float(variable: Variable) -> bool:
     return is_dense(variable.type) and variable.type.dtype in ("float32", "float64")
 
 
-def _monomial(variable: Any, known: dict[Any, Monomial | None]) -> Monomial | None:
+def _monomial(variable: Variable, known: dict[Variable, Monomial | None]) -> Monomial | None:
+    """Return the monomial of a node's output from those of its inputs, or None if it has none."""
     op = op_of(variable)
     parts = [_lookup(x, known) for x in variable.owner.inputs]
     operands = [part for part in parts if part is not None]
@@ -46,43 +46,40 @@ def _monomial(variable: Any, known: dict[Any, Monomial | None]) -> Monomial | No
         return operands[0] if all(part == operands[0] for part in operands) else None
     if (powers := _POWERS.get(type(op))) is None:
         return None
-    total: Counter[Any] = Counter()
+    total: Counter[Variable] = Counter()
     for i, part in enumerate(operands):
         total.update({x: n * powers[min(i, len(powers) - 1)] for x, n in part.items()})
     return dict(total)
 
 
-def _lookup(variable: Any, known: dict[Any, Monomial | None]) -> Monomial | None:
+def _lookup(variable: Variable, known: dict[Variable, Monomial | None]) -> Monomial | None:
     if not _is_float(variable):
         return None
     if isinstance(variable, Constant):
         return {}
-    return known.get(variable) or ({variable: 1} if is_scalar(variable) else None)
-
-
-def _coefficient(variable: Any, scalars: Monomial) -> np.ndarray:
-    """Evaluate `variable` with each of its scalars at one."""
-    values = {x: np.ones((1,) * x.ndim, x.dtype) for x in scalars}
-    for node in toposort([variable], list(scalars)):
-        inputs = [x.data if isinstance(x, Constant) else values[x] for x in node.inputs]
-        values.update(zip(node.outputs, run_node(node, inputs)))
-    return values[variable]
+    if monomial := known.get(variable):
+        return monomial
+    return {variable: 1} if is_scalar(variable) else None
 
 
 def factor_out_scalars(fgraph: FunctionGraph) -> None:
     """Fold sums and products of ``x / lengthscale`` into one constant matrix times a scalar."""
-    known: dict[Any, Monomial | None] = {}
+    known: dict[Variable, Monomial | None] = {}
     for node in fgraph.toposort():
         known[node.outputs[0]] = _monomial(node.outputs[0], known)
     for variable, scalars in reversed(known.items()):
         if not scalars or not isinstance(op_of(variable), ps.Add | ps.Sub):
             continue
         shape = variable.type.shape
-        if len(shape) == 2 and None not in shape and math.prod(shape) in _SIZES:
-            if variable in fgraph.clients and is_moderate(
-                matrix := _coefficient(variable, scalars)
-            ):
-                scale = math.prod(
-                    x.dimshuffle().astype(variable.dtype) ** n for x, n in scalars.items()
-                )
-                replace(fgraph, variable, (constant(matrix) * scale).astype(variable.dtype))
+        fits = len(shape) == 2 and None not in shape and math.prod(shape) in _SIZES
+        if not (fits and variable in fgraph.clients):
+            continue
+        matrix = evaluate_in_python(
+            variable, {x: np.ones((1,) * x.type.ndim, x.type.dtype) for x in scalars}
+        )
+        if is_moderate(matrix):
+            dtype = variable.type.dtype
+            scale = math.prod(
+                pt.as_tensor(x).dimshuffle().astype(dtype) ** n for x, n in scalars.items()
+            )
+            replace(fgraph, variable, (constant(matrix) * scale).astype(dtype))

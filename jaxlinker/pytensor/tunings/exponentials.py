@@ -1,10 +1,9 @@
-"""Computing each exponential once, for softplus, the logistic function, logsumexp and softmax."""
+"""Shares one exponential between softplus, sigmoid, logsumexp or softmax and its derivative."""
 
 from collections.abc import Callable
-from typing import Any
 
 import pytensor.tensor as pt
-from pytensor.graph import FunctionGraph
+from pytensor.graph import FunctionGraph, Variable
 from pytensor.scalar import basic as ps
 from pytensor.scalar.math import Sigmoid, Softplus
 from pytensor.tensor.elemwise import Elemwise
@@ -19,35 +18,42 @@ _MIN_ROWS = 16
 
 
 def keep_logsumexp_whole(fgraph: FunctionGraph) -> None:
+    """Replace `LogSumExp`, and its symbolic gradient if any, by one Op that returns both."""
     for node in fgraph.toposort():
         if type(node.op) is not LogSumExp or node.inputs[0].type.dtype not in _DTYPES:
             continue
-        (x,), (old,), axis = node.inputs, node.outputs, node.op.axis
-        value, weights = WeightedLogSumExp(axis)(x)
+        (x,), (old,) = node.inputs, node.outputs
+        value, weights = WeightedLogSumExp(node.op.axis).make_node(x).outputs
         for client, _ in list(fgraph.clients[old]):
             reads_both = len(client.inputs) == 3 and client.inputs[:2] == [x, old]
             if reads_both and is_derivative(client.op, node):
-                gradient = weights * pt.expand_dims(client.inputs[2], axis)
+                gradient = pt.mul(
+                    weights, pt.expand_dims(pt.as_tensor(client.inputs[2]), node.op.axis)
+                )
                 replace(fgraph, client.outputs[0], gradient.astype(client.outputs[0].type.dtype))
         replace(fgraph, old, value)
 
 
 def keep_softmax_whole(fgraph: FunctionGraph) -> None:
+    """Replace `Softmax` and `LogSoftmax` by one Op that returns both."""
     for node in fgraph.toposort():
         if type(node.op) in (Softmax, LogSoftmax):
             (x,), (old,) = node.inputs, node.outputs
             if is_long(x) and all(x.type.shape) and x.type.dtype in _DTYPES:
                 axis = range(x.type.ndim) if node.op.axis is None else node.op.axis
-                both = Softmaxes(tuple(sorted(i % x.type.ndim for i in axis)))(x)
-                replace(fgraph, old, both[isinstance(node.op, LogSoftmax)])
+                op = Softmaxes(tuple(sorted(i % x.type.ndim for i in axis)))
+                softmax, log_softmax = op.make_node(x).outputs
+                replace(fgraph, old, log_softmax if isinstance(node.op, LogSoftmax) else softmax)
 
 
-def _is_vectorised(variable: Any) -> bool:
-    """Whether this is elementwise work on enough rows for one exponential less to show."""
+def _is_vectorised(variable: Variable) -> bool:
+    """Whether this is elementwise work on enough rows that saving an exponential matters."""
     return is_elementwise(variable) and is_long(variable, _MIN_ROWS)
 
 
-def _one_function(fgraph: FunctionGraph, condition: Any, first: Any, second: Any) -> Any:
+def _one_function(
+    fgraph: FunctionGraph, condition: Variable, first: Variable, second: Variable
+) -> Variable | None:
     """Return ``f(switch(condition, a, b))`` if the branches are f(a) and f(b), and else None."""
     functions = []
     while is_elementwise(first) and is_elementwise(second) and first.owner.op == second.owner.op:
@@ -58,14 +64,16 @@ def _one_function(fgraph: FunctionGraph, condition: Any, first: Any, second: Any
             break
         functions.append(first.owner.op)
         first, second = a[0], b[0]
-    result = pt.switch(condition, first, second) if functions else None
+    if not functions:
+        return None
+    result = pt.switch(condition, first, second)
     for function in reversed(functions):
         result = function(result)
     return result
 
 
 def switch_before_function(fgraph: FunctionGraph) -> None:
-    """Choose the argument where both branches apply one function, as Bernoulli's density does."""
+    """Move a switch inside a function that both branches apply, as in Bernoulli's density."""
     for node in fgraph.toposort():
         old = node.outputs[0]
         if isinstance(op_of(old), ps.Switch) and _is_vectorised(old):
@@ -73,12 +81,12 @@ def switch_before_function(fgraph: FunctionGraph) -> None:
                 replace(fgraph, old, new)
 
 
-def _negates(variable: Any, other: Any) -> bool:
+def _negates(variable: Variable, other: Variable) -> bool:
     return isinstance(op_of(variable), ps.Neg) and variable.owner.inputs[0] is other
 
 
-def _unsigned(x: Any) -> tuple[Any, Callable[[Any, Any], Any]]:
-    """Write x as plus or minus a variable. Return that, and what picks from f(it) and f(-it)."""
+def _unsigned(x: Variable) -> tuple[Variable, Callable[[Variable, Variable], Variable]]:
+    """Match x as plus or minus y. Return y, and a function that makes f(x) of f(y) and f(-y)."""
     if isinstance(op_of(x), ps.Neg):
         return x.owner.inputs[0], lambda plus, minus: minus
     if isinstance(op_of(x), ps.Switch):
@@ -91,13 +99,15 @@ def _unsigned(x: Any) -> tuple[Any, Callable[[Any, Any], Any]]:
 
 
 def share_logistic_exponentials(fgraph: FunctionGraph) -> None:
-    families: dict[Any, list[Any]] = {}
+    """Compute softplus and sigmoid, of x and of -x, by one Op with one exponential."""
+    shared: dict[Variable, list[Variable]] = {}
     for node in fgraph.toposort():
-        old, op = node.outputs[0], op_of(node.outputs[0])
+        old = node.outputs[0]
+        op = op_of(old)
         if isinstance(op, Softplus | Sigmoid) and _is_vectorised(old):
             x, pick = _unsigned(node.inputs[0])
             if x.type.dtype in _DTYPES and x.type == old.type:
-                if x not in families:
-                    families[x] = Elemwise(Logistics())(x)
-                pair = families[x][:2] if isinstance(op, Softplus) else families[x][2:]
+                if x not in shared:
+                    shared[x] = Elemwise(Logistics()).make_node(x).outputs  # type: ignore[abstract]
+                pair = shared[x][:2] if isinstance(op, Softplus) else shared[x][2:]
                 replace(fgraph, old, pick(*pair))

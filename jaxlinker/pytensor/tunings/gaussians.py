@@ -1,19 +1,21 @@
-"""Gaussian log densities of vectors.
+"""Rewrites of the multivariate normal log density and of its symbolic gradient.
 
-PyMC writes that density with a Cholesky factor. Where the factor serves nothing else, it becomes
-`GaussianTerms`, which ``jax.grad`` differentiates in closed form. Where PyTensor has already
-differentiated it, its gradient is replaced by that closed form.
+PyMC writes that density with a Cholesky factor. Where the factor has no other use, it is replaced
+by `GaussianTerms`, which ``jax.grad`` differentiates in closed form. Where PyTensor has already
+differentiated it, that gradient is replaced by the closed form. Below, `white` is the whitened
+residual ``solve(factor, value - mean)``, with one column for each observation.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph import Apply, Constant, FunctionGraph
+from numpy.typing import ArrayLike
+from pytensor.graph import Apply, Constant, FunctionGraph, Op, Variable
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor import TensorVariable
 from pytensor.tensor.basic import AllocDiag, ExtractDiag
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -26,18 +28,23 @@ from jaxlinker.pytensor.dispatch.linalg.gaussian import GaussianTerms
 from jaxlinker.pytensor.rewrites.patterns import is_scalar
 from jaxlinker.pytensor.tunings import conditioning
 
+# The new value of each variable that a rewrite replaces.
+Replacements = dict[Variable, TensorVariable]
+# The positions of some axes after DimShuffles, with None for one that has been dropped.
+Axes = tuple[int | None, ...]
+
 
 class _Mismatch(Exception):
     """The graph is not of the form that a rewrite looks for."""
 
 
-def _expect(condition: Any) -> None:
+def _expect(condition: object) -> None:
     if not condition:
         raise _Mismatch
 
 
-def _core_op(node: Apply) -> Any:
-    """Return a node's Op, or the one that it applies to each element or to a single matrix."""
+def _core_op(node: Apply | None) -> Op | None:
+    """Return a node's Op, looking through an Elemwise, or a Blockwise with no batch axes."""
     if node is None:
         return None
     if isinstance(node.op, Blockwise) and node.op.batch_ndim(node) == 0:
@@ -45,42 +52,44 @@ def _core_op(node: Apply) -> Any:
     return node.op.scalar_op if isinstance(node.op, Elemwise) else node.op
 
 
-def _operands(variable: Any, cls: type, count: int | None = None, **properties: Any) -> list[Any]:
-    """Return the inputs of the node that makes `variable`, which must be of this kind."""
+def _operands(
+    variable: Variable, cls: type, count: int | None = None, **properties: object
+) -> list[TensorVariable]:
+    """Match an Op of class `cls`, with `count` inputs and these attributes. Return the inputs."""
     op = _core_op(variable.owner)
     _expect(isinstance(op, cls) and count in (None, len(variable.owner.inputs)))
     _expect(all(getattr(op, name) == value for name, value in properties.items()))
     return list(variable.owner.inputs)
 
 
-def _transposed(variable: Any) -> Any:
+def _transposed(variable: Variable) -> TensorVariable:
     return _operands(variable, DimShuffle, new_order=(1, 0))[0]
 
 
-def _solved(variable: Any, *, lower: bool) -> list[Any]:
+def _solved(variable: Variable, *, lower: bool) -> list[TensorVariable]:
     return _operands(variable, SolveTriangular, lower=lower, unit_diagonal=False)
 
 
-def _covariance(factor: Any) -> Any:
+def _covariance(factor: TensorVariable) -> TensorVariable:
     [a] = _operands(factor, Cholesky, lower=True)
     _expect(a.dtype in ("float32", "float64"))
     return a
 
 
-def _equals(variable: Any, value: Any) -> bool:
+def _equals(variable: Variable, value: ArrayLike) -> bool:
     """Whether `variable` is a constant, equal to a scalar throughout or else to an array."""
     if not isinstance(variable, Constant):
         return False
     return np.shape(value) in ((), variable.data.shape) and bool(np.all(variable.data == value))
 
 
-def _factors(variable: Any) -> list[Any]:
+def _factors(variable: TensorVariable) -> list[TensorVariable]:
     if not isinstance(_core_op(variable.owner), ps.Mul):
         return [variable]
     return [factor for operand in variable.owner.inputs for factor in _factors(operand)]
 
 
-def _without(variable: Any, constant: Any) -> list[Any]:
+def _without(variable: TensorVariable, constant: ArrayLike) -> list[TensorVariable]:
     """Return the other factors of a product that has this constant among them."""
     factors = _factors(variable)
     others = [factor for factor in factors if not _equals(factor, constant)]
@@ -88,8 +97,10 @@ def _without(variable: Any, constant: Any) -> list[Any]:
     return others
 
 
-def _masked_outer_product(variable: Any, n: int) -> tuple[Any, Any, Any]:
-    """Match ``scale * tril(left @ right.T)``, which may be spelt as a sum over the columns."""
+def _masked_outer_product(
+    variable: TensorVariable, n: int
+) -> tuple[np.floating, TensorVariable, TensorVariable]:
+    """Match ``scale * tril(left @ right.T)``, which may be written as a sum over the columns."""
     if isinstance(_core_op(variable.owner), ps.Neg):
         scale, left, right = _masked_outer_product(variable.owner.inputs[0], n)
         return -scale, left, right
@@ -112,10 +123,7 @@ def _masked_outer_product(variable: Any, n: int) -> tuple[Any, Any, Any]:
     return scale, left, right
 
 
-Axes = tuple[int | None, ...]
-
-
-def _readers(fgraph: FunctionGraph, variable: Any, axes: Axes) -> Iterator[tuple[Any, Axes]]:
+def _readers(fgraph: FunctionGraph, variable: Variable, axes: Axes) -> Iterator[tuple[Apply, Axes]]:
     """Yield the nodes that read `variable`, through any DimShuffles, and where `axes` went."""
     for node, _ in fgraph.clients[variable]:
         if isinstance(node.op, DimShuffle):
@@ -127,56 +135,68 @@ def _readers(fgraph: FunctionGraph, variable: Any, axes: Axes) -> Iterator[tuple
 
 
 def _reductions(
-    fgraph: FunctionGraph, node: Apply, axes: Axes, cls: type, total: Any
-) -> Iterator[Any]:
+    fgraph: FunctionGraph, node: Apply, axes: Axes, cls: type, total: TensorVariable
+) -> Iterator[tuple[Variable, TensorVariable]]:
     """Pair each reader of `node`, which must reduce the first of `axes`, with its new value.
 
-    `total` is that reduction: a scalar, or a vector along the second of `axes`.
+    `total` is the value of that reduction: a scalar, or a vector along the second of `axes`.
     """
     for reader, (row, *column) in _readers(fgraph, node.outputs[0], axes):
         _expect(isinstance(reader.op, cls))
-        ndim = reader.inputs[0].ndim
+        ndim = reader.inputs[0].type.ndim
         reduced = range(ndim) if reader.op.axis is None else reader.op.axis
         _expect(row in reduced)
         order = [0 if axis in column else "x" for axis in range(ndim) if axis not in reduced]
         yield reader.outputs[0], (total if 0 in order else cls()(total)).dimshuffle(order)
 
 
-def _terms(fgraph: FunctionGraph, a: Any, b: Any) -> list[Any]:
-    """Return the outputs of `GaussianTerms`, from the node that the gradient has made if any."""
+def _replace_distances(fgraph: FunctionGraph, white: Variable, new: TensorVariable) -> Replacements:
+    """Replace ``(white**2).sum(0)``, which must be the only use of `white`."""
+    found: Replacements = {}
+    for node, axes in _readers(fgraph, white, (0, 1)):
+        _expect(isinstance(_core_op(node), ps.Sqr))
+        found.update(_reductions(fgraph, node, axes, Sum, new))
+    return found
+
+
+def _terms(fgraph: FunctionGraph, a: TensorVariable, b: TensorVariable) -> list[TensorVariable]:
+    """Return the outputs of `GaussianTerms`, reusing a node that `_gradient` has made."""
     for node, _ in fgraph.clients[a]:
         if isinstance(node.op, GaussianTerms) and node.inputs == [a, b]:
-            return node.outputs
-    return GaussianTerms(inverse=False)(a, b[:, None] if b.ndim == 1 else b)
+            return list(map(pt.as_tensor, node.outputs))
+    return _new_terms(a, b[:, None] if b.ndim == 1 else b, inverse=False)
 
 
-def _density(fgraph: FunctionGraph, white: Any) -> dict[Any, Any]:
+def _new_terms(a: Variable, b: Variable, *, inverse: bool) -> list[TensorVariable]:
+    return list(map(pt.as_tensor, GaussianTerms(inverse=inverse).make_node(a, b).outputs))
+
+
+def _density(fgraph: FunctionGraph, white: TensorVariable) -> Replacements:
     """Replace all that is computed from the factor in ``white = solve(factor, b)``."""
     factor, b = _solved(white, lower=True)
     a = _covariance(factor)
     _expect(a.dtype == b.dtype)
     half_log_determinant, distances, *_ = _terms(fgraph, a, b)
-    found: dict[Any, Any] = {}
-    for node, axes in _readers(fgraph, white, (0, 1)):
-        _expect(isinstance(_core_op(node), ps.Sqr))
-        found.update(_reductions(fgraph, node, axes, Sum, distances))
+    found = _replace_distances(fgraph, white, distances)
     for node, axes in _readers(fgraph, factor, (0, 1)):
         if node is white.owner:
             continue
         op = node.op
         _expect(isinstance(op, ExtractDiag) and (op.offset, {op.axis1, op.axis2}) == (0, {*axes}))
-        for reader, along in _readers(fgraph, node.outputs[0], (node.outputs[0].ndim - 1,)):
+        for reader, along in _readers(fgraph, node.outputs[0], (node.outputs[0].type.ndim - 1,)):
             if isinstance(_core_op(reader), ps.Log):
                 found.update(_reductions(fgraph, reader, along, Sum, half_log_determinant))
                 continue
             # PyMC's test that the matrix is positive definite.
             _expect(isinstance(_core_op(reader), ps.GT) and _equals(reader.inputs[1], 0))
-            _expect(all(reader.inputs[1].broadcastable))
+            _expect(is_scalar(reader.inputs[1]))
             found.update(_reductions(fgraph, reader, along, All, ~pt.isnan(half_log_determinant)))
     return found
 
 
-def _factor_cotangent(fgraph: FunctionGraph, twice_solved: Any) -> tuple[Any, Any]:
+def _factor_cotangent(
+    fgraph: FunctionGraph, twice_solved: TensorVariable
+) -> tuple[TensorVariable, TensorVariable]:
     """Match Cholesky's pullback up to its second solve. Return the factor and its cotangent."""
     upper, once_solved = _solved(twice_solved, lower=False)
     also_upper, halved = _solved(_transposed(once_solved), lower=False)
@@ -201,7 +221,7 @@ def _factor_cotangent(fgraph: FunctionGraph, twice_solved: Any) -> tuple[Any, An
     return factor, cotangent
 
 
-def _gradient(fgraph: FunctionGraph, twice_solved: Any) -> dict[Any, Any]:
+def _gradient(fgraph: FunctionGraph, twice_solved: TensorVariable) -> Replacements:
     """Replace the pullback of Cholesky, if its cotangent is that of a Gaussian log density.
 
     That is ``tril(solve(factor.T, weights * white) @ white.T) + diag(weight / diag(factor))``.
@@ -221,20 +241,19 @@ def _gradient(fgraph: FunctionGraph, twice_solved: Any) -> dict[Any, Any]:
     _expect(_transposed(upper) is factor and also_factor is factor and a.dtype == b.dtype)
     _expect(isinstance(_core_op(weighted.owner), ps.Neg | ps.Mul))
     scales = [x for x in weighted.owner.inputs if x is not white]
-    _expect(
-        len(scales) == len(weighted.owner.inputs) - 1 and all(x.broadcastable[0] for x in scales)
-    )
-    _, _, inverse, solved = GaussianTerms(inverse=True)(a, b)
+    _expect(len(scales) == len(weighted.owner.inputs) - 1)
+    _expect(all(x.broadcastable[0] for x in scales))
+    _, _, inverse, solved = _new_terms(a, b, inverse=True)
     scaled = weighted.owner.op(solved, *scales)
     outer = (scale * scaled) @ solved.T
     return {twice_solved: (outer + weight * inverse) / 2, back: scaled}
 
 
-def _is_only_totalled(fgraph: FunctionGraph, variable: Any) -> bool:
+def _is_only_totalled(fgraph: FunctionGraph, variable: Variable) -> bool:
     """Whether all that is computed from `variable` depends on its sum alone."""
     for node, position in fgraph.clients[variable]:
         op = _core_op(node)
-        if isinstance(op, Sum) and node.outputs[0].ndim == 0:
+        if isinstance(op, Sum) and node.outputs[0].type.ndim == 0:
             continue
         others = node.inputs[:position] + node.inputs[position + 1 :]
         linear = (
@@ -248,52 +267,45 @@ def _is_only_totalled(fgraph: FunctionGraph, variable: Any) -> bool:
     return True
 
 
-def _summarise(fgraph: FunctionGraph, white: Any) -> dict[Any, Any]:
-    """Whiten a few columns with the mean and scatter of constant data, not each observation."""
+def _from_scatter_matrix(fgraph: FunctionGraph, white: TensorVariable) -> Replacements:
+    """For constant data, whiten their mean and a root of their scatter matrix, not every row."""
     factor, b = _solved(white, lower=True)
-    data, mean = (b, None) if isinstance(b, Constant) else _operands(b, ps.Sub)
-    _expect(isinstance(data, Constant) and b.ndim == 2 and b.dtype in ("float32", "float64"))
-    rows, count = data.data.shape
-    _expect(count > 4 * rows and conditioning.is_moderate(data.data.T))
-    _expect(not conditioning.is_nearly_constant(data.data.T))
+    observed, mean = (b, None) if isinstance(b, Constant) else _operands(b, ps.Sub)
+    if not (isinstance(observed, Constant) and b.ndim == 2 and b.dtype in ("float32", "float64")):
+        raise _Mismatch
+    data = observed.data
+    rows, count = data.shape
+    _expect(count > 4 * rows and conditioning.is_moderate(data.T))
+    _expect(not conditioning.is_nearly_constant(data.T))
     _expect(mean is None or mean.broadcastable[1])
-    centre = data.data.mean(1, keepdims=True, dtype=np.float64)
-    scatter = np.linalg.qr((data.data - centre).T, mode="r").T / np.sqrt(count)
+    centre = data.mean(1, keepdims=True, dtype=np.float64)
+    scatter = np.linalg.qr((data - centre).T, mode="r").T / np.sqrt(count)
     columns = pt.constant(np.hstack([scatter, centre]).astype(b.dtype))
     if mean is not None:
         _expect(rows == b.type.shape[0])
         columns -= pt.switch(np.arange(rows + 1) == rows, mean, np.zeros((), b.dtype))
     average = pt.sqr(white.owner.op(factor, columns)).sum()
-    found: dict[Any, Any] = {}
-    for node, axes in _readers(fgraph, white, (0, 1)):
-        _expect(isinstance(_core_op(node), ps.Sqr))
-        found.update(_reductions(fgraph, node, axes, Sum, pt.alloc(average, count)))
+    found = _replace_distances(fgraph, white, pt.as_tensor(pt.alloc(average, count)))
     _expect(all(is_scalar(x) or _is_only_totalled(fgraph, x) for x in found))
     return found
 
 
-def _contract(fgraph: FunctionGraph, total: Any) -> dict[Any, Any]:
-    """The gradient of a solve with many vectors sums their outer products, which is one product."""
-    n = total.type.shape[0] if total.ndim == 2 else 0
-    _expect(n and total.dtype in ("float32", "float64"))
-    scale, left, right = _masked_outer_product(total, n)
-    _expect(left.type.shape == right.type.shape and left.type.shape[0] == n)
-    return {total: (left @ right.T) * (scale * np.tri(n, dtype=total.dtype))}
+def _rewriter(
+    match: Callable[[FunctionGraph, TensorVariable], Replacements],
+) -> Callable[[FunctionGraph], object]:
+    """Return a rewrite that tries `match` on the output of each `Blockwise` node."""
 
-
-def _rewriter(match: Callable[[Any, Any], dict[Any, Any]], cls: type = Blockwise) -> Any:
-    @node_rewriter([cls])
-    def gaussian(fgraph: FunctionGraph, node: Apply) -> Any:
+    @node_rewriter([Blockwise])
+    def gaussian(fgraph: FunctionGraph, node: Apply) -> Replacements | None:
         try:
-            found = match(fgraph, node.outputs[0])
+            found = match(fgraph, pt.as_tensor(node.outputs[0]))
         except _Mismatch:
             return None
-        return {old: new.astype(old.dtype) for old, new in found.items()}
+        return {old: new.astype(old.type.dtype) for old, new in found.items()}
 
     return dfs_rewriter(gaussian).rewrite
 
 
-scatter_matrix = _rewriter(_summarise)
+scatter_matrix = _rewriter(_from_scatter_matrix)
 gaussian_gradient = _rewriter(_gradient)
 gaussian = _rewriter(_density)
-outer_products = _rewriter(_contract, Sum)

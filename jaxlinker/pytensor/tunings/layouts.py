@@ -1,15 +1,12 @@
-"""Making the long axis of elementwise work the last one, along which a CPU's vectors run."""
-
-from typing import Any
+"""Rearranges work on tall matrices so that the long axis is last, which XLA vectorises on a CPU."""
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Apply, Constant, FunctionGraph
+from pytensor.graph import Apply, Constant, FunctionGraph, Variable
 from pytensor.raise_op import CheckAndRaise
-from pytensor.scalar import basic as ps
 from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.math import Dot
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from jaxlinker.pytensor.dispatch.exponentials import AlongAxes
@@ -18,45 +15,30 @@ from jaxlinker.pytensor.rewrites.patterns import (
     constant,
     is_costly,
     is_long,
-    op_of,
     replace,
     shuffled,
 )
 
-MAX_SHORT = 8
+# A reduction over at most this many columns gains from a transpose.
+_MAX_SHORT = 8
 # Costly functions gain from a longer last axis up to this many columns.
 _MAX_NARROW = 16
-# A larger matrix is read from memory at one speed in either order.
+# A larger matrix is bound by memory bandwidth in either order, so a transposed copy gains nothing.
 _MAX_COPIED_SIZE = 1 << 20
-# XLA hands a vector times a larger matrix to a library that takes twice as long on one thread.
-_MAX_BLOCK_SIZE, _MAX_BLOCKS = 500_000, 8
 _SWAP = (1, 0)
 
 
 def drop_unit_axes(fgraph: FunctionGraph) -> None:
-    """Do elementwise work on columns as vectors, the one form that other tunings look for."""
+    """Do elementwise work of shape (n, 1) on vectors, the only form that other tunings match."""
     for node in fgraph.toposort():
         if isinstance(node.op, Elemwise) and is_long(node.outputs[0]):
             shape = node.outputs[0].type.shape
             axes = [axis for axis, n in enumerate(shape) if n != 1]
             if len(axes) == 1 < len(shape):
-                results = node.op(*(shuffled(x, axes) for x in node.inputs), return_list=True)
+                results = node.op.make_node(*(shuffled(x, axes) for x in node.inputs)).outputs
                 for old, new in zip(node.outputs, results):
                     replace(fgraph, old, shuffled(new, ["x" if n == 1 else 0 for n in shape]))
-    _join_shuffles(fgraph)
-
-
-def add_columns(fgraph: FunctionGraph) -> None:
-    """Write ``(slopes[group] * design).sum(1)`` by columns, which the tunings of sums can read."""
-    for node in fgraph.toposort():
-        if not (isinstance(node.op, Sum) and node.op.axis == (1,) and _is_tall(node.inputs[0])):
-            continue
-        (product,), (total,) = node.inputs, node.outputs
-        if isinstance(op_of(product), ps.Mul) and product.dtype == total.dtype == "float64":
-            factors, columns = product.owner.inputs, range(product.type.shape[1])
-            if all(map(_has_known_rows, factors)) and len(columns) <= MAX_SHORT:
-                terms = (pt.mul(*(_column(x, i) for x in factors)) for i in columns)
-                replace(fgraph, total, pt.add(*terms))
+    _merge_dimshuffles(fgraph)
 
 
 def pick_columns_by_mask(fgraph: FunctionGraph) -> None:
@@ -64,10 +46,13 @@ def pick_columns_by_mask(fgraph: FunctionGraph) -> None:
     for node in fgraph.toposort():
         if isinstance(node.op, AdvancedSubtensor) and node.op.idx_list == (0, 1):
             (x, *indices), (old,) = node.inputs, node.outputs
-            known = all(isinstance(i, Constant) and i.data.dtype.kind in "iu" for i in indices)
-            if not (known and _is_tall(x) and x.type.dtype.startswith("float")):
+            known = [i.data for i in indices if isinstance(i, Constant)]
+            if len(known) < len(indices) or any(i.dtype.kind not in "iu" for i in known):
                 continue
-            (rows, columns), (n, width) = (i.data for i in indices), x.type.shape
+            if not (_is_tall(x) and x.type.dtype.startswith("float")):
+                continue
+            rows, columns = known
+            n, width = x.type.shape
             mask = columns.reshape(-1, 1) == np.arange(width)
             each_row = rows.shape == columns.shape and np.array_equal(rows.ravel(), np.arange(n))
             if each_row and mask.sum() == n and n in rows.shape:
@@ -75,22 +60,7 @@ def pick_columns_by_mask(fgraph: FunctionGraph) -> None:
                 replace(fgraph, old, shuffled(picked, [0 if m == n else "x" for m in rows.shape]))
 
 
-def _has_known_rows(matrix: Any) -> bool:
-    """Whether this is a tall constant, or rows of a matrix at constant indices."""
-    if isinstance(op_of(matrix), AdvancedSubtensor) and matrix.owner.op.idx_list == (0,):
-        index = matrix.owner.inputs[1]
-        return _is_tall(matrix) and isinstance(index, Constant) and index.type.ndim == 1
-    return _is_tall(matrix) and isinstance(matrix, Constant)
-
-
-def _column(matrix: Any, i: int) -> Any:
-    if isinstance(matrix, Constant):
-        return constant(matrix.data[:, i])
-    source, index = matrix.owner.inputs
-    return matrix.owner.op(source[:, i], index)
-
-
-def _join_shuffles(fgraph: FunctionGraph) -> None:
+def _merge_dimshuffles(fgraph: FunctionGraph) -> None:
     for node in fgraph.toposort():
         if isinstance(node.op, DimShuffle) and is_long(node.outputs[0]):
             (x,) = node.inputs
@@ -98,14 +68,12 @@ def _join_shuffles(fgraph: FunctionGraph) -> None:
                 replace(fgraph, node.outputs[0], shuffled(x, node.op.new_order))
 
 
-def _is_tall(variable: Any) -> bool:
-    shape: Any = variable.type.shape if is_long(variable) else ()
-    return (
-        len(shape) == 2
-        and None not in shape
-        and shape[0] >= MIN_ROWS
-        and 1 < shape[1] <= _MAX_NARROW
-    )
+def _is_tall(variable: Variable) -> bool:
+    """Whether this is a matrix of known shape, with many rows and a few columns."""
+    if not is_long(variable) or variable.type.ndim != 2 or None in variable.type.shape:
+        return False
+    rows, columns = variable.type.shape
+    return rows >= MIN_ROWS and 1 < columns <= _MAX_NARROW
 
 
 def _reduces_tall(node: Apply) -> bool:
@@ -117,11 +85,11 @@ def _transposes_tall(node: Apply) -> bool:
     return swaps and _is_tall(node.inputs[0])
 
 
-def _transposed(node: Apply) -> list[Any]:
+def _transposed(node: Apply) -> list[Variable]:
     """Return a node's outputs, computed from the transposes of its matrices."""
     op = node.op
     if isinstance(op, CheckAndRaise):
-        return [shuffled(op(shuffled(node.inputs[0], _SWAP), *node.inputs[1:]), _SWAP)]
+        return [shuffled(node.op(shuffled(node.inputs[0], _SWAP), *node.inputs[1:]), _SWAP)]
     inputs = [shuffled(x, _SWAP) for x in node.inputs]
     if isinstance(op, Join):
         op = Join(1 - op.axis)
@@ -134,17 +102,19 @@ def _transposed(node: Apply) -> list[Any]:
 
 
 def transpose_tall_matrices(fgraph: FunctionGraph) -> None:
-    """Where a short last axis is reduced, as a mixture's components are, make it the first.
+    """Transpose the work that leads to a reduction of a tall matrix.
 
-    Do so too where costly functions would run along it.
+    That pays where the short axis is reduced, as a mixture's components are, or where costly
+    functions would be vectorised along it.
     """
     order = fgraph.toposort()
-    sinks = [node for node in order if _reduces_tall(node)]
-    shapes = {node.inputs[0].type.shape for node in sinks if node.op.axis == (1,)}
-    shapes = {shape for shape in shapes if shape[1] <= MAX_SHORT}
-    shapes |= {y.type.shape for node in order if is_costly(y := node.outputs[0]) and _is_tall(y)}
-    region = {node for node in sinks if node.inputs[0].type.shape in shapes}
-    # An inner graph has been through this before it was inlined, and starts with a transpose.
+    reductions = [node for node in order if _reduces_tall(node)]
+    shapes = {node.inputs[0].type.shape for node in reductions if node.op.axis == (1,)}
+    shapes = {shape for shape in shapes if shape[1] <= _MAX_SHORT}
+    results = (node.outputs[0] for node in order)
+    shapes |= {y.type.shape for y in results if is_costly(y) and _is_tall(y)}
+    region = {node for node in reductions if node.inputs[0].type.shape in shapes}
+    # An inlined inner graph has already been rewritten, so it starts with a transpose.
     readers = region | {node for node in order if _transposes_tall(node)}
     if not readers:
         return
@@ -159,36 +129,15 @@ def transpose_tall_matrices(fgraph: FunctionGraph) -> None:
     for node in filter(region.__contains__, order):
         for old, new in zip(node.outputs, _transposed(node)):
             replace(fgraph, old, new)
-    _join_shuffles(fgraph)
+    _merge_dimshuffles(fgraph)
 
 
-# After the tunings of sums, which look for products in PyTensor's own form.
+# Runs after the tunings of `sums`, which look for products in PyTensor's own form.
 def store_designs_by_column(fgraph: FunctionGraph) -> None:
-    """Multiply a tall constant matrix by a vector as its transpose, which the gradient reads."""
+    """Write ``design @ v`` as ``(v.T @ design.T).T``, so it and its gradient read one copy."""
     for node in fgraph.toposort():
-        if isinstance(node.op, Dot) and isinstance(matrix := node.inputs[0], Constant):
-            rows, columns = matrix.data.shape
-            tall = max(MIN_ROWS, 4 * columns) <= rows and matrix.data.size <= _MAX_COPIED_SIZE
+        if isinstance(node.op, Dot) and isinstance(node.inputs[0], Constant):
+            rows, columns = node.inputs[0].data.shape
+            tall = max(MIN_ROWS, 4 * columns) <= rows and rows * columns <= _MAX_COPIED_SIZE
             if tall and node.inputs[1].type.shape[1] == 1:
                 replace(fgraph, node.outputs[0], _transposed(node)[0])
-
-
-def cut_large_designs(fgraph: FunctionGraph) -> None:
-    """Multiply a large constant matrix and a vector by blocks of the matrix's rows."""
-    for node in fgraph.toposort():
-        if not (isinstance(node.op, Dot) and node.outputs[0].dtype == "float64"):
-            continue
-        (left, right), (old,) = node.inputs, node.outputs
-        on_left = isinstance(left, Constant) and right.type.shape[1] == 1
-        on_right = isinstance(right, Constant) and left.type.shape == (1, len(right.data))
-        if not (on_left or on_right):
-            continue
-        matrix = (left if on_left else right).data
-        count = -(-matrix.size // _MAX_BLOCK_SIZE)
-        if 1 < count <= min(_MAX_BLOCKS, len(matrix) // 2):
-            blocks = list(map(constant, np.array_split(matrix, count)))
-            if on_left:
-                replace(fgraph, old, pt.join(0, *(node.op(block, right) for block in blocks)))
-            else:
-                parts = pt.split(left, [len(b.data) for b in blocks], n_splits=count, axis=1)
-                replace(fgraph, old, pt.add(*map(node.op, parts, blocks)))

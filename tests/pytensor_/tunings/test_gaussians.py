@@ -102,12 +102,3 @@ def test_many_rows_are_summarised_where_only_their_total_counts(total, columns):
     [solve] = (n for n in ours.maker.fgraph.apply_nodes if isinstance(n.op, SolveTriangular))
     assert solve.outputs[0].type.shape == (N, columns)
     assert_close(ours(*args), pytensor.function([factor, mean], logp, mode=REFERENCE)(*args))
-
-
-def test_the_gradient_for_a_given_factor_makes_no_stack_of_outer_products():
-    factor = pt.tensor("factor", shape=(N, N))
-    logp = pm.logp(pm.MvNormal.dist(np.zeros(N), chol=factor), normal((9, N))).sum()
-    gradient, value = pt.grad(pm.pytensorf.rewrite_pregrad(logp), factor), np.tril(COVARIANCE)
-    ours = compile_natively([factor], gradient)
-    assert all(getattr(v.type, "shape", ()) != (9, N, N) for v in ours.maker.fgraph.variables)
-    assert_close(ours(value), pytensor.function([factor], gradient, mode=REFERENCE)(value))

@@ -1,4 +1,4 @@
-"""Tunings of work on many rows: each gives the plain graph's results, and leaves its mark."""
+"""Tunings of work on many rows: each changes the graph, and keeps the plain graph's results."""
 
 import jax
 import numpy as np
@@ -9,13 +9,15 @@ from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph import FunctionGraph
 from pytensor.raise_op import CheckAndRaise
 
+from jaxlinker import pickles
 from jaxlinker.pytensor import link
+from jaxlinker.pytensor.tunings.gathered_products import GatheredProducts
 
 N = 600
 RNG = np.random.default_rng(0)
 X, DESIGN = RNG.normal(size=N), RNG.normal(size=(N, 3))
-LARGE = RNG.normal(size=(2001, 300)) / 20
-GROUP, CHOICE, COUNTS = RNG.integers(9, size=N), RNG.integers(3, size=N), RNG.poisson(4, N)
+BATCH = RNG.normal(size=(2, 300)) / 20
+GROUP, CHOICE = RNG.integers(9, size=N), RNG.integers(3, size=N)
 CENSORED = np.arange(N) % 6 == 0
 EVENTS = RNG.poisson(0.05, (N, 12))
 EXPOSURE = RNG.random((N, 12)) * ((EVENTS > 0) | (RNG.random((N, 12)) < 0.5))
@@ -88,20 +90,14 @@ def short_logistic(p):
 
 # By tuning: a cost, and what holds of its graph only if the tuning ran.
 CASES = {
-    "add_columns": (slopes, lacks("Sqr", N)),
     "compare_arguments": (
         lambda p: pt.switch(pt.all(pt.exp(p[0] * X) > 0), p[1] ** 2, -np.inf),
         lacks("Exp", N),
     ),
-    "cut_large_designs": (lambda p: pt.sin(LARGE @ p).sum(), made("Split")),
-    "cut_large_designs, from the left": (lambda p: pt.sin(p @ LARGE.T).sum(), made("Split")),
-    "evaluate_on_distinct_rows": (
-        lambda p: pt.sin(pt.gammaln(COUNTS + pt.exp(p[0])) * X).sum(),
-        lacks("Gammaln", N),
-    ),
     "keep_softmax_whole": (softmax, lacks("Max")),
-    "pair_rows": (factors, made("PairedRows")),
-    "pair_rows, with a design": (wide_slopes, made("PairedRows")),
+    "pair_rows": (factors, made("GatheredProducts")),
+    "pair_rows, with a design": (wide_slopes, made("GatheredProducts")),
+    "pair_rows, with a narrow design": (slopes, made("GatheredProducts")),
     "pick_columns_by_mask": (
         lambda p: pt.cos(pt.sin(utilities(p)).cumsum(1)[np.arange(N), CHOICE]).sum(),
         lacks("AdvancedSubtensor"),
@@ -125,10 +121,10 @@ def rewritten(p, value, *excluded):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_tuning_leaves_its_mark(name):
-    (cost, has_mark), p = CASES[name], pt.tensor("p", shape=POINT.shape)
-    assert has_mark(rewritten(p, cost(p)))
-    assert not has_mark(rewritten(p, cost(p), f"jaxlinker_{name.partition(',')[0]}"))
+def test_a_tuning_changes_the_graph(name):
+    (cost, is_tuned), p = CASES[name], pt.tensor("p", shape=POINT.shape)
+    assert is_tuned(rewritten(p, cost(p)))
+    assert not is_tuned(rewritten(p, cost(p), f"jaxlinker_{name.partition(',')[0]}"))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -165,7 +161,7 @@ def test_a_category_out_of_range_still_fails():
         link([x], x[np.arange(N), CHOICE + 1])(DESIGN)
 
 
-def test_paired_rows_have_every_derivative():
+def test_gathered_products_have_every_derivative():
     def plain(p):
         users, items = p[:180].reshape((60, 3)), p[180:].reshape((40, 3))
         return jax.numpy.sin((users[USER] * items[ITEM]).sum(-1) - X).sum()
@@ -173,7 +169,7 @@ def test_paired_rows_have_every_derivative():
     def derivatives(f):
         slope = jax.grad(f)
         curvature = jax.grad(lambda p: slope(p) @ POINT)(POINT)
-        return *jax.jvp(slope, (POINT,), (POINT,)), curvature, jax.vmap(slope)(LARGE[:2])
+        return *jax.jvp(slope, (POINT,), (POINT,)), curvature, jax.vmap(slope)(BATCH)
 
     p = pt.tensor("p", shape=POINT.shape)
     ours = link([p], factors(p)).jax_fn
@@ -181,17 +177,21 @@ def test_paired_rows_have_every_derivative():
         np.testing.assert_allclose(got, want, rtol=1e-10, atol=1e-10)
 
 
-def test_paired_rows_keep_nan_where_it_belongs():
+def test_gathered_products_keep_nan_where_it_belongs():
     design, x = np.where(CENSORED[:, None], np.nan, EXPOSURE), pt.tensor("x", shape=(9, 12))
     products = (x[GROUP] * design).sum(1)
     hidden = pt.switch(CENSORED, 0, products).sum()
-    assert made("PairedRows")(rewritten(x, hidden))
+    assert made("GatheredProducts")(rewritten(x, hidden))
     wanted = np.zeros((9, 12))
     np.add.at(wanted, GROUP, np.nan_to_num(design))
     np.testing.assert_allclose(jax.grad(link([x], hidden).jax_fn)(wanted), wanted)
     np.testing.assert_array_equal(np.isnan(link([x], products)(wanted)), CENSORED)
     with pytest.raises(IndexError):
         link([x], (x[GROUP + 1] * design).sum(1))(wanted)
+
+
+def test_gathered_products_keep_their_released_pickle_label():
+    assert pickles.label_of(GatheredProducts) == "pytensor: PairedRows"
 
 
 def test_softmax_at_the_edges():

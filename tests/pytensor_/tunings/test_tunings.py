@@ -48,14 +48,6 @@ def limit(p):
     return pt.switch(p[0] > 5, Y * pt.log(pt.exp(eta) + p[0]), eta**2 * p[0] + pt.sin(eta)).sum()
 
 
-def volatility(p):
-    def step(y, sigma, p):
-        return pt.sqrt(p[0] ** 2 + y**2 + p[1] ** 2 * sigma**2)
-
-    sigmas = pytensor.scan(step, pt.constant(Y), -pt.exp(p[2]), p, return_updates=False)
-    return pt.log(sigmas).sum()
-
-
 # Sums that need no pass over the rows.
 SHORTENED = {
     "mean": lambda p: normal(Y, p[0], pt.exp(p[1])),
@@ -65,7 +57,7 @@ SHORTENED = {
     "design": lambda p: normal(Y, p[0] + DESIGN @ p[1:4], pt.exp(p[4])),
     "collinear": lambda p: normal(Y, p[0] + np.c_[X, 2 * X, np.ones(N)] @ p[1:4], pt.exp(p[4])),
     "design and groups": lambda p: normal(Y, p[:12][GROUP] + DESIGN @ p[12:15], pt.exp(p[15])),
-    "cells": lambda p: bernoulli(p[:12][GROUP]),
+    "groups": lambda p: bernoulli(p[:12][GROUP]),
     "two indices": lambda p: (Y * pt.sin(p[:24].reshape((12, 2))[GROUP, FLAGS])).sum(),
     "distinct values": lambda p: pt.gammaln(COUNTS + pt.exp(p[0])).sum(),
 }
@@ -81,7 +73,6 @@ OTHERS = {
     "mixture": mixture,
     "softmax": lambda p: (pt.special.log_softmax(DESIGN @ p[:12].reshape((3, 4)), 1) ** 2).sum(),
     "limit": limit,
-    "volatility": volatility,
 }
 COSTS = SHORTENED | OTHERS
 
@@ -218,13 +209,6 @@ def test_logsumexp_over_other_axes(shape, axis):
         wanted = pytensor.function([x], outputs, mode=PLAIN)(point)
     for got, want in zip(link([x], outputs)(point), wanted):
         np.testing.assert_allclose(got, want, strict=True)
-
-
-def test_a_carried_square_keeps_a_nan():
-    x = pt.tensor("x", shape=(4,))
-    path = pytensor.scan(lambda v, s: pt.sqrt(v + s**2), x, np.float64(-1), return_updates=False)
-    assert "Sqrt" in ops(x, [path])
-    np.testing.assert_allclose(link([x], path)([3.0, 5, -10, 9]), [2, 3, np.nan, np.nan])
 
 
 @on_cpu

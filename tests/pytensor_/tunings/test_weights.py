@@ -61,7 +61,7 @@ COSTS = {
     "tempered": lambda w, fill: (P[4] - P[4] * (w == 0)) * pt.sqr(fill(np.round(Y)) - P[0]),
     "function": lambda w, fill: (P[4] - P[4] * (w == 0)) * pt.cosh(P[0] * fill(np.round(Y)) / 9),
     "complement": lambda w, fill: (P[4] - P[4] * (w == 0)) * fill(Y),
-    "cells": lambda w, fill: w * pt.log1p((fill(1.0 * COUNTS) - P[0]) ** 2),
+    "distinct values": lambda w, fill: w * pt.log1p((fill(1.0 * COUNTS) - P[0]) ** 2),
 }
 FILLERS = (-999, 1e20, 1e30, 1e200, np.nan, np.inf)
 
@@ -148,7 +148,7 @@ def mixture(fill):
 MASKED = {
     "density": lambda fill: density(residuals(fill)),
     "checked": lambda fill: CheckAndRaise(ValueError, "")(pt.sin(residuals(fill)), P[0] < 9),
-    "cells": lambda fill: pt.gammaln(fill(1.0 * COUNTS) + pt.exp(P[0])),
+    "distinct values": lambda fill: pt.gammaln(fill(1.0 * COUNTS) + pt.exp(P[0])),
     "logistic": lambda fill: pt.switch(
         COUNTS > 3, *(pt.softplus(s * residuals(fill)) for s in (1, -1))
     ),

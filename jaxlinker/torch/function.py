@@ -87,7 +87,7 @@ class ModuleFunction(TorchFunction):
         self._require_current_weights()
         return super()._with_current_state(*args, **kwargs)
 
-    def export(self, path: str | os.PathLike[str], /, *args: object, **kwargs: object) -> None:
+    def export(self, path: str | os.PathLike[str], /, *args: object, **kwargs: Any) -> None:
         """As for any function. An example that is given twice counts as two arguments."""
         seen: set[int] = set()
 

@@ -83,7 +83,7 @@ class Backward(NamedTuple):
             values = tuple(x.clone() for x in values)
             given = dict(zip(map(id, [*results, *self.saved]), values[len(results) :]))
             context = copy.copy(self.context)
-            vars(context).update(map_tensors(lambda x: given[id(x)], vars(context)))
+            context.__dict__.update(map_tensors(lambda x: given[id(x)], vars(context)))
             cotangents = [*map_tensors(lambda x: torch.zeros_like(given[id(x)]), self.outputs)]
             zeros = context.materialize_grads
             cotangents = [x if zeros and isinstance(x, torch.Tensor) else None for x in cotangents]

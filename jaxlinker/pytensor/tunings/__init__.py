@@ -14,7 +14,6 @@ from pytensor.graph.rewriting.basic import graph_rewriter
 
 from jaxlinker.numerics.cpu.device import on_cpu
 from jaxlinker.pytensor.tunings import (
-    bounds,
     distances,
     exponentials,
     gathered_products,
@@ -48,7 +47,7 @@ TUNINGS = {
     # After the bodies of Scans are rewritten.
     99.91: [
         Tuning(layouts, "drop_unit_axes"),
-        Tuning(bounds, "compare_arguments"),
+        Tuning(exponentials, "compare_arguments"),
         Tuning(exponentials, "switch_before_function"),
         Tuning(gathered_products, "pair_rows", cpu_only=True),
         Tuning(layouts, "pick_columns_by_mask", cpu_only=True),

@@ -1,9 +1,10 @@
-"""Shares one exponential between softplus, sigmoid, logsumexp or softmax and its derivative."""
+"""Saves exponentials: in softplus, sigmoid, logsumexp, softmax, their derivatives and checks."""
 
 from collections.abc import Callable
 
+import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph import Constant, FunctionGraph, Variable
 from pytensor.scalar import basic as ps
 from pytensor.scalar.math import Sigmoid, Softplus
 from pytensor.tensor.elemwise import Elemwise
@@ -15,6 +16,27 @@ from jaxlinker.pytensor.versions import is_derivative
 
 _DTYPES = ("float32", "float64")
 _MIN_ROWS = 16
+# For (comparison, function, bound), the least x for which it holds. Both forms are false for NaN.
+_LEAST: dict[tuple[type, type, float], float] = {
+    (ps.LE, Sigmoid, 1): -np.inf,
+    (ps.GE, Sigmoid, 0): -np.inf,
+    (ps.GE, ps.Exp, 0): -np.inf,
+    # Below this the exponential rounds to zero.
+    (ps.GT, ps.Exp, 0): -745.1332191019411,
+}
+
+
+def compare_arguments(fgraph: FunctionGraph) -> None:
+    """Check a range such as ``exp(x) > 0`` by comparing x itself."""
+    for node in fgraph.toposort():
+        old = node.outputs[0]
+        if not (is_elementwise(old) and is_long(old) and len(node.inputs) == 2):
+            continue
+        value, bound = node.inputs
+        if isinstance(bound, Constant) and bound.data.size == 1 and is_elementwise(value):
+            least = _LEAST.get((type(op_of(old)), type(op_of(value)), bound.data.item()))
+            if least is not None and value.owner.inputs[0].type.dtype == "float64":
+                replace(fgraph, old, pt.ge(value.owner.inputs[0], np.float64(least)))
 
 
 def keep_logsumexp_whole(fgraph: FunctionGraph) -> None:

@@ -279,7 +279,7 @@ def _from_scatter_matrix(fgraph: FunctionGraph, white: TensorVariable) -> Replac
     _expect(not conditioning.is_nearly_constant(data.T))
     _expect(mean is None or mean.broadcastable[1])
     centre = data.mean(1, keepdims=True, dtype=np.float64)
-    scatter = np.linalg.qr((data - centre).T, mode="r").T / np.sqrt(count)
+    scatter = np.transpose(np.linalg.qr((data - centre).T, mode="r")) / np.sqrt(count)
     columns = pt.constant(np.hstack([scatter, centre]).astype(b.dtype))
     if mean is not None:
         _expect(rows == b.type.shape[0])

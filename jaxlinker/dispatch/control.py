@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlinker.lowering import control, loops
-from jaxlinker.lowering.control import around, truth
+from jaxlinker.lowering.control import truth, with_inner_graphs
 from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import current_scope, is_concrete, require
 from jaxlinker.lowering.values import Array, Value, as_new_shape, cast, is_known, to_device
@@ -26,7 +26,7 @@ def lower_cond(op: Cond, link: Link) -> Lowering:
         branches = (lambda: if_true(*inputs)), (lambda: if_false(*inputs))
         return pack(control.cond(truth(predicate), *branches))
 
-    return control.Branch(**vars(around(cond, if_true, if_false, offset=1)))
+    return control.Branch(**vars(with_inner_graphs(cond, if_true, if_false, offset=1)))
 
 
 def _carry(before: Sequence[Value], after: Sequence[Value]) -> list[Value]:
@@ -60,7 +60,7 @@ def lower_scan(op: Scan, link: Link) -> Lowering:
         carry, stacked = loops.scan(step, list(init), sequences, lengths.pop()[0], op.reverse)
         return pack([*carry, *stacked])
 
-    return around(scan, body, offset=op.counted, static=[0] if op.counted else [])
+    return with_inner_graphs(scan, body, offset=op.counted, static=[0] if op.counted else [])
 
 
 @jax_funcify.register(WhileLoop)
@@ -86,7 +86,7 @@ def lower_while_loop(op: WhileLoop, link: Link) -> Lowering:
                 return pack(control.while_loop(continues, step, carry))
             # The bounded loop puts its step in a ``lax.cond``, whose branches need equal dtypes. So
             # a weakly typed carry takes its dtype from the first step.
-            layouts = control.layouts(step, carry)
+            layouts = control.eval_shape(step, carry)
             carry = [cast(value, layout.dtype) for value, layout in zip(carry, layouts)]
             return pack(control.while_loop(continues, step, carry, op.max_steps))
         except (IndexError, ValueError) as error:
@@ -96,7 +96,7 @@ def lower_while_loop(op: WhileLoop, link: Link) -> Lowering:
             control.defer(error, ~to_device(continues(carry)))
             return pack(carry)
 
-    return around(while_loop, condition, body)
+    return with_inner_graphs(while_loop, condition, body)
 
 
 @jax_funcify.register(Check)

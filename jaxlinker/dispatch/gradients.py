@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlinker.dispatch.elementwise import broadcasting
-from jaxlinker.lowering.control import around
+from jaxlinker.lowering.control import with_inner_graphs
 from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import Scope, current_scope, entering
 from jaxlinker.lowering.values import Value, cast, is_known, to_device
@@ -89,7 +89,7 @@ def lower_checkpoint(op: ops.Checkpoint, link: Link) -> Lowering:
             return pack(jax.checkpoint(lambda: graph(*inputs))())
         return pack(graph(*inputs))
 
-    return around(checkpoint, graph)
+    return with_inner_graphs(checkpoint, graph)
 
 
 @jax_funcify.register(ops.Pullback)
@@ -103,4 +103,4 @@ def lower_pullback(op: ops.Pullback, link: Link) -> Lowering:
             results, transposed = jax.vjp(lambda *xs: graph(*xs, *fixed), *primals)
         return pack(transposed([cast(g, y.dtype) for g, y in zip(cotangents, results)]))
 
-    return around(pullback, graph, offset=count)
+    return with_inner_graphs(pullback, graph, offset=count)

@@ -33,7 +33,7 @@ Carry = TypeVar("Carry")
 _LoopState = tuple[tuple[Carry, Array], Any]
 
 
-def around(
+def with_inner_graphs(
     fn: Callable[..., Value], *inner: Linked, offset: int = 0, static: Sequence[int] = ()
 ) -> Lowering:
     """Return the lowering of a node whose inputs, from `offset` on, are those of inner graphs."""
@@ -80,7 +80,7 @@ class _BodyChecks:
             self.scope.statuses.append(least(status))
 
 
-def layouts(body: Callable[..., object], *args: object) -> Any:
+def eval_shape(body: Callable[..., object], *args: object) -> Any:
     """``jax.eval_shape``. No run-time check of the body is kept."""
     with entering(Scope()):
         return jax.eval_shape(body, *args)

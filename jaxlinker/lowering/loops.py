@@ -18,7 +18,7 @@ Step = Callable[[Carry, Sequence[Array]], tuple[Carry, list[Value]]]
 _Rings = dict[int, jax.Array]
 # The carry, the ring buffers, the number of steps so far, and whether to stop.
 _UntilState = tuple[Carry, list[Array], jax.Array, jax.Array]
-MOST_STEPS = 2**31 - 1
+MAX_STEPS = 2**31 - 1
 
 
 def scan(
@@ -90,7 +90,7 @@ def _output_shapes(
 ) -> list[jax.ShapeDtypeStruct]:
     """Return the shapes and dtypes of one step's ys."""
     xs = [jax.ShapeDtypeStruct(x.shape[1:], canonical(x.dtype)) for x in sequences]
-    return control.layouts(lambda *args: list(step(*args)[1]), to_device(init), xs)
+    return control.eval_shape(lambda *args: list(step(*args)[1]), to_device(init), xs)
 
 
 def scan_until(
@@ -128,7 +128,7 @@ def scan_until(
         ]
         return to_device((carry, rings, count + 1, stop))
 
-    limit = min([int(length) if is_known(length) else MOST_STEPS, *map(len, sequences)])
+    limit = min([int(length) if is_known(length) else MAX_STEPS, *map(len, sequences)])
     start = init, list(map(last_rows, fronts, blank, sizes)), jnp.zeros((), int), np.False_
     carry, rings, count, _ = control.while_loop(
         lambda state: (state[2] < length) & ~state[3], advance, to_device(start), limit

@@ -15,7 +15,6 @@ from jax.typing import ArrayLike
 from jaxlinker.numerics import subnormal
 from jaxlinker.numerics.cpu.device import is_long, tunable
 from jaxlinker.numerics.cpu.power import real_power
-from jaxlinker.numerics.cpu.totals import stretched
 
 
 def is_integral(*values: ArrayLike) -> bool:
@@ -53,7 +52,7 @@ def _broadcast_quotient_jvp(
     value = _broadcast_quotient(x, y)
     terms = [] if isinstance(dx, SymbolicZero) else [dx * (1 / y)]
     if not isinstance(dy, SymbolicZero):
-        terms.append(value * stretched(-dy / y, value.shape))
+        terms.append(value * broadcast_for_sum(-dy / y, value.shape))
     return value, reduce(operator.add, terms)
 
 

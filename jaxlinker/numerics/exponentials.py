@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlinker.numerics.cpu.device import tunable
-from jaxlinker.numerics.cpu.fusion import once
+from jaxlinker.numerics.cpu.fusion import unfused
 from jaxlinker.numerics.cpu.nans import keeping_nans
-from jaxlinker.numerics.cpu.totals import stretched, total
+from jaxlinker.numerics.cpu.totals import broadcast_for_sum, total
 from jaxlinker.numerics.subnormal import quick_exp
 
 _MAX_UNROLLED = 6
@@ -21,7 +21,7 @@ _Four = tuple[Array, Array, Array, Array]
 @jax.custom_jvp
 def logistics(x: Array) -> _Four:
     """Return softplus(x), softplus(-x), expit(x) and expit(-x)."""
-    small = once(quick_exp(-abs(x)))
+    small = unfused(quick_exp(-abs(x)))
     tail, large = jnp.log1p(small), 1 / (1 + small)
     return (
         jnp.maximum(x, 0) + tail,
@@ -76,10 +76,10 @@ def _logsumexp_jvp(
 @partial(jax.custom_jvp, nondiff_argnums=[1])
 def softmaxes(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     """Return the softmax of x over `axes`, and its logarithm."""
-    x = once(x)
-    shifted = x - once(_reduce(jnp.maximum, jnp.max, x, axes))
+    x = unfused(x)
+    shifted = x - unfused(_reduce(jnp.maximum, jnp.max, x, axes))
     terms = quick_exp(shifted)
-    whole = once(_sum(terms, axes))
+    whole = unfused(_sum(terms, axes))
     return terms / whole, shifted - jnp.log(whole)
 
 
@@ -88,7 +88,7 @@ def _softmaxes_jvp(
     axes: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[_Pair, _Pair]:
     (weights, logs), (dx,) = softmaxes(*primals, axes), tangents
-    change = dx - stretched(_sum(weights * dx, axes), dx.shape)
+    change = dx - broadcast_for_sum(_sum(weights * dx, axes), dx.shape)
     return (weights, logs), (weights * change, change)
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlinker.numerics.cpu.fusion import once
+from jaxlinker.numerics.cpu.fusion import unfused
 
 _SHIFT = 64
 
@@ -20,7 +20,7 @@ def _stored(value: Array) -> Array:
 
     That slows the many kernels of a log density. A network's large arrays are better left fused.
     """
-    return once(value) if value.dtype == "float64" else value
+    return unfused(value) if value.dtype == "float64" else value
 
 
 def _widened(ours: Callable[[Array], Array], plain: Callable[[Array], Array], x: Array) -> Array:

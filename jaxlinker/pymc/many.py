@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import cloudpickle
 import jax
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from pymc import Model
     from xarray import DataTree
 
-    Result = DataTree | Exception | None
+    Result: TypeAlias = DataTree | Exception | None
 
 Named = Mapping[str, Any]
 _THREAD_NAME = "jaxlinker-fit"

@@ -12,7 +12,7 @@ from pytensor.compile.mode import Mode
 # Constants allow the tunings, but each new data set then needs a compilation. Below this size the
 # tunings save a whole fit less time than that. `sample_many` is sure to have more data sets.
 _SMALL = 1 << 14
-_SMALL_IN_A_BATCH = 1 << 17
+_SMALL_IN_A_BATCH = 1 << 16
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def undoing_install() -> Iterator[None]:
     """Leave the mode "JAX" and JAX's settings as the stock backend would have them."""
     # The stock lowerings set JAX's precision as they are imported, so that comes first.
     with upstream.restoring_jax_mode(), restoring_jax_cache():
-        precision = jax.config.jax_enable_x64
+        precision = jax.enable_x64.value
         try:
             yield
         finally:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxlinker.numerics import arithmetic, linalg
-from jaxlinker.numerics.cpu.totals import stretched, total
+from jaxlinker.numerics.cpu.totals import broadcast_for_sum, total
 
 RNG = np.random.default_rng(0)
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tunings for the CPU")
@@ -63,7 +63,9 @@ def test_a_total_keeps_what_is_not_finite():
 @pytest.mark.parametrize("shape", [(), (12,), (500, 1)])
 def test_stretched_operands_and_few_divisors(shape):
     data, y = jnp.asarray(RNG.normal(size=(500, 12))), jnp.asarray(1 + RNG.random(shape))
-    assert_same_derivatives(lambda y: data * stretched(y, data.shape), lambda y: data * y, y)
+    assert_same_derivatives(
+        lambda y: data * broadcast_for_sum(y, data.shape), lambda y: data * y, y
+    )
     assert_same_derivatives(lambda y: arithmetic.quotient(data + y, y), lambda y: data / y + 1, y)
 
 

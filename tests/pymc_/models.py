@@ -47,7 +47,7 @@ def assert_posterior(trace, data, worth=np.inf):
 
 
 def assert_normal(draws, mean, covariance, worth=np.inf):
-    """Compare chains of vectors with a normal distribution, as closely as the effective sample size allows.
+    """Compare chains of vectors with a normal distribution, as closely as their ESS allows.
 
     The draws count as at most `worth` independent ones, for repeats that their order cannot show.
     """

@@ -28,7 +28,7 @@ _logger = logging.getLogger("jaxlinker")
 
 def directory() -> Path | None:
     """Return the cache's folder, or None if it is off."""
-    if not jax.config.jax_enable_compilation_cache:
+    if not jax.config.values["jax_enable_compilation_cache"]:
         return None
     chosen = os.environ.get("JAXLINKER_CACHE_DIR")
     if chosen is not None:

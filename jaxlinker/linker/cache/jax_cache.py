@@ -24,7 +24,7 @@ _JAX_SECONDS, _OUR_SECONDS = 1.0, 0.08
 def start_jax_cache() -> None:
     """Give JAX's cache a folder in ours, unless it has one or ours is off."""
     root = folder.directory()
-    if root is None or jax.config.jax_compilation_cache_dir or jax.distributed.is_initialized():
+    if root is None or jax.config.values[_FOLDER] or jax.distributed.is_initialized():
         return
     with folder.harmless():
         own = root / f"jax-{hashlib.sha256(processor().encode()).hexdigest()[:16]}"

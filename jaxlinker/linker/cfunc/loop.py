@@ -71,8 +71,9 @@ def lower_loop(
 def compile_loop(lowered: jax.stages.Lowered) -> bytes:
     """Return a loop's machine code, in the form that `CFunction` takes."""
     require_threads(THREADS_OF_A_WORKER)
+    options: dict[str, Any] = upstream.sound_options(lowered, {})
     with upstream.kept_out_of_jax_cache():
-        compiled = lowered.compile(upstream.sound_options(lowered, {}))
+        compiled = lowered.compile(options)
     require_memory(compiled)
     return serialize_executable.serialize(compiled)[0]
 

@@ -42,7 +42,7 @@ def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
 
 def _key_and_devices(lowered: jax.stages.Lowered) -> tuple[str | None, list[jax.Device]]:
     """Return a lowered function's cache key, or None if it cannot be cached, and its devices."""
-    is_off = jax.config.jax_compilation_cache_dir or folder.directory() is None
+    is_off = jax.config.values["jax_compilation_cache_dir"] or folder.directory() is None
     if is_off or (rest := upstream.beyond_text(lowered)) is None:
         return None, []
     devices, constants, arguments = rest
@@ -53,7 +53,7 @@ def _key_and_devices(lowered: jax.stages.Lowered) -> tuple[str | None, list[jax.
     facts = (
         compiler_facts(),
         [(d.id, d.device_kind, d.client.platform_version) for d in devices],
-        [jax.config.jax_enable_x64, lowered.args_info, lowered.out_info, arguments],
+        [jax.enable_x64.value, lowered.args_info, lowered.out_info, arguments],
     )
     digest = hashlib.sha256(f"{facts}{lowered.as_text()}".encode())
     for constant in constants:

@@ -48,7 +48,7 @@ def is_fault(step: Step, inputs: Sequence[Value], error: Exception, args: object
         step.lowering.fn(*map((to_device(traced) | sizes).get, range(len(inputs))))
 
     try:
-        control.layouts(again, others)
+        control.eval_shape(again, others)
     except Exception as repeated:
         same = not isinstance(error, _AMBIGUOUS) or repr(repeated.args) == repr(args)
         return same and type(repeated) is type(error)

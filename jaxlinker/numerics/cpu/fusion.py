@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxlinker.numerics.cpu.device import LONG, is_long
 
 
-def once(x: Array) -> Array:
+def unfused(x: Array) -> Array:
     """Return `x`. If it is long, XLA stores it and its gradient, and does not fuse them."""
     return lax.optimization_barrier(x) if is_long(x) else x
 

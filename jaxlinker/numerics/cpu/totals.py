@@ -41,7 +41,7 @@ def total(x: Array, axes: Axes) -> Array:
     return _total.bind(x, axes=tuple(sorted(axis % x.ndim for axis in axes)))
 
 
-def stretched(x: T, shape: tuple[int, ...]) -> T | Array:
+def broadcast_for_sum(x: T, shape: tuple[int, ...]) -> T | Array:
     """Broadcast an elementwise operand to `shape`, if `total` then sums its gradient faster."""
     if not (isinstance(x, jax.core.Tracer) and x.shape != shape and _applies(x, shape)):
         return x

@@ -15,7 +15,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxlinker.numerics.cpu.fusion import once
+from jaxlinker.numerics.cpu.fusion import unfused
 
 Kernel = Callable[..., Array]
 
@@ -36,7 +36,7 @@ def elementwise(kernel: Kernel, *, widen: bool = False) -> Kernel:
         working = jnp.promote_types(dtype, least)
         result = kernel(*(jnp.asarray(arg).astype(working) for arg in args)).astype(dtype)
         # XLA takes a polynomial for cheap, and would compute it again for each consumer.
-        return once(result)
+        return unfused(result)
 
     return function
 

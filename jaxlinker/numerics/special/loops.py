@@ -16,7 +16,7 @@ Arrays = tuple[Array, ...]
 Stepped = tuple[Arrays, list[tuple[Array, Array]]]
 Step = Callable[[Array, Arrays, Arrays], Stepped]
 
-_MOST_STEPS = 100_000
+_MAX_STEPS = 100_000
 
 
 def polynomial(coefficients: Iterable[Any], x: Array) -> Array:
@@ -61,7 +61,7 @@ def _converge(step: Step, state: Arrays, parameters: Arrays, active: Array) -> A
         return count + 1, state, active & unsettled
 
     _, state, active = lax.while_loop(
-        lambda carry: carry[2].any() & (carry[0] < _MOST_STEPS),
+        lambda carry: carry[2].any() & (carry[0] < _MAX_STEPS),
         body,
         (jnp.ones((), dtype), state, active),
     )

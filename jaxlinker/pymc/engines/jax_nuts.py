@@ -57,7 +57,7 @@ class JaxEngine:
                 self.raise_any_failure()
                 raise
             self.raise_any_failure()
-        if jax.config.jax_enable_x64:
+        if jax.enable_x64.value:
             return trace
         # JAX would summarise its 64-bit arrays in 32 bits.
         return trace.map_over_datasets(lambda group: group.as_numpy())

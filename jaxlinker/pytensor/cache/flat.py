@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from pytensor.graph import Apply, Constant, Op, Type, Variable
@@ -14,7 +14,7 @@ from jaxlinker.graph import toposort
 # A variable where it is made: its type, name, tag and class.
 Definition = tuple[Type, str | None, Scratchpad, type]
 # A variable where it is read: a constant, or the running number of a `Definition`.
-Use = Constant | int
+Use: TypeAlias = Constant | int
 
 
 class FlatGraph(NamedTuple):

@@ -11,7 +11,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot
 
 from jaxlinker.lowering import control, loops
-from jaxlinker.lowering.control import around
+from jaxlinker.lowering.control import with_inner_graphs
 from jaxlinker.lowering.registry import Link, Linked, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import NeedsValue, is_concrete
 from jaxlinker.lowering.values import Array, Value, is_known, to_device, to_host
@@ -50,7 +50,7 @@ def lower_blockwise(op: Blockwise, node: Apply, link: Link) -> Lowering:
                     raise
         return pack(_looped(core, to_host(inputs) if is_concrete() else inputs, shape))
 
-    return around(blockwise, core)
+    return with_inner_graphs(blockwise, core)
 
 
 def _mapped(core: Linked, inputs: Sequence[Array], shape: Sequence[int]) -> list[Array]:

@@ -14,7 +14,7 @@ from pytensor.raise_op import CheckAndRaise
 
 from jaxlinker.dispatch.control import lower_cond
 from jaxlinker.lowering import control
-from jaxlinker.lowering.control import around, truth
+from jaxlinker.lowering.control import truth, with_inner_graphs
 from jaxlinker.lowering.fallback import with_checked_pullback
 from jaxlinker.lowering.masked import Masked, NoFixedShape
 from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
@@ -101,7 +101,7 @@ def lower_op_from_graph(op: OpFromGraph, node: Apply, link: Link) -> Lowering:
             return pack(with_checked_pullback(lambda xs: inner(*xs), symbolic.pullback, [*inputs]))
         return pack(inner(*inputs))
 
-    return around(op_from_graph, inner)
+    return with_inner_graphs(op_from_graph, inner)
 
 
 @jax_funcify.register(JAXOp)

@@ -15,8 +15,8 @@ from jaxlinker.lowering.masked import Masked, NoFixedShape
 from jaxlinker.lowering.registry import Lowering, call_factory, jax_funcify
 from jaxlinker.lowering.values import Array, Value, cast
 from jaxlinker.numerics.cpu.device import is_long
-from jaxlinker.numerics.cpu.fusion import once
-from jaxlinker.numerics.cpu.totals import stretched, total
+from jaxlinker.numerics.cpu.fusion import unfused
+from jaxlinker.numerics.cpu.totals import broadcast_for_sum, total
 from jaxlinker.numerics.extremes import extreme
 from jaxlinker.pytensor import lookup
 
@@ -58,8 +58,8 @@ def lower_elemwise(op: Elemwise, node: Apply, **keywords: object) -> Lowering:
         shape = common_shape([x.shape for x in inputs], node.inputs)
         stores = isinstance(op.scalar_op, ps.Add) and sum(map(_is_long, inputs)) >= _MANY_TERMS
         if isinstance(op.scalar_op, _ARITHMETIC):
-            inputs = tuple(stretched(x, shape) for x in inputs)
-        result = once(scalar(*inputs)) if stores else scalar(*inputs)
+            inputs = tuple(broadcast_for_sum(x, shape) for x in inputs)
+        result = unfused(scalar(*inputs)) if stores else scalar(*inputs)
         return jax.tree.map(
             lambda y: y if jnp.shape(y) == shape else jnp.broadcast_to(y, shape), result
         )

@@ -197,7 +197,7 @@ def lower_scalar_loop(op: ScalarLoop, link: Link) -> Lowering:
             for x, v in zip(inputs[:n_carries], op.fgraph.outputs)
         ]
         start = jnp.zeros((), int), carry, jnp.zeros(shape, bool)
-        limit = int(np.max(n_steps, initial=0)) if is_known(n_steps) else loops.MOST_STEPS
+        limit = int(np.max(n_steps, initial=0)) if is_known(n_steps) else loops.MAX_STEPS
         _, carry, done = control.while_loop(lambda state: active(state).any(), step, start, limit)
         return pack([*carry, done] if op.is_while else carry)
 

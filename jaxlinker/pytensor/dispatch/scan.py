@@ -144,7 +144,7 @@ class _ScanCall:
             return self.step(self.init, xs)[1][len(self.mit_mots) + len(self.states) : -1]
 
         try:
-            return [y.shape for y in control.layouts(first_step)]
+            return [y.shape for y in control.eval_shape(first_step)]
         except Exception:  # The body never runs, so its errors are not the loop's.
             return None
 

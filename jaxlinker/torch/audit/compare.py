@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from jaxlinker.torch.audit.eager import EagerRun, Outcome
-from jaxlinker.torch.capture.modes import can_move
+from jaxlinker.torch.capture.modes import is_differentiable
 
 # Relative tolerances by the size of a float in bytes. They apply to an entry plus a typical one.
 _TOLERANCES = {1: 0.3, 2: 4e-3, 4: 1e-4, 8: 1e-9}
@@ -122,7 +122,7 @@ def _mismatch(found: object, expected: object, is_drawn: bool) -> Mismatch | Non
     x, y = x.cpu().to(y.dtype), y.cpu()
     if (x.data_ptr(), x.stride()) == (y.data_ptr(), y.stride()) or torch.equal(x, y):
         return None
-    allowed = _tolerance(y, is_number, on_gpu) if can_move(y) else None
+    allowed = _tolerance(y, is_number, on_gpu) if is_differentiable(y) else None
     worst, at = 0.0, 0
     chunks = zip(x.reshape(-1).split(_CHUNK), y.reshape(-1).split(_CHUNK))
     for number, (ours, theirs) in enumerate(chunks):
@@ -160,7 +160,7 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
 
 def _errors(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """Return the distance of each entry. Between unequal integers it is infinite."""
-    if not can_move(y):
+    if not is_differentiable(y):
         return torch.where(x == y, 0.0, math.inf)
     x, y = _widened(x), _widened(y)
     same = (x == y) | (x.isnan() & y.isnan())

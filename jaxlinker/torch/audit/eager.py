@@ -14,7 +14,14 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import caches, generators, modes
 from jaxlinker.torch.capture.export import ModuleCopy, tensors_by_name
 from jaxlinker.torch.capture.marks import Notes
-from jaxlinker.torch.capture.modes import Args, Func, Kwargs, can_move, map_tensors, tensors_of
+from jaxlinker.torch.capture.modes import (
+    Args,
+    Func,
+    Kwargs,
+    is_differentiable,
+    map_tensors,
+    tensors_of,
+)
 from jaxlinker.torch.capture.snapshot import Snapshot
 from jaxlinker.torch.run.arguments import FlatCall
 from jaxlinker.torch.run.state import Slot, State
@@ -103,7 +110,7 @@ class EagerRun(modes.Mode):
 
     def perturbed(self, x: torch.Tensor) -> torch.Tensor:
         """Add noise to the last digits of a tensor, in place. Whole numbers stay exact."""
-        if self._noise is None or not can_move(x):
+        if self._noise is None or not is_differentiable(x):
             return x
         values = torch.view_as_real(x.data) if x.is_complex() and not x.is_conj() else x.data
         if values.is_floating_point() and values.itemsize > 1 and all(values.stride()):

@@ -18,7 +18,7 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import marks
 from jaxlinker.torch.capture.data_attribute import RebindingMode
 from jaxlinker.torch.capture.decompose import trace
-from jaxlinker.torch.capture.modes import Func, Mode, can_move, map_tensors, tensors_of
+from jaxlinker.torch.capture.modes import Func, Mode, is_differentiable, map_tensors, tensors_of
 from jaxlinker.torch.upstream import pytree
 
 
@@ -31,7 +31,7 @@ def hooks_of(module: torch.nn.Module) -> list[str]:
     ]
 
 
-def refusal(dropped: list[str]) -> str:
+def no_gradient_message(dropped: list[str]) -> str:
     """Return the error message for differentiating a program that lacks these backward passes."""
     return (
         f"JAX cannot differentiate this module as autograd would, for the export lacks "
@@ -45,7 +45,7 @@ class _Context(torch.autograd.function.FunctionCtx):
     """The ``ctx`` of an autograd Function. JAX may ask for the gradient of any argument."""
 
     def __init__(self, args: Sequence[object]) -> None:
-        self.needs_input_grad = tuple(map(can_move, args))
+        self.needs_input_grad = tuple(map(is_differentiable, args))
         self.materialize_grads = True
         self.to_save = self.dirty_tensors = self.non_differentiable = ()
 
@@ -159,7 +159,9 @@ class AutogradMode(Mode):
             bound.apply_defaults()
             args, kwargs = bound.args[len(leading) :], bound.kwargs
         context = _Context(args)
-        primals = [x.clone() for x in args if can_move(x)]  # The Function may write to them.
+        primals = [
+            x.clone() for x in args if is_differentiable(x)
+        ]  # The Function may write to them.
         with torch.no_grad():
             returned = function.forward(*([] if has_setup else [context]), *args, **kwargs)
             if has_setup:
@@ -173,7 +175,9 @@ class AutogradMode(Mode):
     ) -> list[object]:
         constant = set(map(id, context.non_differentiable))
         dirty = set(map(id, context.dirty_tensors))
-        positions = [i for i, y in enumerate(outputs) if can_move(y) and id(y) not in constant]
+        positions = [
+            i for i, y in enumerate(outputs) if is_differentiable(y) and id(y) not in constant
+        ]
         if not (positions and primals):
             return outputs
         results = [outputs[i] for i in positions]

@@ -14,7 +14,7 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import graphs
 from jaxlinker.torch.capture.dropouts import WAS_DROPOUT, replace_inactive_dropouts
 from jaxlinker.torch.capture.graphs import Edits, call_with
-from jaxlinker.torch.capture.modes import Func, can_move
+from jaxlinker.torch.capture.modes import Func, is_differentiable
 from jaxlinker.torch.capture.unused import keep_unused_checks
 from jaxlinker.torch.capture.writes import mark_unrecorded_writes
 from jaxlinker.torch.translate.registry import TRANSLATIONS
@@ -121,7 +121,7 @@ def pullback(node: Node) -> GraphModule:
     call's input nodes. It returns the gradients of the floating or complex ones among those.
     """
     read = node.all_input_nodes
-    results = list(filter(can_move, pytree.tree_leaves(node.meta["val"])))
+    results = list(filter(is_differentiable, pytree.tree_leaves(node.meta["val"])))
     arguments = [source.meta["val"] for source in read]
     examples = [*results, *arguments]
     if has_free_unbacked_symbols(results) and not has_free_unbacked_symbols(arguments):
@@ -130,16 +130,18 @@ def pullback(node: Node) -> GraphModule:
     def backward(*values: object) -> tuple[torch.Tensor, ...]:
         given = dict(zip(read, values[len(results) :]))
         with torch.enable_grad():
-            outputs = filter(can_move, pytree.tree_leaves(call_with(node.target, node, given)))
+            outputs = filter(
+                is_differentiable, pytree.tree_leaves(call_with(node.target, node, given))
+            )
         pairs = [(y, cotangent) for y, cotangent in zip(outputs, values) if y.requires_grad]
-        primals = list(filter(can_move, given.values()))
+        primals = list(filter(is_differentiable, given.values()))
         tracked, cotangents = zip(*pairs)
         return torch.autograd.grad(tracked, primals, cotangents, materialize_grads=True)
 
     def fresh(position: int, x: object) -> object:
         if not isinstance(x, torch.Tensor):
             return x
-        return x.new_empty(x.shape, requires_grad=can_move(x) and position >= len(results))
+        return x.new_empty(x.shape, requires_grad=is_differentiable(x) and position >= len(results))
 
     with torch.inference_mode(False), fake_mode_of(examples) as mode:
         module = _traced(backward, [fresh(*pair) for pair in enumerate(examples)], mode)

@@ -49,7 +49,7 @@ def base_name(function: object) -> str:
     return getattr(function, "__name__", "").partition(".")[0]
 
 
-def can_move(x: object) -> TypeGuard[torch.Tensor]:
+def is_differentiable(x: object) -> TypeGuard[torch.Tensor]:
     """Whether a value is a tensor that can have a gradient: a floating or a complex one."""
     return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
 

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import graphs, marks
 from jaxlinker.torch.capture.graphs import Edits, arg, call_with
-from jaxlinker.torch.capture.modes import Func, can_move, tensors_of
+from jaxlinker.torch.capture.modes import Func, is_differentiable, tensors_of
 
 aten = torch.ops.aten
 
@@ -52,7 +52,7 @@ def _reaching_results(graph: torch.fx.Graph) -> set[Node]:
             found.add(node)
             if node.target is not torch.ops.aten.detach.default:
                 for x in node.all_input_nodes:
-                    if any(map(can_move, tensors_of(x.meta.get("val")))):
+                    if any(map(is_differentiable, tensors_of(x.meta.get("val")))):
                         found.add(x)
     return found
 
@@ -68,7 +68,7 @@ def _operands_that_need(node: Node, changed: Collection[Node], with_views: bool)
         return list(primals) if any(x in changed for x in (*results, *saved)) else []
     if upstream.schema(node.target) is None or str(node.target).startswith("jaxlinker."):
         return []
-    operands = [x for x in node.all_input_nodes if can_move(x.meta.get("val"))]
+    operands = [x for x in node.all_input_nodes if is_differentiable(x.meta.get("val"))]
     return [x for x in operands if _needs(node, x, changed, with_views)]
 
 
@@ -149,13 +149,13 @@ def mark_unrecorded_writes(edits: Edits, module: GraphModule) -> None:
 
     for node in nodes:
         no_grad = graphs.is_no_grad_region(node)
-        for operand in [x for x in _written(module, node) if can_move(x.meta.get("val"))]:
+        for operand in [x for x in _written(module, node) if is_differentiable(x.meta.get("val"))]:
             *views, base = _view_chain(operand)
             detached = next((x for x in views if x.target is aten.detach.default), None)
             if detached is not None and not no_grad and is_only_read_through(detached, base):
                 # Then the view may as well be a copy, and autograd may record the write to that.
                 edits.replace_uses(detached, add(detached.next, aten.clone.default, detached))
-            elif (no_grad or detached is not None) and can_move(base.meta.get("val")):
+            elif (no_grad or detached is not None) and is_differentiable(base.meta.get("val")):
                 after = node.next
                 old = add(node, aten.clone.default, base)
                 new = add(after, marks.rewritten, base, old)

@@ -136,7 +136,7 @@ class Pass:
         self._draws = bool(effects.draws)
         if self._draws:
             inputs.append(effects.key)
-        graph = Graph(inputs, effects.guarded(outputs or [ops.constant(0)]))
+        graph = Graph(inputs, effects.with_assertions(outputs or [ops.constant(0)]))
         self._stateful = TorchGraph(graph, dialect=Layers(), checks=options.checks, pad=options.pad)
 
     def __call__(self, *arguments: object) -> list[object]:

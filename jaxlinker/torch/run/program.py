@@ -21,7 +21,7 @@ from jaxlinker.ops.gradients import RefuseGradient
 from jaxlinker.pickles import Portable
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import caches
-from jaxlinker.torch.capture.backward import refusal
+from jaxlinker.torch.capture.backward import no_gradient_message
 from jaxlinker.torch.capture.decompose import functional
 from jaxlinker.torch.capture.graphs import arg, inputs_of, user_inputs
 from jaxlinker.torch.capture.marks import NOTES, Notes
@@ -192,7 +192,7 @@ def translate(
     returned = {_copied(node) for spec, node in ends if spec.kind is OutputKind.USER_OUTPUT}
     for (spec, node), value in zip(ends, results):
         if notes.dropped and isinstance(value, Tensor):
-            refusing = RefuseGradient(refusal(notes.dropped))(value)
+            refusing = RefuseGradient(no_gradient_message(notes.dropped))(value)
             value = types.with_type(refusing, cast(TensorType, value.type), fresh=True)
         if spec.kind is OutputKind.USER_OUTPUT:
             leaves.append(value)
@@ -214,7 +214,9 @@ def translate(
     passed = [i for i, value in enumerate(arguments) if isinstance(value, Tensor)]
     computed = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     inputs = [*(arguments[i] for i in passed), *variables.values()]
-    graph = Graph(inputs, effects.guarded([*computed, *written.values(), *updates.values()]))
+    graph = Graph(
+        inputs, effects.with_assertions([*computed, *written.values(), *updates.values()])
+    )
     cells = {name: state.slots[name] for name in variables}
     stateful = TorchGraph(graph, cells, list(updates), Layers(), options.checks, pad=options.pad)
     template = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]

@@ -18,7 +18,7 @@ from jaxlinker.lowering.values import Array
 from jaxlinker.ops import Op, Tensor
 from jaxlinker.ops.gradients import RefuseGradient, with_backward
 from jaxlinker.torch.capture.decompose import pullback
-from jaxlinker.torch.capture.modes import can_move
+from jaxlinker.torch.capture.modes import is_differentiable
 from jaxlinker.torch.translate import types
 from jaxlinker.torch.translate.effects import Subgraph, assert_that, in_subgraph
 from jaxlinker.torch.translate.fx import Values, operator_of
@@ -111,8 +111,10 @@ def with_registered_backward(
     ``run(graph, *inputs)`` translates that pass. If `run` is None, a derivative raises.
     """
     leaves, spec = pytree.tree_flatten(result)
-    positions = [i for i, y in enumerate(pytree.tree_leaves(node.meta["val"])) if can_move(y)]
-    primals = [values[x] for x in node.all_input_nodes if can_move(x.meta.get("val"))]
+    positions = [
+        i for i, y in enumerate(pytree.tree_leaves(node.meta["val"])) if is_differentiable(y)
+    ]
+    primals = [values[x] for x in node.all_input_nodes if is_differentiable(x.meta.get("val"))]
     results = [leaves[i] for i in positions]
     if not (positions and primals):
         return result

@@ -32,7 +32,7 @@ class Effects:
         """Return the key for the next call, or for the next step of a loop."""
         return FoldIn()(self.key, 0)
 
-    def guarded(self, outputs: list[Tensor]) -> list[Tensor]:
+    def with_assertions(self, outputs: list[Tensor]) -> list[Tensor]:
         """Make the first output depend on every assertion, which the graph would otherwise lack."""
         if not (outputs and self.assertions):
             return outputs
@@ -77,7 +77,7 @@ def in_subgraph(step: Integer, body: Subgraph, *inputs: object) -> list[Tensor]:
     """Translate a branch or a loop's body, with its own assertions and keys for each `step`."""
     outer = _effects.get()
     with recording(FoldIn()(FoldIn()(outer.key, outer.draws + 1), step)) as inner:
-        outputs = inner.guarded(body(*inputs))
+        outputs = inner.with_assertions(body(*inputs))
     outer.draws += bool(inner.draws)
     return outputs
 

@@ -22,8 +22,7 @@ from pytensor.graph.rewriting.db import SequenceDB
 from pytensor.raise_op import Assert
 
 import jaxlinker.pytensor
-from jaxlinker.linker.cache import folder
-from jaxlinker.linker.compile import stored
+from jaxlinker.linker.cache import folder, jax_cache
 from jaxlinker.pytensor.cache import rewritten
 from jaxlinker.pytensor.mode import undoing_install
 
@@ -229,7 +228,7 @@ def test_only_our_folders_of_jaxs_cache_are_bounded(cache, tmp_path, monkeypatch
         os.utime(path, (100 - age, 100 - age))
         return path
 
-    monkeypatch.setattr(stored, "JAX_FOLDER_BYTES", 15_000)
+    monkeypatch.setattr(jax_cache, "JAX_FOLDER_BYTES", 15_000)
     other, theirs = cache / f"jax-{'0' * 16}", tmp_path / "theirs"
     newer, older, kept = entry(other, 1), entry(other, 2), [entry(theirs, 3), entry(theirs, 4)]
     with undoing_install():

@@ -99,7 +99,7 @@ def test_hugging_faces_caches(name, static, tmp_path):
     for ids in (tokens, tokens[:, :1], tokens[:, 1:2]):
         with torch.no_grad():
             found, expected = f(ids, **ours), model(ids, **theirs)
-        assert_same(wrap(dict(found)), hold(dict(expected)))
+        assert_same(wrap(dict(found)), wrap(dict(expected)))
         ours, theirs = {key: found[key]}, {key: expected[key]}
     assert type(found[key]) is type(expected[key])
     assert type(found[key]) not in pytree.SUPPORTED_NODES

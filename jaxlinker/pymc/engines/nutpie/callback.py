@@ -15,7 +15,7 @@ from jaxlinker.pymc.functions import ModelFunction
 
 
 def _vector(address: int, size: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_double * size).from_address(address))
+    return np.frombuffer(memoryview((ctypes.c_double * size).from_address(address)))
 
 
 class PythonCallback:

@@ -14,7 +14,7 @@ from jaxlinker.lowering.values import to_device
 from jaxlinker.ops import Op, Tensor
 from jaxlinker.ops.gradients import KeepGradient, RefuseGradient, gradients, with_backward
 from jaxlinker.torch.capture import marks
-from jaxlinker.torch.capture.backward import refusal
+from jaxlinker.torch.capture.backward import no_gradient_message
 from jaxlinker.torch.translate import effects, types
 from jaxlinker.torch.translate.fallback import InPyTorch
 from jaxlinker.torch.translate.registry import Types, translate, translates
@@ -66,12 +66,14 @@ def custom_function(
         graph, lost = backward.traced(used)
     except Exception as error:  # The forward pass still works, so only a derivative raises.
         reason = str(error).partition("\n")[0]
-        refused = RefuseGradient(refusal([f"{name}.backward, which cannot be traced ({reason})"]))
+        refused = RefuseGradient(
+            no_gradient_message([f"{name}.backward, which cannot be traced ({reason})"])
+        )
         return with_backward(lambda *_: primals, results, [refused(x) for x in primals])
 
     def pullback(cotangents: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         found = effects.in_subgraph(0, walker.run, graph, *cotangents, *outputs, *saved)
-        return [RefuseGradient(refusal(lost))(g) for g in found] if lost else found
+        return [RefuseGradient(no_gradient_message(lost))(g) for g in found] if lost else found
 
     outputs = with_backward(pullback, results, primals)
     if backward.context.materialize_grads or len(used) < 2:

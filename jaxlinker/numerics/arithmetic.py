@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxlinker.numerics import subnormal
 from jaxlinker.numerics.cpu.device import is_long, tunable
 from jaxlinker.numerics.cpu.power import real_power
+from jaxlinker.numerics.cpu.totals import broadcast_for_sum
 
 
 def is_integral(*values: ArrayLike) -> bool:

@@ -14,7 +14,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.numerics.cpu.device import tunable
-from jaxlinker.numerics.sparse.pairs import MAX_WIDTH, Pairs
+from jaxlinker.numerics.cpu.row_products import MAX_WIDTH, RowProducts
 from jaxlinker.pickles import Portable
 from jaxlinker.pytensor.rewrites.patterns import MIN_ROWS, constant, op_of, replace
 
@@ -43,7 +43,7 @@ def lower_gathered_products(op: GatheredProducts, node: Apply) -> Lowering:
     def gathered_products(x: jax.Array, _: object, y: jax.Array, __: object) -> jax.Array:
         x, y = jnp.asarray(x), jnp.asarray(y)
         if tunable(x, y):
-            return Pairs(left, right, (len(x), len(y)))(x, y)
+            return RowProducts(left, right, (len(x), len(y)))(x, y)
         return (x[left] * y[right]).sum(1)
 
     return Lowering(gathered_products)

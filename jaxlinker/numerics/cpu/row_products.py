@@ -26,7 +26,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Pairs:
+class RowProducts:
     """Row numbers, in range and not negative, for two matrices with `shape` rows."""
 
     left: np.ndarray
@@ -38,27 +38,29 @@ class Pairs:
         return _inner.bind(x, y, pairs=self)
 
     def __repr__(self) -> str:
-        return f"Pairs({self.left.size} of {self.shape})"
+        return f"RowProducts({self.left.size} of {self.shape})"
 
     @property
-    def flipped(self) -> Pairs:
-        return Pairs(self.right, self.left, (self.shape[1], self.shape[0]))
+    def flipped(self) -> RowProducts:
+        return RowProducts(self.right, self.left, (self.shape[1], self.shape[0]))
 
 
-def _inner_products(x: Array, y: Array, pairs: Pairs) -> Array:
+def _inner_products(x: Array, y: Array, pairs: RowProducts) -> Array:
     x, y = lax.optimization_barrier((x, y))
     terms = rows_at(x, pairs.left) * rows_at(y, pairs.right)
     return lax.optimization_barrier(reduce(operator.add, (terms[:, i] for i in range(x.shape[1]))))
 
 
-def _weighted_rows(weights: Array, y: Array, pairs: Pairs) -> Array:
+def _weighted_rows(weights: Array, y: Array, pairs: RowProducts) -> Array:
     """Return the gradient in x of the weighted sum of the inner products."""
     weights = lax.optimization_barrier(weights)
     return multiply(y, ConstantMatrix(pairs.left, pairs.right, pairs.shape, weights))
 
 
 def _primitive(name: str, kernel: Callable[..., Array], shape: Callable[..., Shape]) -> Primitive:
-    def batched(xs: Sequence[Array], axes: Sequence[int | None], pairs: Pairs) -> tuple[Array, int]:
+    def batched(
+        xs: Sequence[Array], axes: Sequence[int | None], pairs: RowProducts
+    ) -> tuple[Array, int]:
         return jax.vmap(partial(kernel, pairs=pairs), tuple(axes))(*xs), 0
 
     return primitives.define(name, kernel, lambda _, y, pairs: shape(pairs, y.shape[1]), batched)

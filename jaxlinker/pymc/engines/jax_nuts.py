@@ -6,7 +6,8 @@ The functions here that take an `original` stand in for those of ``pymc.sampling
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,13 +49,17 @@ class JaxEngine:
     def run(self, sample: Callable[[], DataTree]) -> DataTree:
         """Return ``sample()``, which calls ``sample_jax_nuts``."""
         model = self.posterior.model
-        with jax.enable_x64(True), restoring_jax_cache():
+        with _x64_on_all_threads(), restoring_jax_cache():
             start_jax_cache()
             try:
                 with diagnosis.blaming(model, model.initial_point):
                     trace = sample()
             except AuditError:  # After a failed check, the log density means nothing.
                 self.raise_any_failure()
+                raise
+            except Exception:
+                with suppress(Exception):  # Or a callback's error would end the next fit too.
+                    jax.effects_barrier()
                 raise
             self.raise_any_failure()
         if jax.enable_x64.value:
@@ -142,6 +147,18 @@ class DrawFunction:
 
     call: Callable[..., list[Array]]
     n_keys: int
+
+
+@contextmanager
+def _x64_on_all_threads() -> Iterator[None]:
+    """XLA's threads run the callbacks of a progress bar, and would return them 32-bit results."""
+    before = jax.enable_x64.get_global()
+    jax.config.update("jax_enable_x64", True)
+    try:
+        with jax.enable_x64(True):
+            yield
+    finally:
+        jax.config.update("jax_enable_x64", before)
 
 
 def current_engine() -> JaxEngine | None:

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pymc as pm
 import pytensor
@@ -70,3 +71,27 @@ def test_pytensors_gradient_where_jax_has_none():
         pm.Normal("y", halves[-1], 0.1, observed=2.0)
         draws = sample(nuts_sampler="numpyro", chains=1).posterior
     assert draws["x"].mean() == pytest.approx(2, abs=0.05)
+
+
+def test_a_progress_bar_for_a_user_who_has_64_bits_off():
+    """So has anyone who sets ``floatX="float32"``. The bar's callbacks run on XLA's threads."""
+    import pymc.sampling.jax  # noqa: F401  It turns them on.
+
+    jax.config.update("jax_enable_x64", False)
+    with pm.Model():
+        pm.Normal("x")
+        trace = sample(nuts_sampler="numpyro", draws=20, tune=20, progressbar=True)
+    assert trace.posterior["x"].shape == (2, 20)
+    assert not jax.config.jax_enable_x64
+
+
+def test_the_error_of_a_progress_bar_ends_only_its_own_fit(monkeypatch):
+    def broken(*args):
+        raise OSError("the terminal is gone")
+
+    monkeypatch.setattr("tqdm.auto.tqdm.update", broken)
+    with pm.Model():
+        pm.Normal("x")
+        with pytest.raises(jax.errors.JaxRuntimeError, match="the terminal is gone"):
+            sample(nuts_sampler="numpyro", draws=20, tune=20, progressbar=True)
+        assert sample(nuts_sampler="numpyro", draws=20, tune=20).posterior["x"].shape == (2, 20)

@@ -137,7 +137,7 @@ class ModelFunction:
         return self._pure(binding, "pytensor", allow_python)
 
     def _pure(self, binding: Binding, gradient: str | None, allow_python: bool) -> PureFunction:
-        key = self._key(binding, gradient)
+        key = *self._key(binding, gradient), f"{allow_python=}"
         arguments = [self._data[v] for v in binding.arguments]
 
         def link() -> Callable[..., Outputs]:

@@ -85,6 +85,15 @@ def test_a_progress_bar_for_a_user_who_has_64_bits_off():
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.filterwarnings("ignore::jaxlinker.FallbackWarning")
+def test_nutpie_after_numpyro_on_python_code():
+    with pm.Model():
+        pm.Potential("shown", pytensor.printing.Print()(pm.Normal("x")))
+        for sampler in ("numpyro", "nutpie"):
+            trace = sample(nuts_sampler=sampler, chains=1, draws=5, tune=5)
+            assert trace.posterior["x"].size == 5
+
+
 def test_the_error_of_a_progress_bar_ends_only_its_own_fit(monkeypatch):
     def broken(*args):
         raise OSError("the terminal is gone")

@@ -20,10 +20,10 @@ from jaxlinker.lowering.scope import Scope
 OK, REJECTED, FATAL = range(3)
 
 
-def status_of_checks(scope: Scope, logp: Array) -> Array:
-    """Return the status of a traced evaluation, from the checks that `scope` has recorded."""
+def status_of_checks(scope: Scope, logp: Array) -> Array | None:
+    """Return the status of a traced evaluation, or None if `scope` has recorded no check."""
     if not scope.statuses:
-        return jnp.int64(OK)
+        return None
     checks = scope.status()
     is_index = np.array([check.error is IndexError for check in scope.table or ()])
     is_fatal = jnp.take(is_index, check_number(checks), mode="clip") | jnp.isfinite(logp)

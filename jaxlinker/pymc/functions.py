@@ -45,13 +45,14 @@ class Outputs(NamedTuple):
     """The log density and each variable's gradient, or zero and a graph's values.
 
     `vector` joins the `arrays` in float64. If the data are padded, each array is too, but the
-    vector has all its padding at the end. The `status` is one of those in errors.py.
+    vector has all its padding at the end. The `status` is one of those in errors.py, or None if
+    nothing is checked at run time.
     """
 
     logp: Array
     arrays: list[Array]
     vector: Array
-    status: Array
+    status: Array | None
 
 
 @dataclass(frozen=True)
@@ -216,24 +217,27 @@ class ModelFunction:
 
         Unlike the pure function, this allows shapes that depend on the position.
         """
-        return self._run(self._direct(self.is_density), position, generator)
+        return self._run(self._direct(self.is_density), position, self._keys(generator))
 
-    def values(self, position: np.ndarray) -> list[np.ndarray]:
-        """Like `evaluate`, without the gradient."""
-        return self._run(self._direct(False), position, np.random.default_rng(0))
+    def values(self, position: np.ndarray, keys: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+        """Like `evaluate`, without the gradient, and with these random keys or else fixed ones."""
+        keys = keys or self._keys(np.random.default_rng(0))
+        return self._run(self._direct(False), position, keys)
 
     def unchecked_logp(self, position: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         """Return the log density, whether or not its checks hold."""
-        return self._run(self._unchecked, position, generator)[0]
+        return self._run(self._unchecked, position, self._keys(generator))[0]
 
     @functools.cached_property
     def _unchecked(self) -> StatefulGraph:
         return StatefulGraph(self._direct(True).graph, dialect=PYTENSOR, checks=False)
 
+    def _keys(self, generator: np.random.Generator) -> list[np.ndarray]:
+        return [generator.integers(2**32, size=2, dtype="uint32") for _ in self.graph.generators]
+
     def _run(
-        self, graph: StatefulGraph, position: np.ndarray, generator: np.random.Generator
+        self, graph: StatefulGraph, position: np.ndarray, keys: Sequence[np.ndarray]
     ) -> list[np.ndarray]:
-        keys = [generator.integers(2**32, size=2, dtype="uint32") for _ in self.graph.generators]
         with jax.default_device(self._options.device):
             return graph.run([*self.layout.split(position), *keys], to_numpy=True)
 
@@ -248,7 +252,7 @@ def _trace(
     """Trace a linked graph. With the `gradient` "pytensor", it has that among its outputs."""
     has_traced = False
 
-    def evaluate(values: list[Array]) -> tuple[Array, tuple[list[Array], Array]]:
+    def evaluate(values: list[Array]) -> tuple[Array, tuple[list[Array], Array | None]]:
         nonlocal has_traced
         scope = Scope([], checking=True, transformed=True)
         arrays = graph.trace([*values, *arguments], scope)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NoReturn
@@ -124,13 +124,17 @@ class Posterior:
         return Audit(self.model, self.options.mode, self.density, self.data)
 
     def raise_failure(
-        self, function: ModelFunction, position: np.ndarray, error: BaseException | None = None
+        self,
+        function: ModelFunction,
+        position: np.ndarray,
+        error: BaseException | None = None,
+        keys: Sequence[np.ndarray] = (),
     ) -> NoReturn:
         """Raise `error`, or else that for which a pure function's status at `position` is fatal."""
         with diagnosis.blaming(self.model, self.layout.point(position).copy):
             if error is not None:
                 raise error
-            function.values(position)  # The rewrites of a gradient may hide a failure.
+            function.values(position, keys)  # The rewrites of a gradient may hide a failure.
             if function.is_density:
                 function.evaluate(position, np.random.default_rng(0))
         raise RuntimeError(f"A check failed at the point {position}, but only by a rounding error.")

@@ -44,7 +44,7 @@ class JaxEngine:
                 "the model."
             )
         self.posterior = posterior
-        self._failure: tuple[ModelFunction, np.ndarray] | None = None
+        self._failure: tuple[ModelFunction, np.ndarray, list[np.ndarray]] | None = None
 
     def run(self, sample: Callable[[], DataTree]) -> DataTree:
         """Return ``sample()``, which calls ``sample_jax_nuts``."""
@@ -70,7 +70,8 @@ class JaxEngine:
     def raise_any_failure(self) -> None:
         jax.effects_barrier()
         if self._failure is not None:
-            self.posterior.raise_failure(*self._failure)
+            function, position, keys = self._failure
+            self.posterior.raise_failure(function, position, keys=keys)
 
     def logp(self) -> Callable[[Sequence[Array]], Array]:
         """Return the log density of the value variables, with the posterior's own gradient."""
@@ -110,35 +111,38 @@ class JaxEngine:
             position = joined(values_and_keys[: len(graph.variables)])
             keys = values_and_keys[len(graph.variables) :]
             _, arrays, _, status = pure(position, *pure.arguments, *keys)
-            self._record(function, status, position)
+            self._record(function, status, position, *keys)
             return arrays
 
         return DrawFunction(call, len(graph.generators))
 
-    def _record(self, function: ModelFunction, status: Array, position: Array) -> None:
-        """Trace a branch that calls Python only if `status` is fatal."""
+    def _record(self, function: ModelFunction, status: Array | None, *inputs: Array) -> None:
+        """Trace a branch that calls Python only if the `status` of a position and keys is fatal."""
+        if status is None:  # JAX would keep a program with a callback out of its cache.
+            return
 
-        def note(words: Array) -> None:
+        def note(words: Array, *keys: Array) -> None:
             if self._failure is None:
-                self._failure = function, np.array(words).view("float64").ravel()
+                position = np.array(words).view("float64").ravel()
+                self._failure = function, position, [np.array(key) for key in keys]
 
         @custom_vmap
-        def report(is_fatal: Array, position: Array) -> Array:
+        def report(is_fatal: Array, position: Array, *keys: Array) -> Array:
             # As pairs of uint32, since a callback may run with 64 bits off.
             words = jax.lax.bitcast_convert_type(position, np.uint32)
-            jax.lax.cond(is_fatal, lambda: jax.debug.callback(note, words), lambda: None)
+            jax.lax.cond(is_fatal, lambda: jax.debug.callback(note, words, *keys), lambda: None)
             return is_fatal
 
         @report.def_vmap
         def report_first(
-            size: int, batched: Sequence[bool], is_fatal: Array, position: Array
+            size: int, batched: Sequence[bool], is_fatal: Array, *inputs: Array
         ) -> tuple[Array, bool]:
             """Report one element. Under ``vmap``, a ``cond`` would take its branch for all."""
             first = jnp.argmax(is_fatal) if batched[0] else 0
-            report(*(x[first] if maps else x for x, maps in zip((is_fatal, position), batched)))
+            report(*(x[first] if maps else x for x, maps in zip((is_fatal, *inputs), batched)))
             return is_fatal, batched[0]
 
-        report(status == FATAL, position)
+        report(status == FATAL, *inputs)
 
 
 @dataclass(frozen=True)

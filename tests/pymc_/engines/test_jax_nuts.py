@@ -7,7 +7,9 @@ import pytest
 import scipy.sparse
 from pytensor.scan.utils import until
 
-import jaxlinker.pytensor  # noqa: F401
+from jaxlinker.pymc.calls import posterior_of
+from jaxlinker.pymc.engines.jax_nuts import JaxEngine
+from jaxlinker.pytensor import get_mode
 from tests.pymc_.models import sample
 
 
@@ -83,6 +85,22 @@ def test_a_progress_bar_for_a_user_who_has_64_bits_off():
         trace = sample(nuts_sampler="numpyro", draws=20, tune=20, progressbar=True)
     assert trace.posterior["x"].shape == (2, 20)
     assert not jax.config.jax_enable_x64
+
+
+def test_a_model_without_checks_calls_no_python():
+    """JAX keeps a program that has a callback out of its cache."""
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("level"), observed=[1.0, 2.0])
+    logp = JaxEngine(posterior_of(model, get_mode())).logp()
+    with jax.enable_x64(True):
+        assert not jax.make_jaxpr(jax.value_and_grad(logp))([np.float64(1)]).effects
+
+
+def test_a_bad_index_that_is_seldom_drawn():
+    with pm.Model(), pytest.raises(IndexError, match="index 2 is out of bounds"):
+        index = pm.Categorical.dist([0.49, 0.49, 0.02])
+        pm.Deterministic("pick", pm.Normal("level", shape=2)[index])
+        sample(nuts_sampler="numpyro", chains=1)
 
 
 @pytest.mark.filterwarnings("ignore::jaxlinker.FallbackWarning")

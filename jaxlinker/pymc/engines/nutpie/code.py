@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,6 +15,7 @@ from jaxlinker.linker import cfunc, upstream
 from jaxlinker.linker.compile.placement import runs_on_cpu
 from jaxlinker.linker.compile.process import spare_threads
 from jaxlinker.pymc.engines.nutpie.callback import PythonCallback
+from jaxlinker.pymc.errors import OK
 from jaxlinker.pymc.functions import HoldsPython, ModelFunction, PureFunction, tracing
 from jaxlinker.pymc.posterior import Posterior
 
@@ -59,7 +61,8 @@ class Code:
 
         def body(position: Array, *arguments: Array) -> tuple[Array, Array, Array]:
             outputs = pure(position, *arguments)
-            return outputs.vector, outputs.logp, outputs.status
+            status = jnp.int64(OK) if outputs.status is None else outputs.status
+            return outputs.vector, outputs.logp, status
 
         with tracing():
             lowered = cfunc.lower_loop(body, self._posterior.start, pure.arguments)

@@ -36,7 +36,7 @@ def with_second_try(fit: Fit, sample: Callable[[], T], steps_given: bool = False
             return sample()
     except AuditError as error:
         fault = str(error)
-    fit.cache.clear()  # Any entry may be to blame, and they hold nothing but time.
+    fit.cache.clear()  # Any entry may be wrong, and all can be computed again.
     warn(
         f"{fault}\njaxlinker has dropped its caches, and fits the model again without its tunings. "
         "This is a fault in jaxlinker, and worth reporting.",
@@ -58,7 +58,7 @@ def with_second_try(fit: Fit, sample: Callable[[], T], steps_given: bool = False
 
 @dataclass(frozen=True)
 class Audit:
-    """The audit of one fit. Where `data` has no value, that of the model at the time counts."""
+    """The audit of one fit. A shared variable that is not in `data` is read from the model."""
 
     model: pm.Model
     mode: Mode

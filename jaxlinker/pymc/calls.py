@@ -1,4 +1,4 @@
-"""Which calls of PyMC, nutpie and their kin mean jaxlinker, and how each reaches an engine.
+"""Routing the calls of PyMC, nutpie, pymc-extras and Bambi that ask for jaxlinker to an engine.
 
 Each function that takes an `original` stands in for that function: upstream.py has the table.
 """
@@ -128,9 +128,9 @@ def posterior_of(
     switch_stacks: bool = True,
     **unknown: object,
 ) -> Posterior:
-    """Return the posterior for the options of ``nutpie.compile_pymc_model``, and for the fit's.
+    """Return a model's posterior, given the options of ``nutpie.compile_pymc_model``.
 
-    As nutpie's own JAX backend does, it ignores those that would go to Numba.
+    Those of the current `Fit` apply too. Like nutpie's JAX backend, it ignores Numba's options.
     """
     if unknown:
         warn(f"jaxlinker ignores these options, which it does not know: {', '.join(unknown)}")
@@ -213,7 +213,7 @@ def freeze_data(original: Callable[..., list[Variable]], graph: list[Variable]) 
 def multiprocessing_context(
     original: Callable[..., T], mp_ctx: object, *, mode: Mode | None = None, **options: object
 ) -> T:
-    """Name our mode if it is the default one. PyMC avoids a fork only for a named JAX mode."""
+    """Pass our mode if it is the default: PyMC avoids a fork only if it is given a JAX mode."""
     return original(mp_ctx, mode=ours(mode) or mode, **options)
 
 
@@ -237,7 +237,7 @@ def _in_64_bits(function: Callable[..., object], *args: object) -> object:
 
 
 def fit_with_bambi(original: Callable[..., T], *args: object, **options: Any) -> T:
-    """Name nutpie where the user names no sampler. Bambi would name PyMC's, which is slower."""
+    """Use nutpie unless the user chooses a sampler. Bambi's default is PyMC's, which is slower."""
     given = inspect.signature(original).bind(*args, **options).arguments.keys() | options.keys()
     mode = options.get("backend") or (options.get("compile_kwargs") or {}).get("mode")
     for_pymc = given & {"inference_method", "init", "step", "trace", "callback"}

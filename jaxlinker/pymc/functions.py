@@ -102,7 +102,7 @@ class ModelFunction:
         self._direct = functools.cache(functools.partial(self._link, CONSTANTS))
 
     def pure(self, allow_python: bool) -> PureFunction:
-        """Return the function in the first of its forms that JAX can trace.
+        """Return the function with padded, exact or constant data: the first that JAX can trace.
 
         Raises `TracedValueError` if a shape depends on the position, and `HoldsPython`.
         """
@@ -174,7 +174,7 @@ class ModelFunction:
         gradient: str | None,
         link: Callable[[], Callable[..., Outputs]],
     ) -> PureFunction:
-        """Trace the function to learn that this works, unless the cache has its shapes."""
+        """Trace the function for its shapes and any error, unless the cache has the shapes."""
         jitted = functools.cache(lambda: jax.jit(link(), inline=True))
         shapes = self._cache.load((*key, "shapes"))
         if shapes is None:
@@ -186,7 +186,7 @@ class ModelFunction:
         return PureFunction(key, arguments, shapes, gradient, jitted)
 
     def _key(self, binding: Binding, gradient: str | None) -> Key:
-        data: Hashable = object()  # Without a digest, the data equal no others.
+        data: Hashable = object()  # If hashing fails, the key matches no other.
         with folder.harmless():
             facts = [
                 "tied" if v in binding.tied else binding.arguments.get(v, value)
@@ -197,7 +197,7 @@ class ModelFunction:
         return self.graph.digest or self.graph, data, repr((self.layout, gradient)), compiler
 
     def _compiler_digest(self) -> Hashable:
-        """Identify the rewrites, the lowerings and the machine, or else only this cache's fits."""
+        """Hash the rewrites, lowerings and machine. If that fails, return a unique object."""
         with folder.harmless():
             require_known_lowerings()
             rewriter = self.graph.mode_for_samplers(self._options.mode).optimizer

@@ -115,7 +115,7 @@ class ModelGraph:
         return cls(model, [cast(Variable, model.logp())])
 
     def reused(self, cache: FitCache, role: str) -> ModelGraph:
-        """Return the last graph that had this `role` in a batch of fits if it is equal, or this.
+        """Return the previous fit's graph for `role` if it equals this one, and else this one.
 
         Each fit must build its own, since a user's `logp` may read the data as it does so.
         """
@@ -138,7 +138,7 @@ class ModelGraph:
         ]
 
     def uncached(self) -> ModelGraph:
-        """Return the graph without its digest. Variables that the model has gained stay out."""
+        """Return a copy with no cached digest, without variables added to the model since."""
         graph = ModelGraph(self.model, self.outputs)
         graph.variables = self.variables
         return graph
@@ -186,7 +186,7 @@ class ModelGraph:
                     raise
 
     def data_as_arguments(self, data: Data) -> Binding:
-        """Bind all data as arguments that can be. An integer scalar is likely a length."""
+        """Make arguments of all dense data except integer scalars, which are likely lengths."""
         dense = [v for v in self.data if is_dense(v.type)]
         arrays = [v for v in dense if v.type.ndim or np.dtype(v.type.dtype).kind == "f"]
         return Binding({v: data[v].shape for v in arrays}, {})
@@ -197,7 +197,7 @@ class ModelGraph:
         return mode.including(_parameter_checks(self.model)).excluding("local_view_op")
 
     def work(self, layout: PositionLayout, data: Data) -> float:
-        """Return about how many elements the graph reads and computes. A loop counts as many."""
+        """Estimate how many elements the graph reads and computes: infinity if it has a Scan."""
         inputs, outputs = self._bound(layout, data, self.data_as_arguments(data))
         nodes = toposort(outputs, inputs)
         if any(isinstance(node.op, Scan) for node in nodes):

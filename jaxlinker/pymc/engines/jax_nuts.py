@@ -155,7 +155,7 @@ class DrawFunction:
 
 @contextmanager
 def _x64_on_all_threads() -> Iterator[None]:
-    """XLA's threads run the callbacks of a progress bar, and would return them 32-bit results."""
+    """Turn 64 bits on globally too, since a progress bar's callbacks run on XLA's threads."""
     before = jax.enable_x64.get_global()
     jax.config.update("jax_enable_x64", True)
     try:
@@ -200,7 +200,7 @@ def map_over_draws(
 def widen_starts(
     original: Callable[..., list[np.ndarray]], *args: object, **options: object
 ) -> list[np.ndarray]:
-    """Return the chains' starts. With 64 bits on, a sampler can keep its state in no fewer."""
+    """Return the chains' starts in float64: with 64 bits on, a sampler's loop carries that."""
     starts = original(*args, **options)
     return starts if current_engine() is None else [np.asarray(x, "float64") for x in starts]
 
@@ -222,7 +222,7 @@ def run_blackjax(original: Callable[..., Any], **options: Any) -> object:
 
 
 def _run_audited(run: Callable[..., Any], sign: int, options: dict[str, Any]) -> object:
-    """Run chains on `sign` times the log density. Their loops show no draw before the end."""
+    """Run chains on `sign` times the log density. Audit the start before, and draws after."""
     engine = current_engine()
     if engine is None or (audit := engine.posterior.audit) is None:
         return run(**options)

@@ -1,4 +1,4 @@
-"""Showing the audit the draws of nutpie, while it runs and at its end."""
+"""Auditing nutpie's draws, while it runs and at its end."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FIRST_LOOK_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class DrawAudit:
-    """The audit of nutpie's draws, which hold under `names` the outputs of any `stored`."""
+    """Checks the log density of a draw, and with `stored` also its values under `names`."""
 
     audit: Audit
     stored: ModelGraph | None = None
@@ -70,7 +70,7 @@ class AuditedSampler:
             raise
 
     def _finishes_by(self, end: float) -> bool:
-        """Wait until the next look. Each copies the draws so far, so they grow rarer."""
+        """Return whether the run ends before the next check. Checks copy draws, so waits double."""
         seconds = min(self._pause or np.inf, max(end - time.monotonic(), 0.001))
         try:
             self._sampler.wait(None if seconds == np.inf else seconds)

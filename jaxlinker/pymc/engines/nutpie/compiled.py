@@ -36,7 +36,7 @@ class CompiledModel(upstream.OwnSampler, NutpieModel):
     @classmethod
     @collector_paused()
     def of(cls, posterior: Posterior, earlier: Coords | None = None) -> CompiledModel:
-        """Compile a posterior. Its labels are any `earlier` ones, whatever the model's now are."""
+        """Compile a posterior. Any `earlier` coords take the place of the model's current ones."""
         model = posterior.model
         with diagnosis.blaming(model, posterior.layout.point(posterior.start).copy):
             logp = Code(posterior, posterior.logp_and_grad)
@@ -76,7 +76,7 @@ class CompiledModel(upstream.OwnSampler, NutpieModel):
         return self.of(self.posterior.with_data(updates), self.labels)
 
     def open(self, workers: int) -> Run:
-        """Start the C functions, or say why no chain could start."""
+        """Start the C functions, or raise an error that says why no start is valid."""
         try:
             return Run(self.posterior, self.logp, self.expand, workers)
         except NoStart as caught:

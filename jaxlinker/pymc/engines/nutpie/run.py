@@ -28,9 +28,9 @@ class NoStart(Exception):
 
 
 class Run:
-    """A posterior's running C functions, and once it is set, the `sampler` that calls them.
+    """A posterior's running C functions, and a proxy for nutpie's `sampler`, which calls them.
 
-    It stands in for that sampler towards ``nutpie.sample``.
+    `CompiledModel.start` sets the sampler.
     """
 
     sampler: Any = None
@@ -90,7 +90,7 @@ class Run:
 
     @contextmanager
     def outside_python(self) -> Iterator[None]:
-        """Keep the chains out of the user's Python code, which may not bear a second caller."""
+        """Keep the chains out of the user's Python code, which may not be thread-safe."""
         with ExitStack() as stack:
             for adapter in (self.logp, self.expand):
                 if isinstance(adapter.function, PythonCallback):

@@ -117,7 +117,7 @@ class ModelFunction:
         """Yield padded data and then data of exact shapes, as far as the options choose them."""
         options, exact = self._options, self.graph.data_as_arguments(self._data)
         work = functools.partial(self.graph.work, self.layout, self._data)
-        if not exact.arguments or not options.takes_data_as_arguments(work):
+        if not exact.arguments or not options.takes_data_as_arguments(self.graph.has_loop, work):
             return
         if options.padded_axes and getattr(options.mode.linker, "pad", True):
             binding = padding.with_padding(exact, self._data, options.padded_axes)

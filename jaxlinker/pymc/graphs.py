@@ -196,12 +196,14 @@ class ModelGraph:
         # That rewrite would remove zero_grad and its kin, which JAX's gradient should obey.
         return mode.including(_parameter_checks(self.model)).excluding("local_view_op")
 
-    def work(self, layout: PositionLayout, data: Data) -> float:
+    @property
+    def has_loop(self) -> bool:
+        return any(isinstance(node.op, Scan) for node in toposort(self.outputs, []))
+
+    def work(self, layout: PositionLayout, data: Data) -> int:
         """Estimate how many elements the graph reads and computes: infinity if it has a Scan."""
         inputs, outputs = self._bound(layout, data, self.data_as_arguments(data))
         nodes = toposort(outputs, inputs)
-        if any(isinstance(node.op, Scan) for node in nodes):
-            return math.inf
         variables = {v for node in nodes for v in (*node.inputs, *node.outputs)}
         shapes = (v.type.shape for v in variables if is_dense(v.type))
         return sum(math.prod(n or 1 for n in shape) for shape in shapes)

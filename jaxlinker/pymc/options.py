@@ -46,8 +46,13 @@ class Options:
     def untuned(self) -> Options:
         return replace(self, mode=self.mode.excluding("jaxlinker_tuning"), tuned=False)
 
-    def takes_data_as_arguments(self, work: Callable[[], float]) -> bool:
-        """Whether a graph that computes ``work()`` elements is compiled for any data."""
+    def takes_data_as_arguments(self, has_loop: bool, work: Callable[[], int]) -> bool:
+        """Whether a graph that computes ``work()`` elements outside loops is compiled for any data.
+
+        The work in a loop is unknown, and its compilation slow. A batch is sure to repeat that.
+        """
         if self.freeze is not None:
             return not self.freeze
-        return work() <= (_SMALL if self.padded_axes is None else _SMALL_IN_A_BATCH)
+        if self.padded_axes is not None:
+            return work() <= _SMALL_IN_A_BATCH
+        return not has_loop and work() <= _SMALL

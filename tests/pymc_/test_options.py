@@ -9,7 +9,7 @@ import pytest
 from jaxlinker.linker.cache import store
 from jaxlinker.pymc.calls import posterior_of
 from jaxlinker.pytensor import get_mode, sample_many
-from tests.pymc_.models import QUIET, data_set, regression, sample
+from tests.pymc_.models import QUIET, compilations, data_set, regression, sample
 
 
 def draws(trace):
@@ -58,6 +58,13 @@ def with_loop():
         )
         pm.Normal("y", path, observed=np.ones(5))
     return model
+
+
+def test_a_batch_compiles_a_loop_once():
+    sets = [{"x": np.full(5, float(i))} for i in range(3)]
+    with compilations() as seen:
+        sample_many(with_loop(), sets, draws=20, tune=20, chains=1, **QUIET)
+    assert seen.count({"fun_name": "jit(serve)"}) == 2  # The log density, and what is stored.
 
 
 def with_kernel():

@@ -19,5 +19,5 @@ def test_a_line_of_the_standard_library_is_not_the_users():
 def test_a_line_of_a_tuning_is_not_the_users():
     a = pt.tensor("a", shape=(3,))
     error = compare_errors([a], pt.exp(a[np.arange(512) % 4]).sum(), [np.ones(3)])
-    assert "cells.py" not in str(error)
+    assert "tunings" not in str(error)
     assert "computed from a" in str(error)

@@ -208,6 +208,11 @@ class ModelFunction:
         return self.graph.link(self.layout, self._data, self._options.mode, binding, with_gradient)
 
     @property
+    def has_arrays(self) -> bool:
+        """Whether the graph reads data other than lengths."""
+        return bool(self.graph.data_as_arguments(self._data).arguments)
+
+    @property
     def holds_python(self) -> bool:
         """Whether an Op has no lowering, and runs as Python code."""
         return bool(self._direct(self.is_density).findings.fallbacks)

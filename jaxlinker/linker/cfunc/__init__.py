@@ -14,7 +14,7 @@ waits for the answer through the locks.
 
 from jaxlinker.linker.cfunc.function import BROKEN, CLOSED, SIGNATURE, CFunction
 from jaxlinker.linker.cfunc.llvm import CAN_SWITCH_STACKS, compile_ir
-from jaxlinker.linker.cfunc.loop import compile_loop, lower_loop
+from jaxlinker.linker.cfunc.loop import Loop, compile_loop, lower_loop
 
 __all__ = [
     "BROKEN",
@@ -22,6 +22,7 @@ __all__ = [
     "CLOSED",
     "SIGNATURE",
     "CFunction",
+    "Loop",
     "compile_ir",
     "compile_loop",
     "lower_loop",

@@ -62,7 +62,7 @@ class CFunction:
 
     def __init__(
         self,
-        code: bytes,
+        code: loop.Loop,
         first: np.ndarray,
         arguments: Sequence[np.ndarray],
         workers: int,
@@ -92,7 +92,7 @@ class _Supervisor:
 
     def __init__(
         self,
-        code: bytes,
+        code: loop.Loop,
         first: np.ndarray,
         arguments: Sequence[np.ndarray],
         count: int,
@@ -146,7 +146,7 @@ class _Supervisor:
     def _running(self, worker: _Worker) -> Iterator[None]:
         try_to_claim = CFUNCTYPE(c_bool, c_void_p)(llvm.pool_functions()("try_to_claim"))
         with loop.idle_device() as sharding, ExitStack() as stack:
-            compiled = loop.load_loop(self._code, len(self._arguments), sharding)
+            compiled = self._code.on(sharding)
             worker.asked, worker.answered = _new_lock(), _new_lock()
             for lock in (worker.asked, worker.answered):
                 stack.callback(_free_lock, lock)

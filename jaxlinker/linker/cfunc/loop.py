@@ -68,24 +68,34 @@ def lower_loop(
         return jitted.lower(*(placed(jax.typeof(x), sharding) for x in inputs))
 
 
-def compile_loop(lowered: jax.stages.Lowered) -> bytes:
-    """Return a loop's machine code, in the form that `CFunction` takes."""
+class Loop:
+    """A loop's machine `code`, which is loaded at most once on each device. It can be pickled."""
+
+    def __init__(self, code: bytes, n_inputs: int) -> None:
+        self.code = code
+        self._n_inputs = n_inputs
+        self._loaded: dict[jax.sharding.Sharding, jax.stages.Compiled] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Loop, (self.code, self._n_inputs)
+
+    def on(self, sharding: jax.sharding.Sharding) -> jax.stages.Compiled:
+        """Return the executable for a device that the caller has reserved."""
+        if sharding not in self._loaded:
+            upstream.bind_lapack()  # Code from the disk was not lowered in this process.
+            devices: list[Any] = list(sharding.device_set)
+            trees = jax.tree.structure(((0,) * self._n_inputs, {})), jax.tree.structure(0)
+            self._loaded[sharding] = serialize_executable.deserialize_and_load(
+                self.code, *trees, devices[0].client, devices
+            )
+        return self._loaded[sharding]
+
+
+def compile_loop(lowered: jax.stages.Lowered) -> Loop:
+    """Compile the result of `lower_loop`."""
     require_threads(THREADS_OF_A_WORKER)
     options: dict[str, Any] = upstream.sound_options(lowered, {})
     with upstream.kept_out_of_jax_cache():
         compiled = lowered.compile(options)
     require_memory(compiled)
-    return serialize_executable.serialize(compiled)[0]
-
-
-def load_loop(
-    code: bytes, n_arguments: int, sharding: jax.sharding.Sharding
-) -> jax.stages.Compiled:
-    """Load the result of `compile_loop` on a device."""
-    upstream.bind_lapack()  # Code from the disk was not lowered in this process.
-    devices: list[Any] = list(sharding.device_set)
-    inputs = jax.tree.structure(((0,) * (2 + n_arguments), {}))
-    output = jax.tree.structure(0)
-    return serialize_executable.deserialize_and_load(
-        code, inputs, output, devices[0].client, devices
-    )
+    return Loop(serialize_executable.serialize(compiled)[0], lowered.in_tree.num_leaves)

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import mmap
+import pickle
 import signal
 import subprocess
 import sys
@@ -89,11 +90,11 @@ def test_a_loop_runs_again_with_jaxs_cache_on(tmp_path):
 
 
 def test_a_process_that_lowers_nothing_can_call_lapack(tmp_path):
-    (tmp_path / "code").write_bytes(compiled(DENSITIES["lapack"]))
+    (tmp_path / "code").write_bytes(pickle.dumps(compiled(DENSITIES["lapack"])))
     script = """if True:
-        import sys, numpy as np
+        import pickle, sys, numpy as np
         from jaxlinker.linker.cfunc import CFunction
-        running = CFunction(open(sys.argv[1], "rb").read(), np.ones(3), [], 1)
+        running = CFunction(pickle.load(open(sys.argv[1], "rb")), np.ones(3), [], 1)
         running.close()
         assert running.error is None
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -33,7 +34,7 @@ class Code:
         self._posterior = posterior
         self.function = function
         self.pure: PureFunction | None = None
-        self._loop: Future[bytes] | None = None
+        self._loop: Future[cfunc.Loop] | None = None
         if not function.graph.generators and runs_on_cpu(()):
             try:
                 self.pure = function.pure(allow_python=False)
@@ -51,11 +52,11 @@ class Code:
     def is_loop(self) -> bool:
         return self._loop is not None
 
-    def _start_compiling(self, pure: PureFunction) -> Future[bytes] | None:
+    def _start_compiling(self, pure: PureFunction) -> Future[cfunc.Loop] | None:
         """Return the loop's machine code, which XLA makes while Python goes on."""
         cache, key = self._posterior.cache, (*pure.key, "loop")
         if (code := cache.load(key)) is not None:
-            found: Future[bytes] = Future()
+            found: Future[cfunc.Loop] = Future()
             found.set_result(code)
             return found
 
@@ -69,9 +70,9 @@ class Code:
         if upstream.beyond_text(lowered) is None:  # JAX's callbacks cannot be serialized.
             return None
 
-        def compile_and_save() -> bytes:
+        def compile_and_save() -> cfunc.Loop:
             code = cfunc.compile_loop(lowered)
-            cache.save(key, code)
+            cache.save(key, copy.copy(code))  # Without the executables that a run loads.
             return code
 
         thread = ThreadPoolExecutor(1)
@@ -88,4 +89,7 @@ class Code:
             return PythonCallback(self.function, self.shapes, generator, workers)
         start, switch_stacks = self._posterior.start, self._posterior.options.switch_stacks
         code = self._loop.result()
+        if self.pure.arguments or not self.function.has_arrays:
+            # The other fits of a batch run the same code, and need not load it again.
+            code = self._posterior.cache.once((*self.pure.key, "loaded"), self._loop.result)
         return cfunc.CFunction(code, start, self.pure.arguments, workers, switch_stacks)

@@ -98,4 +98,6 @@ def compile_loop(lowered: jax.stages.Lowered) -> Loop:
     with upstream.kept_out_of_jax_cache():
         compiled = lowered.compile(options)
     require_memory(compiled)
-    return Loop(serialize_executable.serialize(compiled)[0], lowered.in_tree.num_leaves)
+    return Loop(
+        serialize_executable.serialize(compiled)[0], len(jax.tree.leaves(lowered.args_info))
+    )

@@ -11,7 +11,9 @@ import pytest
 
 from jaxlinker.pytensor import link
 from tests.cuda import as_on_a_gpu, assert_lowers
-from tests.pymc_ import fuzz_models, models, test_posteriors, test_pymc
+from tests.pymc_ import fuzz_models, models
+from tests.pymc_.engines import test_nutpie
+from tests.pytensor_ import test_pymc
 from tests.pytensor_.dispatch import test_linalg
 from tests.pytensor_.tunings import test_rows, test_tunings
 
@@ -29,7 +31,7 @@ def random_model(family):
 
 MODELS = {
     "groups": test_pymc.groups,
-    "schools": test_posteriors.schools,
+    "schools": test_nutpie.schools,
     "regression": lambda: models.regression(models.data_set(0)),
     **{f.__name__: lambda f=f: random_model(f) for f in fuzz_models.FAMILIES},
 }

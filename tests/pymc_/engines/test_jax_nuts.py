@@ -13,6 +13,13 @@ from jaxlinker.pytensor import get_mode
 from tests.pymc_.models import sample
 
 
+@pytest.fixture
+def bar_is_shown(monkeypatch):
+    """NumPyro hides its progress bar where either of these is set."""
+    for name in ("CI", "PYTEST_XDIST_WORKER"):
+        monkeypatch.delenv(name, raising=False)
+
+
 @pytest.mark.parametrize(
     "sampler",
     ["numpyro", *(pytest.param(s, marks=pytest.mark.slow) for s in ("blackjax", "nutpie"))],
@@ -75,6 +82,7 @@ def test_pytensors_gradient_where_jax_has_none():
     assert draws["x"].mean() == pytest.approx(2, abs=0.05)
 
 
+@pytest.mark.usefixtures("bar_is_shown")
 def test_a_progress_bar_for_a_user_who_has_64_bits_off():
     """So has anyone who sets ``floatX="float32"``. The bar's callbacks run on XLA's threads."""
     import pymc.sampling.jax  # noqa: F401  It turns them on.
@@ -112,6 +120,7 @@ def test_nutpie_after_numpyro_on_python_code():
             assert trace.posterior["x"].size == 5
 
 
+@pytest.mark.usefixtures("bar_is_shown")
 def test_the_error_of_a_progress_bar_ends_only_its_own_fit(monkeypatch):
     def broken(*args):
         raise OSError("the terminal is gone")

@@ -16,7 +16,7 @@ from pytensor.graph import Variable
 from jaxlinker.errors import AuditError, AuditWarning, warn, with_context
 from jaxlinker.pymc import diagnosis
 from jaxlinker.pymc.fit import Fit, under_way
-from jaxlinker.pymc.graphs import ModelGraph, PositionLayout, value_of
+from jaxlinker.pymc.graphs import ModelGraph, PositionLayout
 from jaxlinker.pymc.reference import Data, Estimate, Point, distance
 
 # By this draw a chain has usually reached the posterior, where cancellation is at its worst.
@@ -73,11 +73,8 @@ class Audit:
         fit.density = fit.density or ModelGraph.of_density(fit.model)
         return cls(fit.model, fit.mode, fit.density, {})
 
-    def _data(self, graph: ModelGraph) -> Data:
-        return {v: self.data[v] if v in self.data else value_of(v) for v in graph.data}
-
     def _estimates(self, graph: ModelGraph, point: Point) -> Iterator[list[Estimate] | None]:
-        return map(_with_tolerance, graph.reference.estimates(point, self._data(graph)))
+        return map(_with_tolerance, graph.reference.estimates(point, graph.data_values(self.data)))
 
     def check(self, value: float, point: Point, where: str, base: Point | None = None) -> None:
         """Raise unless `value` is the log density at `point`, minus that at any `base`."""
@@ -120,7 +117,7 @@ class Audit:
         with suppress(Exception):
             graph = ModelGraph(self.model, [term.sum() for term in terms])
             layout = PositionLayout.of(graph.variables, points[0])
-            compiled = graph.link(layout, self._data(graph), self.mode)
+            compiled = graph.link(layout, graph.data_values(self.data), self.mode)
             for point in points:
                 found = compiled.run(layout.split(layout.join(point)), to_numpy=True)
                 estimates = self._estimates(graph, point)

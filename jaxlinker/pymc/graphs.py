@@ -185,6 +185,10 @@ class ModelGraph:
                 if str(error).startswith("Runtime broadcasting not allowed"):
                     raise
 
+    def data_values(self, known: Data) -> Data:
+        """Return the value of each of the graph's data: that in `known`, or else the model's."""
+        return {v: known[v] if v in known else value_of(v) for v in self.data}
+
     def data_as_arguments(self, data: Data) -> Binding:
         """Make arguments of all dense data except integer scalars, which are likely lengths."""
         dense = [v for v in self.data if is_dense(v.type)]

@@ -114,7 +114,7 @@ class Posterior:
 
     def function_of(self, graph: ModelGraph) -> ModelFunction:
         """Return the function of another graph of the model."""
-        data = {v: self.data[v] if v in self.data else value_of(v) for v in graph.data}
+        data = graph.data_values(self.data)
         return ModelFunction(graph, self.layout, data, self.options, self.cache)
 
     @cached_property

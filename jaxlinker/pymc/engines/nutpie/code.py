@@ -88,8 +88,9 @@ class Code:
         if self.pure is None or self._loop is None:
             return PythonCallback(self.function, self.shapes, generator, workers)
         start, switch_stacks = self._posterior.start, self._posterior.options.switch_stacks
-        code = self._loop.result()
         if self.pure.arguments or not self.function.has_arrays:
             # The other fits of a batch run the same code, and need not load it again.
             code = self._posterior.cache.once((*self.pure.key, "loaded"), self._loop.result)
+        else:
+            code = self._loop.result()
         return cfunc.CFunction(code, start, self.pure.arguments, workers, switch_stacks)

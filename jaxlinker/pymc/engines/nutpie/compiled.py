@@ -20,7 +20,7 @@ from jaxlinker.pymc.engines import upstream
 from jaxlinker.pymc.engines.nutpie.audit import DrawAudit
 from jaxlinker.pymc.engines.nutpie.code import Code
 from jaxlinker.pymc.engines.nutpie.run import NoStart, Run
-from jaxlinker.pymc.graphs import ModelGraph, value_of
+from jaxlinker.pymc.graphs import ModelGraph
 from jaxlinker.pymc.posterior import Posterior
 
 Coords = Mapping[str, Sequence[object]]
@@ -112,6 +112,6 @@ class CompiledModel(upstream.OwnSampler, NutpieModel):
 def with_audit(compiled: object, model: pm.Model, mode: Mode) -> object:
     """Add an audit to a model that nutpie has compiled with its own JAX backend."""
     density = ModelGraph.of_density(model).detached()
-    audit = Audit(model, mode, density, {v: value_of(v) for v in density.data})
+    audit = Audit(model, mode, density, density.data_values({}))
     vars(compiled)["audit"] = DrawAudit(audit)
     return compiled

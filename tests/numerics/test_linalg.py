@@ -9,7 +9,8 @@ import pytest
 from jax.scipy import linalg as plain
 
 from jaxlinker.numerics import linalg
-from jaxlinker.numerics.linalg.gaussian import gaussian_terms
+from jaxlinker.numerics.linalg import gaussian
+from jaxlinker.numerics.linalg.gaussian import gaussian_terms, with_inverse
 
 slow = pytest.mark.slow
 
@@ -95,6 +96,8 @@ def test_matmul_refuses_mismatched_shapes(left, right):
         ((2, 3, 3), "complex128"),
         ((6, 6), "complex128"),
         ((2, 27, 27), "float64"),
+        ((2, 101, 101), "float64"),
+        pytest.param((150, 150), "float32", marks=slow),
         pytest.param((4, 4), "float32", marks=slow),
         pytest.param((3, 7, 7), "float64", marks=slow),
         pytest.param((53, 53), "complex128", marks=slow),
@@ -104,6 +107,17 @@ def test_cholesky_reads_one_triangle(shape, dtype):
     a = np.tril(positive(shape, dtype)) + np.triu(normal(shape, dtype), 1)
     tolerance = 1e-4 if dtype == "float32" else 1e-9
     assert_same(linalg.cholesky, plain_cholesky, a, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("n", [3, 20])
+def test_cholesky_reads_one_triangle_in_the_second_derivative_of_a_loop(n):
+    def curvature(cholesky):
+        def step(t, _):
+            return jnp.sin(cholesky(positive((n, n)) + t * np.tril(normal((n, n))))).sum(), None
+
+        return jax.jit(jax.hessian(lambda t: jax.lax.scan(step, t, length=1)[0]))(0.1)
+
+    assert_close(curvature(linalg.cholesky), curvature(plain_cholesky))
 
 
 @pytest.mark.parametrize("n", [3, 6, 20])
@@ -211,10 +225,64 @@ def plain_gaussian(a, b):
     return jnp.log(jnp.diagonal(factor)).sum(), (white**2).sum(0)
 
 
-@pytest.mark.parametrize("n", [3, 35])
-def test_gaussian_terms(n):
-    a = np.tril(positive((n, n))) + np.triu(normal((n, n)), 1)
-    assert_same(gaussian_terms, plain_gaussian, a, normal((n, 2)))
+@pytest.mark.parametrize(
+    ("n", "dtype"), [(3, "float64"), (35, "float64"), (103, "float32"), (403, "float64")]
+)
+def test_gaussian_terms(n, dtype):
+    a = np.where(np.tri(n), positive((n, n), dtype), np.nan)
+    tolerance = 1e-5 if dtype == "float32" else 1e-9
+    assert_same(gaussian_terms, plain_gaussian, a, normal((n, 2), dtype), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("sweeps", [True, False])
+def test_the_inverse_of_a_large_gaussian_is_whole(sweeps, monkeypatch):
+    monkeypatch.setattr(gaussian, "tunable", lambda *_: sweeps)
+    a, b = positive((103, 103)), normal((103, 2))
+    got = jax.jit(lambda a, b: with_inverse(a, b))(np.tril(a), b)
+    assert_close(got, [*plain_gaussian(a, b), np.linalg.inv(a), np.linalg.solve(a, b)])
+
+
+def along_a_smooth_kernel(cholesky, terms):
+    """A marginal and a latent process on sorted points, by their lengthscale and their jitter."""
+    x = np.linspace(0, 10, 120)[:, None]
+
+    def kernel(scale, jitter):
+        return jnp.exp(-(((x - x.T) / scale) ** 2) / 2) + jitter * np.eye(len(x))
+
+    return (
+        lambda *args: sum(terms(kernel(*args), np.sin(x))).sum(),
+        lambda *args: jnp.cos(cholesky(kernel(*args)) @ normal(x.shape)).sum(),
+    )
+
+
+PROCESSES = pytest.mark.parametrize(
+    ("ours", "reference"),
+    [
+        *zip(
+            along_a_smooth_kernel(linalg.cholesky, gaussian_terms),
+            along_a_smooth_kernel(plain_cholesky, plain_gaussian),
+        )
+    ],
+    ids=["marginal", "latent"],
+)
+
+
+@PROCESSES
+def test_large_gradients_are_accurate_when_nearly_singular_and_nan_beyond(ours, reference):
+    ours, reference = (jax.jit(jax.vmap(jax.value_and_grad(f))) for f in (ours, reference))
+    args = np.ones(2), np.array([1e-10, -1e-9])
+    got = np.array(ours(*args))
+    assert_close(got[:, 0], np.array(reference(*args))[:, 0], 1e-4)
+    assert np.isnan(got[:, 1]).all()
+
+
+@PROCESSES
+@pytest.mark.parametrize("outer", [jax.jacfwd, pytest.param(jax.grad, marks=slow)])
+def test_large_factors_have_second_and_forward_derivatives(ours, reference, outer):
+    def derivatives(f):
+        return jax.jit(lambda *x: (outer(jax.grad(f))(*x), jax.jacfwd(f)(*x)))(1.0, 0.01)
+
+    assert_close(derivatives(ours), derivatives(reference), 1e-8)
 
 
 def test_gaussian_terms_of_a_nearly_singular_or_indefinite_matrix():

@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.interpreters import ad
 
 from jaxlinker.numerics.cpu import small_matrices
 from jaxlinker.numerics.cpu.deferred import deferred
-from jaxlinker.numerics.cpu.device import tunable
+from jaxlinker.numerics.cpu.device import has_plain_shape, tunable
+from jaxlinker.numerics.linalg.panels import pull_back, suits_panels
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import (
     adjoint,
@@ -38,20 +40,46 @@ def _factor(a: Array) -> Array:
     n = a.shape[-1]
     if tunable(a) and n <= (_MAX_SIZE if a.size == n * n else _MAX_BATCHED_SIZE):
         return _small_cholesky.bind(a)
+    return _large_cholesky.bind(a) if has_plain_shape(a) else _by_lapack(a)
+
+
+def _by_lapack(a: Array) -> Array:
     factor = lax.linalg.cholesky(a, symmetrize_input=False)
     return jnp.where(factor[..., -1:, -1:].real > 0, factor, np.nan)
 
 
 _small_cholesky = deferred("cholesky", small_matrices.cholesky, _factor)
+_large_cholesky = deferred("large_cholesky", _by_lapack, _factor)
 _cholesky = jax.custom_jvp(_factor)
 
 
 @_cholesky.defjvp
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    factor = _cholesky(*primals)
-    half = solve_triangular(factor, mirror(*tangents, lower=True), lower=True)
+    factor, (change,) = _cholesky(*primals), tangents
+    if not suits_panels(factor):
+        return factor, _push_forward(factor, change)
+
+    def product_rule(x: Array) -> Array:
+        half = matmul(jnp.tril(x), factor.mT)
+        return jnp.tril(half + half.mT)
+
+    # The factor's change solves a linear system. Saying so gives reverse mode a solver of its own.
+    return factor, lax.custom_linear_solve(
+        product_rule,
+        change,
+        lambda _, x: _push_forward(factor, x),
+        lambda _, y: fold_weights(y) * pull_back(factor, y) / 2,
+    )
+
+
+# In a loop's second derivative JAX 0.10 drops a custom rule, and its own rule reads both triangles.
+ad.primitive_jvps[_small_cholesky] = ad.primitive_jvps[_large_cholesky] = _cholesky_jvp
+
+
+def _push_forward(factor: Array, change: Array) -> Array:
+    half = solve_triangular(factor, mirror(change, lower=True), lower=True)
     whitened = solve_triangular(factor, adjoint(half), lower=True)
-    return factor, matmul(factor, fold_weights(factor) * whitened / 2)
+    return matmul(factor, fold_weights(factor) * whitened / 2)
 
 
 def cho_solve(factor: Array, b: Array, *, lower: bool = True) -> Array:

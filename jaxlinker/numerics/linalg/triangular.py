@@ -23,6 +23,16 @@ def solve_triangular(a: Array, b: Array, *, lower: bool, unit_diagonal: bool = F
     return solve_stacks(partial(_solve, lower=lower, unit_diagonal=unit_diagonal), *promote(a, b))
 
 
+def solve_without_lapack(a: Array, b: Array) -> Array:
+    """Solve with the lower triangle of one `tunable` matrix, by halves that suit the loop."""
+    if len(a) <= _MAX_LOOP_SIZE:
+        return _small_solve.bind(a, b, lower=True)
+    half = len(a) // 2
+    first = solve_without_lapack(a[:half, :half], b[:half])
+    second = solve_without_lapack(a[half:, half:], b[half:] - matmul(a[half:, :half], first))
+    return lax.optimization_barrier(jnp.vstack([first, second]))
+
+
 def _is_small(n: int, entries: int) -> bool:
     suits_loop = n <= _MAX_LOOP_SIZE and entries <= _MAX_LOOP_ENTRIES
     return suits_loop or n <= small_matrices.MAX_UNROLLED_WIDE

@@ -18,6 +18,7 @@ from jaxlinker.pytensor.tunings import (
     exponentials,
     gathered_products,
     gaussians,
+    kernel_matrices,
     layouts,
     masks,
     parameter_slices,
@@ -57,6 +58,7 @@ TUNINGS = {
     ],
     # After `rewrites.kinks` and `rewrites.switch_gradient` have made JAX's gradients PyTensor's.
     99.96: [
+        Tuning(kernel_matrices, "compute_distinct_entries", cpu_only=True),
         Tuning(sums, "shorten_reductions"),
         # This comes after `shorten_reductions`, which cannot analyse an Op with several outputs.
         Tuning(exponentials, "share_logistic_exponentials"),

@@ -16,7 +16,6 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
-from numpy.typing import DTypeLike
 
 from jaxlinker.graph import Node
 from jaxlinker.lowering.checks import FailedCheck
@@ -98,25 +97,24 @@ def _trial_shapes(code: PythonCode, inputs: list[Value]) -> list[ShapeDtypeStruc
 
 
 # Callbacks run on XLA's threads, where 64 bits may be off, so wide values cross as uint32 words.
-def _is_wide(dtype: DTypeLike) -> bool:
-    return np.dtype(dtype).name in ("int64", "uint64", "float64", "complex128")
+_WIDE = frozenset(map(np.dtype, ["int64", "uint64", "float64", "complex128"]))
 
 
 def _words_layout(layout: ShapeDtypeStruct) -> ShapeDtypeStruct:
-    if not _is_wide(layout.dtype):
+    if layout.dtype not in _WIDE:
         return layout
     return ShapeDtypeStruct((*layout.shape, layout.dtype.itemsize // 4), np.uint32)
 
 
 def _device_to_words(x: jax.Array) -> jax.Array:
-    if not _is_wide(x.dtype):
+    if x.dtype not in _WIDE:
         return x
     parts = [x.real, x.imag] if x.dtype.kind == "c" else [x]
     return jnp.concatenate([jax.lax.bitcast_convert_type(p, np.uint32) for p in parts], -1)
 
 
 def _device_from_words(words: jax.Array, layout: ShapeDtypeStruct) -> jax.Array:
-    if not _is_wide(layout.dtype):
+    if layout.dtype not in _WIDE:
         return words
     if layout.dtype.kind != "c":
         return jax.lax.bitcast_convert_type(words, layout.dtype)
@@ -124,7 +122,7 @@ def _device_from_words(words: jax.Array, layout: ShapeDtypeStruct) -> jax.Array:
     return jax.lax.complex(*(jax.lax.bitcast_convert_type(h, np.float64) for h in halves))
 
 
-def _host_to_words(layout: ShapeDtypeStruct, x: Operand) -> np.ndarray:
+def _write_words(buffer: object, layout: ShapeDtypeStruct, x: Operand) -> None:
     # PyTensor's own modes let one number through whatever its rank.
     if np.shape(x) != layout.shape and not np.size(x) == layout.size == 1:
         raise ValueError(
@@ -132,9 +130,7 @@ def _host_to_words(layout: ShapeDtypeStruct, x: Operand) -> np.ndarray:
             "its shapes must be those that it declares, and under a JAX transformation they must "
             "follow from its inputs' shapes"
         )
-    array = np.array(x, layout.dtype, order="C")
-    words = _words_layout(layout)
-    return array.reshape(-1).view(words.dtype).reshape(words.shape)
+    np.asarray(buffer).ravel().view(layout.dtype)[:] = np.asarray(x, layout.dtype).ravel()
 
 
 def _host_from_words(words: Array, layout: ShapeDtypeStruct) -> np.ndarray:
@@ -193,25 +189,28 @@ def _call_back(
 
     An exception is stored in `failures`, if that is given, since XLA would lose its class.
     """
-    arrays, merge = _split(inputs)
+    arrays, merge = _split(jax.tree.map(lambda x: to_host(x) if is_known(x) else x, inputs))
     input_layouts = [ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-    words = jax.tree.map(_words_layout, layouts)
+    expected = jax.tree.map(_words_layout, layouts), ShapeDtypeStruct((), np.int32)
 
-    def on_host(*received: Array) -> tuple[list[np.ndarray], np.int32]:
+    def in_place(context: object, results: tuple[object, object], *received: Array) -> None:
+        words, ticket = results[0], np.asarray(results[1])
         try:
-            outputs = code.run(to_host(merge(map(_host_from_words, received, input_layouts))))
-            return jax.tree.map(_host_to_words, layouts, outputs), np.int32(0)
+            outputs = code.run(merge(map(_host_from_words, received, input_layouts)))
+            jax.tree.map(_write_words, words, layouts, outputs)
+            ticket.fill(0)
         except Exception as error:
             if failures is None:
                 raise
-            zeros = jax.tree.map(lambda w: np.zeros(w.shape, w.dtype), words)
-            return zeros, np.int32(failures.keep(error))
+            for buffer in jax.tree.leaves(words):
+                np.asarray(buffer).fill(0)
+            ticket.fill(failures.keep(error))
 
-    def in_place(context: object, results: object, *received: Array) -> None:
-        for buffer, value in zip(*map(jax.tree.leaves, (results, on_host(*received)))):
-            np.asarray(buffer)[...] = value
+    def on_host(*received: Array) -> tuple[object, object]:
+        results = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), expected)
+        in_place(None, results, *received)
+        return results
 
-    expected = words, ShapeDtypeStruct((), np.int32)
     outputs, ticket = jax.lax.platform_dependent(
         *map(_device_to_words, arrays),
         # ``pure_callback`` makes a JAX array of each argument, which takes thirty times as long.

@@ -1,5 +1,8 @@
+import operator
 from dataclasses import dataclass
+from unittest.mock import Mock
 
+import jax
 import numpy as np
 import pytest
 
@@ -48,6 +51,15 @@ def test_exceptions_keep_their_class(build, checks):
     with pytest.raises(Negative, match="no root"):
         f(-X)
     np.testing.assert_allclose(f(X), np.sqrt(X))
+
+
+def test_the_callback_of_other_devices_keeps_every_digit(monkeypatch):
+    used = Mock(side_effect=operator.call)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, default, **_: used(default, *x))
+    with jax.enable_x64(True):
+        root = jax.jit(jl.function([x], Root()(x)).jax_fn)(X)
+    np.testing.assert_array_equal(root, np.sqrt(X))
+    assert used.called
 
 
 def test_one_warning_or_a_refusal():

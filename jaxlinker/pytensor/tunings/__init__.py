@@ -23,6 +23,7 @@ from jaxlinker.pytensor.tunings import (
     masks,
     parameter_slices,
     sums,
+    weighted_data,
 )
 
 
@@ -63,6 +64,7 @@ TUNINGS = {
         # This comes after `shorten_reductions`, which cannot analyse an Op with several outputs.
         Tuning(exponentials, "share_logistic_exponentials"),
         Tuning(layouts, "store_designs_by_column", cpu_only=True),
+        Tuning(weighted_data, "stack_weighted_data", cpu_only=True),
         Tuning(parameter_slices, "split_sliced_vectors"),
     ],
 }

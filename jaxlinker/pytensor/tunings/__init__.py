@@ -59,10 +59,10 @@ TUNINGS = {
     ],
     # After `rewrites.kinks` and `rewrites.switch_gradient` have made JAX's gradients PyTensor's.
     99.96: [
-        Tuning(kernel_matrices, "compute_distinct_entries", cpu_only=True),
         Tuning(sums, "shorten_reductions"),
         # This comes after `shorten_reductions`, which cannot analyse an Op with several outputs.
         Tuning(exponentials, "share_logistic_exponentials"),
+        Tuning(kernel_matrices, "compute_distinct_entries", cpu_only=True),
         Tuning(layouts, "store_designs_by_column", cpu_only=True),
         Tuning(weighted_data, "stack_weighted_data", cpu_only=True),
         Tuning(parameter_slices, "split_sliced_vectors"),

@@ -17,7 +17,7 @@ from jaxlinker.pytensor.tunings.conditioning import is_moderate
 from jaxlinker.pytensor.tunings.overflows import evaluate_in_python
 from jaxlinker.pytensor.values import is_dense
 
-_SIZES = range(2**10, 2**23)
+_SIZES = range(2**6, 2**23)
 _MAX_TOTAL_SIZE = 2**24
 _VECTOR_LENGTHS = range(2, 9)
 # The power to which an Op raises each input. The last holds for all further inputs.

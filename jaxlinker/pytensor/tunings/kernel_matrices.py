@@ -39,7 +39,7 @@ from jaxlinker.pytensor.rewrites.patterns import (
 from jaxlinker.pytensor.rewrites.switch_gradient import Gate
 from jaxlinker.pytensor.tunings.overflows import evaluate_in_python
 
-_SIZES = range(2**10, 2**23)
+_SIZES = range(2**6, 2**23)
 # The arrays of this many entries stay in cache.
 _CHUNK = 2**12
 # Up to this many chunks, storing what the gradient needs is faster than computing it again.
@@ -53,7 +53,7 @@ class FromEntries(Portable, Op):
     """An array of zeros, apart from ``flat[targets] = entries(*operands)[sources]``.
 
     The inputs are `targets`, `sources` and the operands of the elementwise graph `entries`. Those
-    are constant vectors, and scalars as vectors of one element. `flat` is in Fortran's order.
+    are constant vectors, and scalars as vectors of one element.
     """
 
     def __init__(self, entries: PyTensorGraph, shape: tuple[int, ...]) -> None:
@@ -72,7 +72,7 @@ class FromEntries(Portable, Op):
         entries = evaluate_in_python(graph.outputs[0], dict(zip(graph.inputs, operands)))
         flat = np.zeros(math.prod(self.shape), entries.dtype)
         flat[targets] = entries[sources]
-        outputs[0][0] = flat.reshape(self.shape, order="F")
+        outputs[0][0] = flat.reshape(self.shape)
 
 
 @jax_funcify.register(FromEntries)
@@ -92,7 +92,7 @@ def lower_from_entries(op: FromEntries, node: Apply, link: Link) -> Lowering:
         count = max(x.size for x in operands) // _CHUNK
         entries = in_chunks(operands, count) if count > _MAX_STORED_CHUNKS else graph(*operands)[0]
         selection = Selection(targets, sources, math.prod(op.shape), entries.size)
-        return selection(jnp.asarray(entries)).reshape(op.shape[::-1]).T
+        return selection(jnp.asarray(entries)).reshape(op.shape)
 
     return Lowering(from_entries, shape_only=(0, 1))
 
@@ -164,10 +164,12 @@ def _from_entries(fgraph: FunctionGraph, kernel: Variable, nodes: list[Apply]) -
     leaves = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in results))
     targets = np.arange(math.prod(shape))
     uses = fgraph.clients[kernel]
+    order = list(range(len(shape)))
     if shape[1:] == shape[:1] and all(_reads_lower_triangle(fgraph, *use) for use in uses):
+        order.reverse()  # A factorisation reads by columns.
         targets = np.flatnonzero(np.tri(shape[0], dtype=bool).T)
     columns: dict[Variable, np.ndarray] = {
-        x: np.broadcast_to(x.data, shape).ravel("F")[targets]
+        x: np.broadcast_to(x.data, shape).transpose(order).ravel()[targets]
         for x in leaves
         if isinstance(x, Constant) and not is_scalar(x)
     }
@@ -191,7 +193,7 @@ def _from_entries(fgraph: FunctionGraph, kernel: Variable, nodes: list[Apply]) -
         copies[node.outputs[0]] = Apply(node.op, [copies[x] for x in node.inputs], [result]).out
     op = FromEntries(PyTensorGraph(inputs, [copies[kernel]]), shape)
     indices = (constant(x.astype("int32")) for x in (targets, sources))
-    return op.make_node(*indices, *operands).outputs[0]
+    return shuffled(op.make_node(*indices, *operands).outputs[0], order)
 
 
 def compute_distinct_entries(fgraph: FunctionGraph) -> None:

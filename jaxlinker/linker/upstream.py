@@ -93,14 +93,14 @@ def inline_cpu() -> Sharding:
         return jax.device_put(0, client.devices()[0]).sharding
 
 
-def new_single_threaded_cpu() -> Sharding:
-    """Like `inline_cpu`, for a new device that has a single thread for its large operations.
+def new_cpu(threads: int) -> Sharding:
+    """Like `inline_cpu`, for a new device that has so many threads for its large operations.
 
     XLA takes the size of a client's pool of threads from the environment alone.
     """
     jax.devices()  # JAX's own client must not start under that setting.
     with _environment:
-        os.putenv("PJRT_NPROC", "1")  # Unlike ``os.environ``, this does not show in Python.
+        os.putenv("PJRT_NPROC", str(threads))  # Unlike ``os.environ``, Python does not show it.
         try:
             return inline_cpu.__wrapped__()
         finally:

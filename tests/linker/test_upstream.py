@@ -50,7 +50,7 @@ def test_the_launcher_is_the_bare_function():
 
 def test_our_devices_are_apart_from_jaxs():
     environment = dict(os.environ)
-    shardings = [upstream.inline_cpu(), *(upstream.new_single_threaded_cpu() for _ in range(2))]
+    shardings = [upstream.inline_cpu(), *(upstream.new_cpu(1) for _ in range(2))]
     clients = [next(iter(s.device_set)).client for s in shardings] + [jax.devices("cpu")[0].client]
     assert len(set(map(id, clients))) == 4 and os.environ == environment
     assert [jax.jit(jnp.sum)(jax.device_put(X, s)) for s in shardings] == [3] * 3
@@ -65,7 +65,7 @@ def test_a_new_device_leaves_the_environment_alone(monkeypatch, threads):
     monkeypatch.setattr(
         os, "unsetenv", lambda name: removed.append(os.fsdecode(name)) or unset(name)
     )
-    upstream.new_single_threaded_cpu()
+    upstream.new_cpu(1)
     assert not set(removed) & set(os.environ)
     inherited = "import os; print(os.environ.get('PJRT_NPROC'), end='')"
     assert subprocess.check_output([sys.executable, "-c", inherited], text=True) == str(threads)

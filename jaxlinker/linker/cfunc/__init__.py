@@ -9,12 +9,15 @@ program does. On x86-64 there is therefore a *stack switch*: the worker's thread
 stack, and the caller resumes the suspended loop on its own thread, as a coroutine. Each worker has
 its own XLA client with a thread pool of one, and that thread's stack is the one that callers run
 on. If XLA queues an operation for that thread, or meets an error, the caller switches back and
-waits for the answer through the locks.
+waits for the answer through the locks. A worker whose client has several threads uses the locks.
+
+A `SharedFunction` is the other kind of C function. Its callers share one evaluation: see lanes.py.
 """
 
 from jaxlinker.linker.cfunc.function import BROKEN, CLOSED, SIGNATURE, CFunction
+from jaxlinker.linker.cfunc.lanes import Lanes, SharedFunction
 from jaxlinker.linker.cfunc.llvm import CAN_SWITCH_STACKS, compile_ir
-from jaxlinker.linker.cfunc.loop import Loop, compile_loop, lower_loop
+from jaxlinker.linker.cfunc.loop import Loop, compile_loop, idle_device, lower_loop
 
 __all__ = [
     "BROKEN",
@@ -22,8 +25,11 @@ __all__ = [
     "CLOSED",
     "SIGNATURE",
     "CFunction",
+    "Lanes",
     "Loop",
+    "SharedFunction",
     "compile_ir",
     "compile_loop",
+    "idle_device",
     "lower_loop",
 ]

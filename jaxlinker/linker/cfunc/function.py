@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from ctypes import CFUNCTYPE, c_bool, c_int, c_int64, c_void_p, pythonapi
+from ctypes import CFUNCTYPE, c_bool, c_int64, c_void_p
 
 import jax
 import numpy as np
@@ -25,24 +25,15 @@ SIGNATURE = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_int64, c_void_p, c_void_p)
 # The statuses of a call after `close`, and after an error in XLA. Others are the program's own.
 CLOSED, BROKEN = -1, -2
 
-# Python's portable locks, as pool.ll uses them. ``CFUNCTYPE`` releases the GIL around a call.
-_new_lock = CFUNCTYPE(c_void_p)(("PyThread_allocate_lock", pythonapi))
-_free_lock = CFUNCTYPE(None, c_void_p)(("PyThread_free_lock", pythonapi))
-_acquire = CFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", pythonapi))
-_release = CFUNCTYPE(None, c_void_p)(("PyThread_release_lock", pythonapi))
 _supervisors: weakref.WeakSet[_Supervisor] = weakref.WeakSet()
-
-
-def _words(names: str) -> list[tuple[str, type[c_int64]]]:
-    return [(name, c_int64) for name in names.split()]
 
 
 class _Worker(ctypes.Structure):
     """``%Worker`` of pool.ll."""
 
     _fields_ = [
-        *_words("busy launcher switching loop_stack caller_stack side_stack"),
-        *_words("asked answered input vector scalar status"),
+        *llvm.words("busy launcher switching loop_stack caller_stack side_stack"),
+        *llvm.words("asked answered input vector scalar status"),
         ("private_and_padding", c_int64 * 20),
     ]
 
@@ -50,7 +41,7 @@ class _Worker(ctypes.Structure):
 class _Pool(ctypes.Structure):
     """``%Pool`` of pool.ll."""
 
-    _fields_ = _words("count workers callers closed")
+    _fields_ = llvm.words("count workers callers closed")
 
 
 class CFunction:
@@ -68,7 +59,7 @@ class CFunction:
         workers: int,
         switch_stacks: bool = True,
     ) -> None:
-        affordable = spare_threads() / (2 * loop.THREADS_OF_A_WORKER)  # Half is left for others.
+        affordable = spare_threads() / (2 * loop.threads_of_a_worker(code.threads))  # Leave half.
         workers = int(np.clip(affordable, 1, workers))
         switch_stacks = switch_stacks and llvm.CAN_SWITCH_STACKS
         self._supervisor = _Supervisor(code, first, arguments, workers, switch_stacks)
@@ -145,24 +136,21 @@ class _Supervisor:
     @contextmanager
     def _running(self, worker: _Worker) -> Iterator[None]:
         try_to_claim = CFUNCTYPE(c_bool, c_void_p)(llvm.pool_functions()("try_to_claim"))
-        with loop.idle_device() as sharding, ExitStack() as stack:
+        with loop.idle_device(self._code.threads) as sharding:
             compiled = self._code.on(sharding)
-            worker.asked, worker.answered = _new_lock(), _new_lock()
-            for lock in (worker.asked, worker.answered):
-                stack.callback(_free_lock, lock)
-                _acquire(lock, 1)
+            worker.asked, worker.answered = llvm.held_lock(self), llvm.held_lock(self)
             launcher = threading.Thread(
                 target=self._launch, args=(worker, compiled), name="jaxlinker", daemon=True
             )
             launcher.start()
-            _acquire(worker.answered, 1)
+            llvm.acquire(worker.answered, 1)
             try:
                 yield
             finally:
                 while not try_to_claim(ctypes.addressof(worker)):
                     time.sleep(0.001)
                 worker.input = 0  # This ends the loop.
-                _release(worker.asked)
+                llvm.release(worker.asked)
                 launcher.join()
 
     def _launch(self, worker: _Worker, compiled: jax.stages.Compiled) -> None:
@@ -180,8 +168,8 @@ class _Supervisor:
                 while worker.switching:  # XLA's thread is still on the side stack.
                     time.sleep(0.001)
                 worker.status = BROKEN
-                _release(worker.answered)
-                _acquire(worker.asked, 1)
+                llvm.release(worker.answered)
+                llvm.acquire(worker.asked, 1)
 
 
 @atexit.register

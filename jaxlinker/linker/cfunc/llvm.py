@@ -1,4 +1,4 @@
-"""The native code of pool.ll, compiled by llvmlite so that no C compiler is needed."""
+"""Native code, compiled by llvmlite so that no C compiler is needed, and the locks that it uses."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import ctypes
 import functools
 import platform
 import sys
+import weakref
 from collections.abc import Callable
+from ctypes import CFUNCTYPE, c_int, c_int64, c_void_p, pythonapi
 from importlib import resources
 
 import jax
@@ -28,18 +30,49 @@ _SWAP_STACKS = [
     "retq",
 ]
 
+# Python's portable locks. ``CFUNCTYPE`` releases the GIL around a call.
+_new_lock = CFUNCTYPE(c_void_p)(("PyThread_allocate_lock", pythonapi))
+_free_lock = CFUNCTYPE(None, c_void_p)(("PyThread_free_lock", pythonapi))
+acquire = CFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", pythonapi))
+release = CFUNCTYPE(None, c_void_p)(("PyThread_release_lock", pythonapi))
 
-def compile_ir(source: str) -> Callable[[str], int]:
-    """Compile LLVM text. Return a lookup of its functions' addresses, which keeps them valid."""
+
+def held_lock(owner: object) -> int:
+    """Return a new lock that is held already, and lasts as long as `owner`."""
+    lock = _new_lock()
+    weakref.finalize(owner, _free_lock, lock).atexit = False
+    acquire(lock, 1)
+    return lock
+
+
+def words(names: str) -> list[tuple[str, type[c_int64]]]:
+    """Return the fields of a ctypes structure, each of 64 bits."""
+    return [(name, c_int64) for name in names.split()]
+
+
+def compile_ir(source: str, optimize: bool = False) -> Callable[[str], int]:
+    """Compile LLVM text. Return a lookup of its functions' addresses, which keeps them valid.
+
+    To `optimize` takes longer, and turns loops into this processor's vector instructions.
+    """
     from llvmlite import binding
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
-    for name in ("PyThread_get_thread_ident", "PyThread_acquire_lock", "PyThread_release_lock"):
-        binding.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-    machine = binding.Target.from_default_triple().create_target_machine(opt=0, jit=True)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(source), machine)
+    for action in ("get_thread_ident", "acquire_lock", "acquire_lock_timed", "release_lock"):
+        name = f"PyThread_{action}"
+        binding.add_symbol(name, ctypes.cast(pythonapi[name], c_void_p).value)
+    target, module = binding.Target.from_default_triple(), binding.parse_assembly(source)
+    if optimize:
+        processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+        machine = target.create_target_machine(*processor, opt=2, jit=True)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2))
+        passes.getModulePassManager().run(module, passes)
+    else:
+        machine = target.create_target_machine(opt=0, jit=True)
+    engine = binding.create_mcjit_compiler(module, machine)
     engine.finalize_object()
     return engine.get_function_address
 
@@ -51,7 +84,7 @@ def pool_functions() -> Callable[[str], int]:
     source = resources.files(__package__).joinpath("pool.ll").read_text()
     source += f"define void @swap_stacks(ptr, ptr, ptr) naked noinline {{ {swap} unreachable }}"
     address_of = compile_ir(source)
-    handler = ctypes.CFUNCTYPE(ctypes.c_void_p)(address_of("exchange"))
+    handler = CFUNCTYPE(c_void_p)(address_of("exchange"))
     jax.ffi.register_ffi_target(HANDLER, jax.ffi.pycapsule(handler), platform="cpu")
     return address_of
 

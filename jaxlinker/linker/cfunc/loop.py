@@ -1,4 +1,4 @@
-"""Compiling the loop that a worker runs, for a device that has a single thread."""
+"""Compiling the loop that a worker runs, for a device with threads of its own."""
 
 from __future__ import annotations
 
@@ -18,31 +18,36 @@ from jaxlinker.linker.compile import flushing
 from jaxlinker.linker.compile.placement import placed
 from jaxlinker.linker.compile.process import collector_paused, require_memory, require_threads
 
-# A device starts four threads and its worker one. A first compilation starts about as many.
-THREADS_OF_A_WORKER = 5
-# XLA's threads last as long as the process, so devices are reused.
-_idle_devices: list[jax.sharding.Sharding] = []
+# XLA's threads last as long as the process, so devices are reused. The key is their number.
+_idle_devices: dict[int, list[jax.sharding.Sharding]] = {}
+
+
+def threads_of_a_worker(threads: int) -> int:
+    """Return how many threads start for a device that computes on so many, with its worker."""
+    return 3 + 2 * threads
 
 
 @contextmanager
-def idle_device() -> Iterator[jax.sharding.Sharding]:
-    """Reserve a device that no worker is using, and yield its sharding."""
+def idle_device(threads: int = 1) -> Iterator[jax.sharding.Sharding]:
+    """Reserve a CPU device that nothing is using, and yield its sharding."""
+    idle = _idle_devices.setdefault(threads, [])
     try:
-        sharding = _idle_devices.pop()
+        sharding = idle.pop()
     except IndexError:
-        require_threads(THREADS_OF_A_WORKER)
-        sharding = upstream.new_single_threaded_cpu()
+        require_threads(threads_of_a_worker(threads))
+        sharding = upstream.new_cpu(threads)
         flushing.stop_on(sharding)
     try:
         yield sharding
     finally:
-        _idle_devices.append(sharding)
+        idle.append(sharding)
 
 
 def lower_loop(
     function: Callable[..., tuple[Array, Array, Array]],
     example: np.ndarray,
     arguments: Sequence[np.ndarray],
+    threads: int = 1,
 ) -> jax.stages.Lowered:
     """Lower the loop around ``function(x, *arguments)``, for float64 vectors `x` like `example`.
 
@@ -63,7 +68,7 @@ def lower_loop(
         return jax.lax.while_loop(lambda state: state[1], iterate, (first, jnp.bool(True)))[1]
 
     jitted = jax.jit(serve, compiler_options=upstream.cpu_options(inline=True))
-    with idle_device() as sharding, collector_paused():
+    with idle_device(threads) as sharding, collector_paused():
         inputs = [np.uint64(0), example, *arguments]
         return jitted.lower(*(placed(jax.typeof(x), sharding) for x in inputs))
 
@@ -71,13 +76,14 @@ def lower_loop(
 class Loop:
     """A loop's machine `code`, which is loaded at most once on each device. It can be pickled."""
 
-    def __init__(self, code: bytes, n_inputs: int) -> None:
+    def __init__(self, code: bytes, n_inputs: int, threads: int) -> None:
         self.code = code
+        self.threads = threads
         self._n_inputs = n_inputs
         self._loaded: dict[jax.sharding.Sharding, jax.stages.Compiled] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Loop, (self.code, self._n_inputs)
+        return Loop, (self.code, self._n_inputs, self.threads)
 
     def on(self, sharding: jax.sharding.Sharding) -> jax.stages.Compiled:
         """Return the executable for a device that the caller has reserved."""
@@ -91,13 +97,12 @@ class Loop:
         return self._loaded[sharding]
 
 
-def compile_loop(lowered: jax.stages.Lowered) -> Loop:
-    """Compile the result of `lower_loop`."""
-    require_threads(THREADS_OF_A_WORKER)
+def compile_loop(lowered: jax.stages.Lowered, threads: int = 1) -> Loop:
+    """Compile the result of `lower_loop` for as many threads."""
+    require_threads(threads_of_a_worker(1))  # A first compilation starts about as many.
     options: dict[str, Any] = upstream.sound_options(lowered, {})
     with upstream.kept_out_of_jax_cache():
         compiled = lowered.compile(options)
     require_memory(compiled)
-    return Loop(
-        serialize_executable.serialize(compiled)[0], len(jax.tree.leaves(lowered.args_info))
-    )
+    n_inputs = len(jax.tree.leaves(lowered.args_info))
+    return Loop(serialize_executable.serialize(compiled)[0], n_inputs, threads)

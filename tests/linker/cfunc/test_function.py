@@ -278,7 +278,7 @@ def test_a_thread_that_cannot_start(monkeypatch):
 
 def test_a_short_address_space_gives_fewer_workers_or_an_error(monkeypatch):
     code = compiled(DENSITIES["small"])
-    monkeypatch.setattr(loop, "_idle_devices", [])
+    monkeypatch.setattr(loop, "_idle_devices", {})
     for module in (function, process):
         monkeypatch.setattr(module, "spare_threads", lambda: 6)
     with closing(CFunction(code, np.ones(3), [], 4)) as running:

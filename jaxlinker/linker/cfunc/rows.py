@@ -1,0 +1,73 @@
+"""``vmap`` of a jaxpr, in which a branch runs only if some row takes it.
+
+JAX's own runs every branch of a ``cond`` for every row. Our lowerings keep their rare and slow
+cases in branches, such as the plain sum behind sufficient statistics.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+from jaxlinker.linker.pad.control import CALLS
+
+_ROWS = "jaxlinker_rows"
+
+
+def map_rows(
+    jaxpr: Jaxpr, constants: Sequence[Array], inputs: Array, arguments: Sequence[Array]
+) -> list[Array]:
+    """Evaluate `jaxpr` on each of `inputs`, which has the axes group and row first.
+
+    Its other `arguments` have a leading axis of groups. The result cannot be differentiated.
+    """
+
+    def row(x: Array, arguments: Sequence[Array]) -> list[Array]:
+        return _evaluate(jaxpr, constants, x, *arguments)
+
+    group = jax.vmap(row, (0, None), axis_name=(_ROWS, 1))
+    return jax.vmap(group, axis_name=(_ROWS, 0))(inputs, arguments)
+
+
+def _evaluate(jaxpr: Jaxpr, constants: Sequence[Array], *arguments: Array) -> list[Array]:
+    values: dict[Var, Array] = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments])
+    )
+
+    def read(variable: Var | Literal) -> Array:
+        return variable.val if isinstance(variable, Literal) else values[variable]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, _apply(equation, list(map(read, equation.invars)))))
+    return list(map(read, jaxpr.outvars))
+
+
+def _call(called: ClosedJaxpr | Jaxpr, *arguments: Array) -> list[Array]:
+    if not isinstance(called, ClosedJaxpr):
+        return _evaluate(called, [], *arguments)
+    return _evaluate(called.jaxpr, called.consts, *arguments)
+
+
+def _apply(equation: JaxprEqn, operands: list[Array]) -> list[Array]:
+    name, params = equation.primitive.name, equation.params
+    if name in CALLS:
+        return _call(params[CALLS[name]], *operands)
+    if name == "cond" and params.get("branches_platforms") is None:
+        index, *rest = operands
+        results = [_if_any(index == k, branch, rest) for k, branch in enumerate(params["branches"])]
+        return [lax.select_n(index, *choices) for choices in zip(*results)]
+    results = equation.primitive.bind(*operands, **params)
+    return results if equation.primitive.multiple_results else [results]
+
+
+def _if_any(taken: Array, branch: ClosedJaxpr, operands: list[Array]) -> list[Array]:
+    def zeros() -> list[Array]:
+        return [jnp.zeros(aval.shape, aval.dtype) for aval in branch.out_avals]
+
+    by_any = lax.psum(taken.astype("int32"), ((_ROWS, 0), (_ROWS, 1))) > 0
+    return lax.cond(by_any, partial(_call, branch, *operands), zeros)

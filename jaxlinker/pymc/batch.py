@@ -38,13 +38,16 @@ class Interrupted(Exception):
 class Batch:
     """Fits of one model on several threads. `padded_axes` holds names of data, each with an axis.
 
+    At most `width` fits run on one device at a time.
+
     They share the user's own model, since a copy's `logp` functions would still read the data of
     the original. PyTensor and PyMC also change global settings as they work. So a thread holds the
     `lock`, and has its data in the model, except while nutpie draws.
     """
 
-    def __init__(self, model: Model, padded_axes: frozenset[tuple[str, int]]) -> None:
+    def __init__(self, model: Model, padded_axes: frozenset[tuple[str, int]], width: int) -> None:
         self.model = model
+        self.width = width
         self.padded_axes = padded_axes
         self.original = ModelState(model)
         self.cache = FitCache()

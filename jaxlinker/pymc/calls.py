@@ -30,6 +30,7 @@ from jaxlinker.lowering.values import to_host
 from jaxlinker.pymc import fit
 from jaxlinker.pymc.audit import with_second_try
 from jaxlinker.pymc.batch import Batch
+from jaxlinker.pymc.devices import Devices
 from jaxlinker.pymc.engines import jax_nuts, steps
 from jaxlinker.pymc.graphs import value_of
 from jaxlinker.pymc.initial import StartingPoints
@@ -39,6 +40,7 @@ from jaxlinker.pytensor.mode import installed, ours
 from jaxlinker.pytensor.values import is_dense
 
 T = TypeVar("T")
+_JAX_SAMPLERS = "numpyro", "blackjax"
 
 
 def sample(
@@ -66,7 +68,7 @@ def _mode_of(options: Mapping[str, Any]) -> Mode | None:
 
 def allow_parallel_chains(options: Mapping[str, object]) -> None:
     """Let PyMC ask XLA for a device for each chain, which it can do only before JAX has started."""
-    if options.get("nuts_sampler") in ("numpyro", "blackjax"):
+    if options.get("nuts_sampler") in _JAX_SAMPLERS:
         importlib.import_module("pymc.sampling.jax")
 
 
@@ -78,10 +80,12 @@ def _run_fit(
         return sample(**{k: x.copy() if type(x) is dict else x for k, x in options.items()})
 
     model = cast(pm.Model, pm.modelcontext(options.get("model")))
-    first = fit.Fit(model, mode, options.pop("audit", True), batch)
+    devices = Devices.of(options.pop("device", None))
+    first = fit.Fit(model, mode, options.pop("audit", True), batch, devices, options.get("cores"))
     if batch is not None:
         first.cache = batch.cache
-    return with_second_try(first, call, steps_given=options.get("step") is not None)
+    with devices.as_default(stays_on_device=options.get("nuts_sampler") in _JAX_SAMPLERS):
+        return with_second_try(first, call, steps_given=options.get("step") is not None)
 
 
 def sample_externally(original: Callable[..., T], **options: Any) -> T:
@@ -110,13 +114,18 @@ def compile_for_nutpie(
         return with_audit(compiled, model, mode) if audit else compiled
     if not backend or (mode := ours(None if is_jax else backend)) is None:
         return original(model, backend=backend, **options)
-    return CompiledModel.of(posterior_of(model, mode, **options))
+    device, current = options.pop("device", None), fit.current.get()
+    devices = current.devices if current is not None and device is None else Devices.of(device)
+    with jax.default_device(devices.cpu):
+        return CompiledModel.of(posterior_of(model, mode, devices, **options))
 
 
 @collector_paused()
 def posterior_of(
     model: pm.Model,
     mode: Mode,
+    devices: Devices | None = None,
+    /,
     *,
     var_names: Iterable[str] | None = None,
     gradient_backend: str | None = None,
@@ -136,6 +145,7 @@ def posterior_of(
         warn(f"jaxlinker ignores these options, which it does not know: {', '.join(unknown)}")
     gradient = gradient_backend.lower() if gradient_backend else None
     options = Options(mode, gradient, freeze_model, audit, switch_stacks)
+    options = replace(options, devices=devices or Devices())
     starts = StartingPoints.of(model, initial_points, jitter_rvs, default_initialization_strategy)
     current = fit.current.get()
     if current is None or current.model is not model:
@@ -148,19 +158,22 @@ def posterior_of(
     return Posterior.of(model, options, starts, var_names, current)
 
 
-def sample_with_nutpie(original: Callable[..., T], compiled_model: object, **options: object) -> T:
+def sample_with_nutpie(original: Callable[..., T], compiled_model: object, **options: Any) -> T:
     """Call ``nutpie.sample``, and again if a model that jaxlinker has compiled fails its audit."""
     from jaxlinker.pymc.engines.nutpie.compiled import CompiledModel
 
-    if not isinstance(compiled_model, CompiledModel) or fit.current.get() is not None:
+    if not isinstance(compiled_model, CompiledModel):
         return original(compiled_model, **options)
+    if (current := fit.current.get()) is not None:
+        return original(compiled_model.for_call(options, current.cores), **options)
     posterior = compiled_model.posterior
     first = fit.Fit(posterior.model, posterior.options.mode, posterior.options.audit)
 
     def call() -> T:
-        if fit.current.get() is first:
-            return original(compiled_model, **options)
-        return original(CompiledModel.of(posterior.untuned(), compiled_model.labels), **options)
+        compiled = compiled_model
+        if fit.current.get() is not first:
+            compiled = CompiledModel.of(posterior.untuned(), compiled.labels)
+        return original(compiled.for_call(options, options.get("cores")), **options)
 
     return with_second_try(first, call)
 

@@ -12,6 +12,7 @@ from pytensor.compile.mode import Mode
 
 from jaxlinker.pymc.batch import Batch
 from jaxlinker.pymc.cache import FitCache
+from jaxlinker.pymc.devices import Devices
 
 if TYPE_CHECKING:
     from pymc import Model
@@ -23,14 +24,17 @@ if TYPE_CHECKING:
 class Fit:
     """One try at sampling `model`. Unless it is `tuned`, no graph of the fit gets our tunings.
 
-    `density` is the graph of the log density, once that is built. `engine` is what an engine that
-    runs inside PyMC's code needs from one of its patches to the next.
+    `cores` is the user's own option, before PyMC fills it in. `density` is the graph of the log
+    density, once that is built. `engine` is what an engine that runs inside PyMC's code needs from
+    one of its patches to the next.
     """
 
     model: Model
     mode: Mode
     audit: bool
     batch: Batch | None = None
+    devices: Devices = field(default_factory=Devices)
+    cores: int | None = None
     cache: FitCache = field(default_factory=FitCache)
     tuned: bool = True
     density: ModelGraph | None = None

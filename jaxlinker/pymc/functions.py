@@ -20,8 +20,10 @@ from jaxlinker.linker.cache.machine import compiler_facts
 from jaxlinker.linker.pad.template import Template, Unpaddable, padded
 from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.lowering.scope import Scope
+from jaxlinker.numerics.cpu.device import platform
 from jaxlinker.pymc import padding
 from jaxlinker.pymc.cache import FitCache, Key
+from jaxlinker.pymc.cost import Cost
 from jaxlinker.pymc.errors import status_of_checks
 from jaxlinker.pymc.graphs import CONSTANTS, Binding, ModelGraph, PositionLayout
 from jaxlinker.pymc.options import Options
@@ -61,13 +63,15 @@ class PureFunction:
 
     `key` identifies it in a cache, whatever the arguments hold. `shapes` are those of its arrays,
     without any padding. `jitted` returns the function, and links the graph if that is not yet done.
+    All of it is for the kind of device that was JAX's default when it was made.
     """
 
     key: Key
     arguments: list[np.ndarray]
     shapes: list[tuple[int, ...]]
+    cost: Cost
     gradient: str | None
-    jitted: Callable[[], Callable[..., Outputs]]
+    jitted: Callable[[], jax.stages.Wrapped]
 
     def __call__(self, position: Array, *arguments_and_keys: Array | np.ndarray) -> Outputs:
         return self.jitted()(position, *arguments_and_keys)
@@ -174,16 +178,17 @@ class ModelFunction:
         gradient: str | None,
         link: Callable[[], Callable[..., Outputs]],
     ) -> PureFunction:
-        """Trace the function for its shapes and any error, unless the cache has the shapes."""
+        """Trace the function for its shapes, cost and any error, unless the cache has those."""
         jitted = functools.cache(lambda: jax.jit(link(), inline=True))
-        shapes = self._cache.load((*key, "shapes"))
-        if shapes is None:
+        found = self._cache.load((*key, "shapes and cost"))
+        if found is None:
             keys = [_KEY for _ in self.graph.generators]
             with tracing():
-                outputs = jitted().eval_shape(self._position, *arguments, *keys)
-            shapes = [array.shape for array in outputs.arrays]
-            self._cache.save((*key, "shapes"), shapes)
-        return PureFunction(key, arguments, shapes, gradient, jitted)
+                traced = jitted().trace(self._position, *arguments, *keys)
+            found = [array.shape for array in traced.out_info.arrays], Cost.of(traced.jaxpr.jaxpr)
+            self._cache.save((*key, "shapes and cost"), found)
+        shapes, cost = found
+        return PureFunction(key, arguments, shapes, cost, gradient, jitted)
 
     def _key(self, binding: Binding, gradient: str | None) -> Key:
         data: Hashable = object()  # If hashing fails, the key matches no other.
@@ -193,7 +198,9 @@ class ModelFunction:
                 for v, value in self._data.items()
             ]
             data = digest_of([facts, padding.equal_lengths(binding, self._data)])
-        compiler = self._cache.once(("compiler", self._options.tuned), self._compiler_digest)
+        compiler = self._cache.once(
+            ("compiler", self._options.tuned, platform()), self._compiler_digest
+        )
         return self.graph.digest or self.graph, data, repr((self.layout, gradient)), compiler
 
     def _compiler_digest(self) -> Hashable:
@@ -205,7 +212,9 @@ class ModelFunction:
         return object()
 
     def _link(self, binding: Binding, with_gradient: bool) -> StatefulGraph:
-        return self.graph.link(self.layout, self._data, self._options.mode, binding, with_gradient)
+        mode = self._options.mode
+        with jax.default_device(self._options.device):
+            return self.graph.link(self.layout, self._data, mode, binding, with_gradient)
 
     @property
     def has_arrays(self) -> bool:

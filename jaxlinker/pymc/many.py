@@ -23,8 +23,8 @@ from threadpoolctl import threadpool_limits
 
 from jaxlinker.errors import with_context
 from jaxlinker.linker.pad.history import SizeHistory
-from jaxlinker.numerics.cpu.device import on_cpu
 from jaxlinker.pymc.batch import Batch
+from jaxlinker.pymc.devices import Devices
 
 if TYPE_CHECKING:
     from pymc import Model
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 Named = Mapping[str, Any]
 _THREAD_NAME = "jaxlinker-fit"
+_FITS_IN_A_CALL = 8  # On a GPU that the user has asked for.
 
 
 class Job(NamedTuple):
@@ -61,7 +62,7 @@ def sample_many(model: Model, datasets: Sequence[Named], **options: Any) -> list
         raise ValueError("one `trace` cannot hold several fits")
     seed = pm.util.get_random_generator(options.pop("random_seed", None))
     jobs = _jobs(model, datasets, options.pop("coords", None), seed)
-    batch = Batch(model, _padded_axes(model, jobs))
+    padded_axes = _padded_axes(model, jobs)
     shown = options.pop("progressbar", True) and not options.get("quiet")
     if "mode" not in (options.get("compile_kwargs") or {}):
         options["backend"] = options.get("backend") or "jaxlinker"
@@ -71,14 +72,16 @@ def sample_many(model: Model, datasets: Sequence[Named], **options: Any) -> list
     options = {"blas_cores": None, **options, "cores": min(chains, cores), "progressbar": False}
     # With one more, Python prepares a fit while the others draw.
     threads = math.ceil(cores / chains) + (cores > 1)
-    if not on_cpu():
-        threads = max(threads, jax.local_device_count())
+    devices = Devices.each(options.pop("device", None))
+    threads = max(threads, len(devices) * (_FITS_IN_A_CALL if devices[0].is_forced else 1))
 
     # Before the work, so that no process waits for a connection to one that is still busy.
     multihost_utils.assert_equal(np.int32(len(jobs)), "The processes have different data sets.")
     mine = jobs[jax.process_index() :: jax.process_count()]
+    of_threads = [devices[i % len(devices)] for i in range(min(threads, len(mine)))]
+    batch = Batch(model, padded_axes, math.ceil(len(of_threads) / len(devices)))
     with _progress(len(mine), shown) as advance, threadpool_limits(None):
-        found = _fit_all(batch, mine, options, min(threads, len(mine)), advance)
+        found = _fit_all(batch, mine, options, of_threads, advance)
     found = _from_all_processes(found)
     return _reported([found.get(job.position) for job in jobs])
 
@@ -133,24 +136,28 @@ def _fit(batch: Batch, job: Job, options: Named) -> DataTree:
 
 
 def _fit_all(
-    batch: Batch, jobs: Sequence[Job], options: Named, threads: int, advance: Callable[[], None]
+    batch: Batch,
+    jobs: Sequence[Job],
+    options: Named,
+    threads: Sequence[Devices],
+    advance: Callable[[], None],
 ) -> dict[int, Result]:
-    """Return the result or the exception of each job that has finished, by position."""
+    """Return the result or the exception of each job that has finished, by position.
+
+    There is a thread for each of `threads`, whose fits use those devices.
+    """
     waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
     for job in jobs:
         waiting.put(job)
     found: dict[int, Result] = {}
-    chosen = jax.default_device.value
-    devices = [chosen] if chosen or on_cpu() else jax.local_devices()
 
-    def work(number: int) -> None:
-        device = jax.default_device(devices[number % len(devices)])
-        with batch.lock, device, suppress(queue.Empty):
+    def work(devices: Devices) -> None:
+        with batch.lock, suppress(queue.Empty):
             while not batch.interrupted.is_set():
                 job = waiting.get_nowait()
                 result: Result
                 try:
-                    result = _fit(batch, job, options)
+                    result = _fit(batch, job, {**options, "device": devices})
                 except Exception as error:
                     with_context(error, f"  in data set {job.position}")
                     result = error
@@ -160,9 +167,9 @@ def _fit_all(
                     found[job.position] = result
                     advance()
 
-    with ThreadPoolExecutor(max(threads, 1), _THREAD_NAME) as pool:
+    with ThreadPoolExecutor(max(len(threads), 1), _THREAD_NAME) as pool:
         try:
-            list(pool.map(work, range(threads)))
+            list(pool.map(work, threads))
         except KeyboardInterrupt:
             pass
         finally:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 import jax
 from pytensor.compile.mode import Mode
 
+from jaxlinker.pymc.devices import Devices
+
 # The most elements that a graph may compute, and still take its data as arguments by default.
 # Constants allow the tunings, but each new data set then needs a compilation. Below this size the
 # tunings save a whole fit less time than that. `sample_many` is sure to have more data sets.
@@ -28,6 +30,7 @@ class Options:
         padded_axes: In `sample_many`, the name and axis of each length of the data that is padded.
         tuned: False once `untuned` has taken our tunings out of the mode.
         device: JAX's default device at the time of the call. nutpie's threads do not inherit it.
+        devices: Where nutpie's log density may run instead.
     """
 
     mode: Mode
@@ -38,6 +41,7 @@ class Options:
     padded_axes: frozenset[tuple[str, int]] | None = None
     tuned: bool = True
     device: object = field(default_factory=lambda: jax.default_device.value)
+    devices: Devices = field(default_factory=Devices)
 
     def __post_init__(self) -> None:
         if self.gradient not in (None, "jax", "pytensor"):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NoReturn
 
+import jax
 import numpy as np
 import pymc as pm
 import pytensor
@@ -144,6 +145,16 @@ class Posterior:
         options = self.options.untuned()
         density, stored = self.density.uncached(), self.stored.uncached()
         return replace(self, density=density, stored=stored, options=options, cache=FitCache())
+
+    def on(self, device: jax.Device) -> Posterior:
+        """Return the posterior for another device.
+
+        The fits of a batch take their data as arguments there, so that they can share one call.
+        """
+        options = replace(self.options, device=device)
+        if options.padded_axes is not None and options.freeze is None:
+            options = replace(options, freeze=False)
+        return replace(self, options=options)
 
     def with_data(self, updates: Mapping[str, ArrayLike]) -> Posterior:
         """Return the posterior for other values of some `pm.Data`."""

@@ -71,6 +71,7 @@ PATCHES = {
     "nutpie.sample": [
         Patch("sample", "calls:sample_with_nutpie", True),
         Patch("_BackgroundSampler.__init__", "engines.nutpie.audit:start_sampler"),
+        Patch("_BackgroundSampler._extract", "engines.nutpie.compiled:label_trace"),
     ],
     "pymc_extras.inference.laplace_approx.scipy_interface": [
         Patch("scipy_optimize_funcs_from_loss", "calls:compile_objective", True)

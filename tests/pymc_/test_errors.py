@@ -9,6 +9,7 @@ from pytensor.gradient import disconnected_type
 from pytensor.raise_op import Assert
 
 from jaxlinker.pymc.engines.nutpie import code
+from jaxlinker.pymc.engines.nutpie.plan import Plan
 from tests.pymc_.models import sample
 
 SAMPLERS = ["nutpie", "numpyro", "blackjax"]
@@ -69,9 +70,12 @@ def test_a_bad_index_in_an_op_with_its_own_gradient():
             run("nutpie", **options)
 
 
-@pytest.mark.parametrize("on_cpu", [True, False])
-def test_an_assertion_counts_only_where_the_density_is_finite(monkeypatch, on_cpu):
-    monkeypatch.setattr(code, "runs_on_cpu", lambda _: on_cpu)
+@pytest.mark.parametrize("calls", ["loop", "shared", "Python"])
+def test_an_assertion_counts_only_where_the_density_is_finite(monkeypatch, calls):
+    if calls == "Python":
+        monkeypatch.setattr(code, "pure_or_none", lambda function: None)
+    if calls == "shared":
+        monkeypatch.setattr(Plan, "of", lambda cost, devices, chains, *_: Plan(1, sharing=chains))
     for bound, fails in ((0, False), (1, True)):
         with pm.Model():
             x = pm.HalfNormal("x", default_transform=None, initval=2.5)

@@ -10,6 +10,7 @@ import pytest
 
 from jaxlinker.pymc.calls import posterior_of
 from jaxlinker.pymc.engines.nutpie.compiled import CompiledModel
+from jaxlinker.pymc.engines.nutpie.plan import Plan
 from jaxlinker.pytensor import get_mode, sample_many
 from tests.pymc_.models import (
     QUIET,
@@ -90,7 +91,7 @@ def test_the_log_density_and_its_gradient_are_those_of_the_true_rows(build):
         exact = posterior_of(model, get_mode())
         options = replace(exact.options, padded_axes=frozenset([("x", 0), ("y", 0)]))
         compiled = CompiledModel.of(replace(exact, options=options))
-        with closing(compiled.open(1)) as run:
+        with closing(compiled.open(Plan(1))) as run:
             _, value, gradient = run.logp.logp(exact.start)
         wanted = reference(exact.layout.point(exact.start))
         np.testing.assert_allclose([value, *gradient], np.hstack(wanted), rtol=1e-9)

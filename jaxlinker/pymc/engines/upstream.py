@@ -70,22 +70,47 @@ def nutpie_model(
     )
 
 
+def nutpie_sampler(model: object, cores: int, seed: int, early: float, **options: object) -> Any:
+    """Start NUTS on a `nutpie_model`, with no progress bar and no conversion to xarray.
+
+    The `early` share of tuning forgets older draws quickly, and the rest tunes only the step size.
+    ``nutpie.sample`` has no option for that.
+    """
+    from nutpie import _lib
+
+    settings = _lib.PyNutsSettings.Diag(seed)
+    settings.update(options)
+    nested = settings.as_dict()["settings"]
+    nested["adapt_options"] |= {"early_window": early, "step_size_window": 1 - early}
+    settings.update_settings(nested)
+    quiet = _lib.ProgressType.none(), None, 100
+    return _lib.PySampler.from_pymc(settings, cores, model, *quiet, _lib.PyStorage.arrow())
+
+
+# Starts nutpie's sampler on a `nutpie_model`, with so many threads and some settings changed.
+Launch = Callable[[object, int, Mapping[str, float]], object]
+
+
 class OwnSampler:
     """A base for nutpie's `CompiledModel`, which has no public way to bring its own sampler."""
 
-    def start(
-        self, settings: Mapping[str, Any], cores: int, launch: Callable[[object], object]
-    ) -> object:
-        """Return a running sampler. `launch` starts nutpie's on the result of `nutpie_model`."""
+    def start(self, settings: Mapping[str, Any], cores: int, launch: Launch) -> object:
+        """Return a running sampler."""
         raise NotImplementedError
 
     def _make_sampler(self, settings: Any, init_mean: object, cores: int, *rest: object) -> object:
         from nutpie import _lib
 
-        def launch(model: object) -> object:
-            return _lib.PySampler.from_pymc(settings, cores, model, *rest)
+        def launch(model: object, threads: int, changes: Mapping[str, float]) -> object:
+            settings.update(dict(changes))
+            return _lib.PySampler.from_pymc(settings, threads, model, *rest)
 
         return self.start(settings.as_dict(), cores, launch)
+
+
+def sampler_of(background: Any) -> object:
+    """Return what `OwnSampler.start` has returned, or a wrapper of it."""
+    return background._sampler
 
 
 def wrap_sampler(background: Any, wrap: Callable[[Any], object]) -> None:

@@ -20,11 +20,12 @@ def roots(monkeypatch, is_loop):
     with pm.Model() as model:
         x = pm.Flat("x", shape=3)
         pm.Potential("roots", pt.sqrt(Assert()(x, x[0] < 10)).sum())
-    monkeypatch.setattr(code, "runs_on_cpu", lambda layouts: is_loop)
+    if not is_loop:
+        monkeypatch.setattr(code, "pure_or_none", lambda function: None)
     posterior, state = posterior_of(model, get_mode()), RunState(3)
     compiled = code.Code(posterior, posterior.logp_and_grad)
-    assert compiled.is_loop == is_loop
     with closing(compiled.open(1, np.random.default_rng)) as function:
+        assert isinstance(function, code.PythonCallback) != is_loop
         yield Adapter("logp", function, state), state
 
 

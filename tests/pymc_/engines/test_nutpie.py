@@ -230,12 +230,6 @@ def test_python_code_and_draws():
     assert draws["noisy"].equals(again["noisy"])
 
 
-def test_off_the_cpu_python_makes_the_calls(monkeypatch):
-    monkeypatch.setattr(code, "runs_on_cpu", lambda layouts: False)
-    monkeypatch.delattr(cfunc, "lower_loop")
-    assert_posterior(sample(regression(DATA)), DATA)
-
-
 @pytest.fixture
 def opened(monkeypatch):
     """The number of workers and the choice of the stack switch, for each C function."""

@@ -94,3 +94,8 @@ fill: ; Bytes of all ones are NaN.
 done:
   ret i32 0
 }
+
+; In the place of @expand, for a run that stores no variable.
+define i32 @store_nothing(i64 %size, i64 %count, ptr %position, ptr %stored, ptr %adapter) {
+  ret i32 0
+}

@@ -1,4 +1,4 @@
-"""nutpie's two C functions (adapter.ll), around a compiled loop or a Python callback.
+"""nutpie's two C functions (adapter.ll), around one of linker/cfunc or a Python callback.
 
 They reject a position at which the log density or its gradient is not finite, and record the first
 fatal one. nutpie panics if its functions report an error, or reject a position that they have
@@ -15,11 +15,13 @@ from importlib import resources
 
 import numpy as np
 
-from jaxlinker.linker.cfunc import CFunction, compile_ir
+from jaxlinker.linker.cfunc import CFunction, SharedFunction, compile_ir
 from jaxlinker.pymc.engines.nutpie.callback import PythonCallback
 
 _LOGP = CFUNCTYPE(c_int, c_size_t, c_void_p, c_void_p, c_void_p, c_void_p)
 _RUNNING, _STOPPED = range(2)
+
+Function = CFunction | SharedFunction | PythonCallback
 
 
 @functools.cache
@@ -47,10 +49,20 @@ class RunState:
             self.word[0] = _STOPPED
 
 
+class StoreNothing:
+    """Stands in for the adapter "expand", in a run that stores no variable."""
+
+    user_data = 0
+
+    def __init__(self) -> None:
+        self.address = _native_functions()("store_nothing")
+
+
 class Adapter:
     """The function `name` of adapter.ll, "logp" or "expand", around `function`."""
 
-    def __init__(self, name: str, function: CFunction | PythonCallback, state: RunState) -> None:
+    def __init__(self, name: str, function: Function, state: RunState) -> None:
+        self.name = name
         self.function = function
         self._state = state
         shared = state.word.ctypes.data, state.fatal_position.ctypes.data

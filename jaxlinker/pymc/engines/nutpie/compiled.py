@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 import pandas as pd
 import pymc as pm
 from numpy.typing import ArrayLike
 from nutpie.sample import CompiledModel as NutpieModel
 from pytensor.compile.mode import Mode
+from xarray import DataTree
 
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.pymc import diagnosis
 from jaxlinker.pymc.audit import Audit
 from jaxlinker.pymc.engines import upstream
+from jaxlinker.pymc.engines.nutpie import pilot
 from jaxlinker.pymc.engines.nutpie.audit import DrawAudit
 from jaxlinker.pymc.engines.nutpie.code import Code
+from jaxlinker.pymc.engines.nutpie.coordinates import in_coordinates
+from jaxlinker.pymc.engines.nutpie.plan import Plan
 from jaxlinker.pymc.engines.nutpie.run import NoStart, Run
 from jaxlinker.pymc.graphs import ModelGraph
 from jaxlinker.pymc.posterior import Posterior
 
 Coords = Mapping[str, Sequence[object]]
+T = TypeVar("T")
+_pymc_logger = logging.getLogger("pymc.sampling.mcmc")  # Users see what it says of a fit.
 
 
 @dataclass(frozen=True)
@@ -32,13 +40,18 @@ class CompiledModel(upstream.OwnSampler, NutpieModel):
     logp: Code
     expand: Code
     labels: Coords
+    call_options: Mapping[str, object] = field(default_factory=dict)
+    cores: int | None = None
 
     @classmethod
     @collector_paused()
     def of(cls, posterior: Posterior, earlier: Coords | None = None) -> CompiledModel:
         """Compile a posterior. Any `earlier` coords take the place of the model's current ones."""
         model = posterior.model
-        with diagnosis.blaming(model, posterior.layout.point(posterior.start).copy):
+        with (
+            jax.default_device(posterior.options.device),
+            diagnosis.blaming(model, posterior.layout.point(posterior.start).copy),
+        ):
             logp = Code(posterior, posterior.logp_and_grad)
             expand = Code(posterior, posterior.expand)
         shapes = dict(zip(posterior.names, expand.shapes))
@@ -75,10 +88,14 @@ class CompiledModel(upstream.OwnSampler, NutpieModel):
         """Return the model with other values of some `pm.Data`."""
         return self.of(self.posterior.with_data(updates), self.labels)
 
-    def open(self, workers: int) -> Run:
+    def for_call(self, options: Mapping[str, object], cores: int | None) -> CompiledModel:
+        """Return the model for ``nutpie.sample(**options)``, by a user who allows so many cores."""
+        return replace(self, call_options=options, cores=cores)
+
+    def open(self, plan: Plan) -> Run:
         """Start the C functions, or raise an error that says why no start is valid."""
         try:
-            return Run(self.posterior, self.logp, self.expand, workers)
+            return Run(self.posterior, self.logp, self.expand, plan)
         except NoStart as caught:
             last = caught
         posterior, pure = self.posterior, self.logp.pure
@@ -86,27 +103,44 @@ class CompiledModel(upstream.OwnSampler, NutpieModel):
         if by_default and np.isfinite(last.logp) and not np.isfinite(last.gradient).all():
             # PyTensor's rewrites of its own gradient remove some products of zero and infinity.
             options = replace(posterior.options, gradient="pytensor")
-            return self.of(replace(posterior, options=options)).open(workers)
+            return self.of(replace(posterior, options=options)).open(plan)
         point, gradient = map(posterior.layout.point, (last.position, last.gradient))
         raise diagnosis.bad_start(posterior.model, point, gradient)
 
-    def start(
-        self, settings: Mapping[str, Any], cores: int, launch: Callable[[object], object]
-    ) -> Run:
+    def start(self, settings: Mapping[str, Any], cores: int, launch: upstream.Launch) -> Run:
         if settings.get("adaptation") == "flow":
             raise NotImplementedError(
                 "Adaptation by a normalizing flow needs nutpie's JAX backend: use pm.sample, or "
                 "call jaxlinker.pytensor.install() and compile with backend='jax'."
             )
-        run = self.open(min(cores, settings["settings"]["num_chains"]))
-        try:
-            labels = self.shapes, self.dims or {}, self.coords
-            model = upstream.nutpie_model(run.logp, run.expand, run.start, self.n_dim, *labels)
-            run.sampler = launch(model)
-        except BaseException:
-            run.close()
-            raise
+        devices, chains = self.posterior.options.devices, settings["settings"]["num_chains"]
+        plan = Plan.of(self.logp.cost, devices, chains, cores, self.cores)
+        with jax.default_device(self.posterior.options.device):
+            run = self.open(plan)
+            try:
+                choice = pilot.choose(run, self.call_options, settings["settings"])
+                run.attributes = {"jaxlinker_device": str(run.plan), **choice.attributes}
+                if devices.gpu is not None:
+                    _pymc_logger.info("jaxlinker runs %s", run.plan)
+                logp, expand = (
+                    in_coordinates(choice.coordinates, f) for f in (run.logp, run.expand)
+                )
+                labels = self.shapes, self.dims or {}, self.coords
+                model = upstream.nutpie_model(logp, expand, choice.start, self.n_dim, *labels)
+                run.sampler = launch(model, run.plan.chains_at_once, choice.settings)
+            except BaseException:
+                run.close()
+                raise
         return run
+
+
+def label_trace(original: Callable[..., T], background: object, results: object) -> T:
+    """Make nutpie's trace, and say in its attributes what was chosen for the run."""
+    trace = original(background, results)
+    attributes = getattr(upstream.sampler_of(background), "attributes", None)
+    if attributes and isinstance(trace, DataTree) and "sample_stats" in trace.children:
+        trace["sample_stats"].attrs.update(attributes)
+    return trace
 
 
 def with_audit(compiled: object, model: pm.Model, mode: Mode) -> object:

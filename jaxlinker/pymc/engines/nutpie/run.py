@@ -5,15 +5,24 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from typing import Any
 
 import numpy as np
 
+from jaxlinker.linker.cfunc import SharedFunction
 from jaxlinker.pymc import fit
 from jaxlinker.pymc.engines.nutpie.adapter import Adapter, RunState
 from jaxlinker.pymc.engines.nutpie.callback import PythonCallback
 from jaxlinker.pymc.engines.nutpie.code import Code
+from jaxlinker.pymc.engines.nutpie.plan import Plan, open_as_planned
 from jaxlinker.pymc.posterior import Posterior
 
 _TRIES = 500  # As many as nutpie makes.
@@ -30,29 +39,34 @@ class NoStart(Exception):
 class Run:
     """A posterior's running C functions, and a proxy for nutpie's `sampler`, which calls them.
 
-    `CompiledModel.start` sets the sampler.
+    `CompiledModel.start` sets the sampler, and the `attributes` that its trace is to get.
     """
 
     sampler: Any = None
 
-    def __init__(self, posterior: Posterior, logp: Code, expand: Code, workers: int) -> None:
-        self._posterior = posterior
+    def __init__(self, posterior: Posterior, logp: Code, expand: Code, plan: Plan) -> None:
+        self.posterior = posterior
+        self.cost = logp.cost
+        self.attributes: dict[str, str | int] = {}
         self._codes = logp, expand
         self._state = RunState(posterior.start.size)
         self._generators: dict[int, np.random.Generator] = {}
         self._results: object = None
         with ExitStack() as stack:
-            self.logp = self._open("logp", logp, workers, stack)
-            self.expand = self._open("expand", expand, workers, stack)
+            self.plan, function = open_as_planned(plan, posterior, logp, self._generator)
+            self.logp = Adapter("logp", stack.enter_context(closing(function)), self._state)
+            function = expand.open(self.plan.workers, self._generator)
+            self.expand = Adapter("expand", stack.enter_context(closing(function)), self._state)
+            self._threads_by_seed: dict[int, int] = {}
+            self._all_started = threading.Barrier(self.plan.chains_at_once, self._assign_lanes)
+            stack.callback(self._all_started.abort)
             stack.callback(self._state.stop)
             self._valid_start = self._find_start(0, audited=True)
             self.raise_any_failure()
             self.close = stack.pop_all().close
 
-    def _open(self, name: str, code: Code, workers: int, stack: ExitStack) -> Adapter:
-        function = code.open(workers, lambda: self._generators[threading.get_ident()])
-        stack.callback(function.close)
-        return Adapter(name, function, self._state)
+    def _generator(self) -> np.random.Generator:
+        return self._generators[threading.get_ident()]
 
     def _find_start(self, seed: int, audited: bool = False) -> np.ndarray:
         """Return a position that nutpie can start from, and seed the draws of this thread's chain.
@@ -61,15 +75,15 @@ class Run:
         """
         generator = np.random.default_rng([seed, 1])
         self._generators[threading.get_ident()] = generator
-        audit = self._posterior.audit if audited else None
+        audit = self.posterior.audit if audited else None
         for tried in range(_TRIES):
-            position = self._posterior.starts(seed)
+            position = self.posterior.starts(seed)
             accepted, logp, gradient = self.logp.logp(position)
             if not self._state.is_running:
                 return position
             # Python code that fails leaves the value at zero.
             if audit is not None and tried == 0 and (accepted or logp != 0):
-                audit.check(logp, self._posterior.layout.point(position), "the start")
+                audit.check(logp, self.posterior.layout.point(position), "the start")
             if accepted and gradient.all():
                 return position
             seed = int(generator.integers(2**63))
@@ -77,16 +91,28 @@ class Run:
 
     def start(self, seed: int) -> np.ndarray:
         """Return the first position of a chain. nutpie calls this on the chain's thread."""
+        is_new = threading.get_ident() not in self._threads_by_seed.values()
+        if is_new and isinstance(self.logp.function, SharedFunction):
+            self._threads_by_seed[seed] = threading.get_ident()
+            try:
+                self._all_started.wait()
+            except threading.BrokenBarrierError:  # The run has ended.
+                return self._valid_start
         try:
             return self._find_start(seed)
         except NoStart:
             return self._valid_start
 
+    def _assign_lanes(self) -> None:
+        """Order the chains by their seeds, since a lane's place can affect its rounding."""
+        if isinstance(self.logp.function, SharedFunction):
+            self.logp.function.assign([t for _, t in sorted(self._threads_by_seed.items())])
+
     def raise_any_failure(self) -> None:
         for adapter, code in zip((self.logp, self.expand), self._codes):
             if adapter.has_failed:
                 position, error = self._state.fatal_position, adapter.function.error
-                self._posterior.raise_failure(code.function, position, error)
+                self.posterior.raise_failure(code.function, position, error)
 
     @contextmanager
     def outside_python(self) -> Iterator[None]:
@@ -101,14 +127,30 @@ class Run:
         """Let the other fits of a batch go on, unless Python code may read the model's data."""
         if current is None or current.batch is None:
             return nullcontext()
-        if any(not code.is_loop and code.function.holds_python for code in self._codes):
-            return nullcontext()
+        for adapter, code in zip((self.logp, self.expand), self._codes):
+            if isinstance(adapter.function, PythonCallback) and code.function.holds_python:
+                return nullcontext()
         return current.batch.unlocked()
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.sampler, name)
 
     def wait(self, timeout: float | None = None) -> None:
+        self._wait(timeout)
+        self.close()
+
+    def finish(self, sampler: Any) -> Any:
+        """Return the results of a pilot's `sampler`, and stay open for the next."""
+        self.sampler = sampler
+        try:
+            self._wait(None)
+        except BaseException:
+            self.abort()
+            raise
+        self._threads_by_seed.clear()
+        return sampler.take_results()
+
+    def _wait(self, timeout: float | None) -> None:
         end = time.monotonic() + (np.inf if timeout is None else timeout)
         current = fit.current.get()
         with self._beside_other_fits(current):
@@ -123,7 +165,6 @@ class Run:
                         raise
         if self._state.has_failed:
             self.abort()
-        self.close()
         self.raise_any_failure()
 
     def abort(self) -> None:
@@ -133,6 +174,7 @@ class Run:
                 self.sampler.pause()
                 self._results = self.sampler.inspect()
         self._state.stop()
+        self._all_started.abort()
         self.sampler.abort()
         self.close()
 

@@ -14,6 +14,7 @@ nav:
       - tutorial-torch-op.md
   - PyTensor and PyMC:
       - sampling.md
+      - gpu.md
       - stock-backend.md
       - supported-ops.md
       - random.md

@@ -7,7 +7,7 @@ for one recent x86 core in 64 bits. Those for a GPU are assumed, and not measure
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
@@ -32,8 +32,7 @@ _GPU_CALL_SECONDS, _GPU_KERNEL_SECONDS, _GPU_LEAD = 2e-4, 4e-6, 50
 _OPERATIONS_IN_A_KERNEL, _KERNELS_OF_CONTROL = 10, 3
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(NamedTuple):
     """The cost of one evaluation.
 
     Attributes:
@@ -66,14 +65,14 @@ class Cost:
 
 
 def _total(costs: list[Cost], times: float = 1) -> Cost:
-    return Cost(*(times * sum(parts) for parts in zip(*(vars(c).values() for c in costs))))
+    return Cost(*(times * sum(parts) for parts in zip(*costs)))
 
 
 def _of_equation(equation: JaxprEqn) -> Cost:
     name = equation.primitive.name
     shapes = [getattr(v.aval, "shape", ()) for v in (*equation.invars, *equation.outvars)]
     inner = [Cost.of(jaxpr) for jaxpr in jaxprs_in_params(equation.params)]
-    if "callback" in name:
+    if "callback" in name or name == "debug_print":
         return Cost(kernels=math.inf)
     if name == "cond":  # Our own branches guard rare cases.
         taken = min(inner, key=lambda cost: (math.isfinite(cost.kernels), cost.cpu_seconds))

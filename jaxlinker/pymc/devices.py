@@ -12,7 +12,8 @@ import jax
 class Devices:
     """A fit runs on `cpu`. Its gradient may move to `gpu`, and must if that `is_forced`.
 
-    `cpu` is None where it is JAX's default device anyway. A forced `gpu` may be any accelerator.
+    `cpu` is None where it is JAX's default device anyway, or where JAX has none. A forced `gpu` may
+    be any accelerator.
     """
 
     cpu: jax.Device | None = None
@@ -30,18 +31,22 @@ class Devices:
         It is "cpu", "gpu" or one of JAX's devices. ``jax.default_device`` counts as the option.
         """
         chosen = jax.default_device.value if option is None else option
+        if not isinstance(chosen, str | jax.Device | None):
+            raise TypeError(f"device must be 'cpu', 'gpu' or a jax.Device, got {chosen!r}")
+        if chosen is None and jax.default_backend() == "cpu":
+            return [cls()]
+        try:
+            cpu = _local("cpu")[0]
+        except ValueError:  # JAX_PLATFORMS leaves it out.
+            cpu, chosen = None, chosen or jax.default_backend()
         if chosen is None:
-            if jax.default_backend() == "cpu":
-                return [cls()]
             # Other accelerators lack 64-bit floats.
             gpus = _local("gpu") if jax.default_backend() == "gpu" else []
-            return [cls(_local("cpu")[0], gpu) for gpu in gpus] or [cls(_local("cpu")[0])]
-        if not isinstance(chosen, str | jax.Device):
-            raise TypeError(f"device must be 'cpu', 'gpu' or a jax.Device, got {chosen!r}")
+            return [cls(cpu, gpu) for gpu in gpus] or [cls(cpu)]
         devices = _local(chosen) if isinstance(chosen, str) else [chosen]
         if (chosen if isinstance(chosen, str) else chosen.platform) == "cpu":
             return [cls(devices[0])]
-        return [cls(_local("cpu")[0], device, True) for device in devices]
+        return [cls(cpu, device, True) for device in devices]
 
     def as_default(self, stays_on_device: bool) -> AbstractContextManager[None]:
         """Set JAX's default device for this thread, during a fit.

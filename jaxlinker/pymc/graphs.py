@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar, cast
@@ -147,7 +148,7 @@ class ModelGraph:
         """Return the graph with copies of its constants, which hold the user's own arrays."""
         constants = (v for v in graph_inputs(self.outputs) if isinstance(v, TensorConstant))
         copies: dict[Variable, Variable] = {
-            v: type(v)(v.type, v.data.copy("K"), v.name) for v in constants
+            v: type(v)(v.type, deepcopy(v.data), v.name) for v in constants
         }
         for constant, copy in copies.items():
             copy.tag = constant.tag

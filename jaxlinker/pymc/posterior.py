@@ -146,13 +146,13 @@ class Posterior:
         density, stored = self.density.uncached(), self.stored.uncached()
         return replace(self, density=density, stored=stored, options=options, cache=FitCache())
 
-    def on(self, device: jax.Device) -> Posterior:
+    def on(self, device: jax.Device, unfrozen: bool) -> Posterior:
         """Return the posterior for another device.
 
-        The fits of a batch take their data as arguments there, so that they can share one call.
+        With `unfrozen`, the fits of a batch take their data as arguments, and can share one call.
         """
         options = replace(self.options, device=device)
-        if options.padded_axes is not None and options.freeze is None:
+        if unfrozen and options.padded_axes is not None and options.freeze is None:
             options = replace(options, freeze=False)
         return replace(self, options=options)
 

@@ -16,8 +16,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from ctypes import CFUNCTYPE, c_int64, c_void_p
+from contextlib import AbstractContextManager, nullcontext
+from ctypes import CFUNCTYPE, PYFUNCTYPE, c_int64, c_void_p
 from importlib import resources
 
 import numpy as np
@@ -30,7 +30,7 @@ Evaluate = Callable[[np.ndarray], np.ndarray]
 
 # A late caller is waited for this long, or for this share of a turn if that is longer.
 _PATIENCE_SECONDS, _PATIENCE_SHARE = 0.001, 0.5
-_IDLE_SECONDS = 0.0002
+_IDLE_SECONDS, _LONG_IDLE_SECONDS = 0.0001, 0.02  # With no caller, the pauses double.
 _running: weakref.WeakSet[SharedFunction] = weakref.WeakSet()
 
 
@@ -54,20 +54,21 @@ def _native_functions() -> Callable[[str], int]:
 class Lanes:
     """The turns of `groups` C functions with `width` lanes each. They go on while any is open.
 
-    `evaluating` is entered on the thread that takes the turns. An unused lane holds `first`.
+    The thread that takes the turns does so in a `context`. An unused lane holds `first`.
     """
 
     def __init__(
         self,
-        evaluating: Callable[[], AbstractContextManager[Evaluate]],
+        evaluate: Evaluate,
         first: np.ndarray,
         width: int,
         groups: int = 1,
+        context: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self.width = width
         self.lanes = (_Lane * (groups * width))()
         self.error: BaseException | None = None
-        self._evaluating = evaluating
+        self._evaluate, self._context = evaluate, context
         self._inputs = np.tile(first.astype("float64"), (len(self.lanes), 1))
         self._groups = groups
         self._taken: set[int] = set()
@@ -111,18 +112,19 @@ class Lanes:
         shared = ctypes.addressof(self.lanes), count, size
         head = c_void_p, c_int64, c_int64, c_void_p
         collect = CFUNCTYPE(c_int64, *head, c_int64)(_native_functions()("collect"))
-        answer = CFUNCTYPE(None, *head)(_native_functions()("answer"))
+        answer = PYFUNCTYPE(None, *head)(_native_functions()("answer"))  # It keeps the GIL.
         inputs, broken = self._inputs.ctypes.data, np.full((count, size + 2), float(BROKEN))
-        evaluate, patience = None, _PATIENCE_SECONDS
-        with ExitStack() as stack:
+        patience, pause = _PATIENCE_SECONDS, _IDLE_SECONDS
+        with self._context():
             while self._taken:
                 if not collect(*shared, inputs, int(patience * 1e6)):
-                    time.sleep(_IDLE_SECONDS)
+                    time.sleep(pause)
+                    pause = min(2 * pause, _LONG_IDLE_SECONDS)
                     continue
+                pause = _IDLE_SECONDS
                 try:
-                    evaluate = evaluate or stack.enter_context(self._evaluating())
                     started = time.perf_counter()
-                    outputs = np.ascontiguousarray(evaluate(self._inputs), "float64")
+                    outputs = np.ascontiguousarray(self._evaluate(self._inputs), "float64")
                     seconds = time.perf_counter() - started
                     patience = max(_PATIENCE_SECONDS, _PATIENCE_SHARE * seconds)
                 except Exception as error:

@@ -12,7 +12,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxlinker.linker.pad.control import CALLS
 
@@ -25,13 +25,26 @@ def map_rows(
     """Evaluate `jaxpr` on each of `inputs`, which has the axes group and row first.
 
     Its other `arguments` have a leading axis of groups. The result cannot be differentiated.
+    Like ``vmap``, this raises `NotImplementedError` for what it cannot map.
     """
+    if _has_guarded_loop(jaxpr):
+        raise NotImplementedError("a loop in a branch may never end for the rows that skip it")
 
     def row(x: Array, arguments: Sequence[Array]) -> list[Array]:
         return _evaluate(jaxpr, constants, x, *arguments)
 
     group = jax.vmap(row, (0, None), axis_name=(_ROWS, 1))
     return jax.vmap(group, axis_name=(_ROWS, 0))(inputs, arguments)
+
+
+def _has_guarded_loop(jaxpr: Jaxpr, in_branch: bool = False) -> bool:
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, jaxprs_in_params(equation.params)
+        if name == "while" and in_branch:
+            return True
+        if any(_has_guarded_loop(body, in_branch or name == "cond") for body in inner):
+            return True
+    return False
 
 
 def _evaluate(jaxpr: Jaxpr, constants: Sequence[Array], *arguments: Array) -> list[Array]:

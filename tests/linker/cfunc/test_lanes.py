@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import closing
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def call(function, x):
 
 def test_each_caller_gets_its_own_row_and_they_share_turns():
     turns, calls = [], [300, 300, 300, 5]  # The last leaves early, and holds up no other.
-    lanes = Lanes(lambda: nullcontext(lambda x: turns.append(1) or squares(x)), np.zeros(2), 4)
+    lanes = Lanes(lambda x: turns.append(1) or squares(x), np.zeros(2), 4)
     with closing(SharedFunction(lanes)) as function, ThreadPoolExecutor(4) as pool:
         threads = [0] * 4
         ready = threading.Barrier(4, lambda: function.assign(threads))
@@ -45,7 +45,7 @@ def test_each_caller_gets_its_own_row_and_they_share_turns():
 
 
 def test_groups_come_and_go():
-    lanes = Lanes(lambda: nullcontext(squares), np.zeros(2), 3, groups=2)
+    lanes = Lanes(squares, np.zeros(2), 3, groups=2)
     for _ in range(3):
         with closing(SharedFunction(lanes)) as first:
             with closing(SharedFunction(lanes)) as second:
@@ -54,7 +54,7 @@ def test_groups_come_and_go():
 
 
 def test_an_error_reaches_the_caller():
-    with closing(SharedFunction(Lanes(lambda: nullcontext(lambda x: 1 / 0), np.zeros(2), 2))) as f:
+    with closing(SharedFunction(Lanes(lambda x: 1 / 0, np.zeros(2), 2))) as f:
         assert call(f, [1, 2])[0] == BROKEN and isinstance(f.error, ZeroDivisionError)
 
 

@@ -185,6 +185,15 @@ def test_an_interrupt_keeps_the_draws(monkeypatch):
     assert "jaxlinker" not in [thread.name for thread in threading.enumerate()]
 
 
+def test_a_compiled_model_with_a_sparse_constant():
+    design = pytensor.sparse.as_sparse(scipy.sparse.csr_matrix(np.eye(2)[[0, 1, 1]]))
+    with pm.Model() as model:
+        pm.Normal("y", pytensor.sparse.dot(design, pm.Flat("x", shape=2)), 0.1, observed=[1, 2, 2])
+    compiled = nutpie.compile_pymc_model(model, backend="jaxlinker")
+    draws = nutpie.sample(compiled, chains=1, seed=0, progress_bar=False).posterior["x"]
+    np.testing.assert_allclose(draws.mean(["chain", "draw"]), [1, 2], atol=0.03)
+
+
 def test_a_loop_of_unknown_length_and_sparse_data(no_python):
     design = pytensor.shared(scipy.sparse.csr_matrix(np.eye(2)[[0, 0, 1, 1]]))
     with pm.Model():

@@ -1,6 +1,9 @@
 """The coordinates that the plain call chooses for nutpie."""
 
 import json
+import os
+import signal
+import time
 from contextlib import closing
 
 import arviz as az
@@ -8,7 +11,9 @@ import numpy as np
 import nutpie
 import pymc as pm
 import pytensor
+import pytensor.tensor as pt
 import pytest
+from pytensor.graph import Op
 
 from jaxlinker.pymc.engines.nutpie import curvature
 from jaxlinker.pymc.engines.nutpie.adapter import _LOGP
@@ -106,6 +111,30 @@ def test_steps_are_shorter_where_the_curvature_varies(given, wanted):
     assert choice(trace).startswith("stretched")
     settings = json.loads(trace.sample_stats.attrs["inference_library_settings"])["settings"]
     assert settings["adapt_options"]["step_size_settings"]["target_accept"] == wanted
+
+
+def test_an_interrupt_while_python_code_measures_the_curvature(monkeypatch):
+    calls, measure = [], curvature.measure
+
+    class Same(Op):
+        itypes = otypes = [pt.dscalar]
+
+        def perform(self, node, inputs, outputs):
+            outputs[0][0] = np.array(inputs[0])
+            if calls:
+                calls.append(1)
+                if len(calls) == 3:
+                    os.kill(os.getpid(), signal.SIGINT)
+                    time.sleep(0.5)
+
+        def pullback(self, inputs, outputs, cotangents):
+            return cotangents
+
+    monkeypatch.setattr(curvature, "measure", lambda *args: calls.append(1) or measure(*args))
+    with pm.Model(), pytest.raises(KeyboardInterrupt):
+        pm.Normal("y", Same()(pm.Normal("x")), observed=1.0)
+        sample()
+    assert len(calls) < 10
 
 
 def test_the_seed_fixes_the_choice_whatever_the_cores():

@@ -10,14 +10,17 @@ import threading
 from contextlib import closing
 
 import jax
+import jax.extend
 import numpy as np
 import nutpie
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from jax.interpreters import mlir
 
 import jaxlinker.pytensor
+from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.pymc import cost, devices
 from jaxlinker.pymc.calls import posterior_of
 from jaxlinker.pymc.devices import Devices
@@ -101,11 +104,59 @@ def test_every_plan_gives_the_same_gradient(seed):
     np.testing.assert_allclose(results[1:], [results[0]] * 3, rtol=1e-6)
 
 
-def test_chains_share_calls_and_the_seed_fixes_their_draws(monkeypatch):
+@pytest.fixture
+def large_design(monkeypatch):
     monkeypatch.setattr(cost, "_LARGE_SECONDS", 0)
     monkeypatch.setattr(cost.Cost, "is_mostly_reading", True)
-    turns, evaluate = [], mapped.Program._evaluate
-    monkeypatch.setattr(mapped.Program, "_evaluate", lambda *a: turns.append(1) or evaluate(*a))
+
+
+def guarded_loop(a):
+    def count():  # It would never end for a negative step.
+        return jax.lax.while_loop(lambda n: n * jax.lax.stop_gradient(a) < 1, lambda n: n + 1, 0)
+
+    return a + 0 * jax.lax.cond(a > 0.1, count, lambda: 0)
+
+
+def unmappable(a):
+    return a + 0 * _no_batching_rule.bind(jax.lax.stop_gradient(a))
+
+
+_no_batching_rule = jax.extend.core.Primitive("no_batching_rule")
+_no_batching_rule.def_abstract_eval(lambda a: a)
+mlir.register_lowering(_no_batching_rule, lambda context, a: [a])
+
+
+@pytest.mark.parametrize("function", [guarded_loop, unmappable])
+def test_what_cannot_be_mapped_runs_for_each_chain(large_design, function):
+    with pm.Model():
+        pm.Normal("y", pytensor.wrap_jax(function)(pm.Normal("a")), observed=0.0)
+        trace = sample(draws=1000, audit=False)
+    assert where(trace) == "on the CPU, in a call for each chain"
+    assert trace.posterior["a"].var() == pytest.approx(0.5, rel=0.25)
+
+
+def test_a_finished_fit_holds_no_data_on_the_device():
+    with collector_paused():
+        before = sum(x.nbytes for x in jax.live_arrays())
+        sample(design(5000, 20), draws=5, tune=5, device=Devices(None, jax.devices()[0], True))
+        assert sum(x.nbytes for x in jax.live_arrays()) - before < 5000 * 20 * 8
+
+
+def test_a_jax_without_a_cpu(cuda, monkeypatch):
+    def only_a_gpu(platform):
+        if platform == "cpu":
+            raise ValueError("JAX has no device of the kind 'cpu'")
+        return jax.devices()
+
+    monkeypatch.setattr(devices, "_local", only_a_gpu)
+    trace = sample(regression(DATA))
+    assert "GPU" in where(trace)
+    assert_posterior(trace, DATA)
+
+
+def test_chains_share_calls_and_the_seed_fixes_their_draws(large_design, monkeypatch):
+    turns, evaluate = [], mapped.Program.evaluate
+    monkeypatch.setattr(mapped.Program, "evaluate", lambda *a: turns.append(1) or evaluate(*a))
     first = sample(regression(DATA), chains=5, discard_tuned_samples=False)
     assert where(first) == "on the CPU, in one call for all chains on 2 threads"
     assert_posterior(first, DATA)
@@ -142,8 +193,8 @@ def test_a_gpu_that_fails_is_left_unless_it_was_asked_for(cuda, monkeypatch):
         raise MemoryError("the card is full")
 
     monkeypatch.setattr(cost.Cost, "gpu_seconds", lambda self, evaluations: 0)
-    monkeypatch.setattr(mapped.Program, "_evaluate", fail)
-    with pytest.warns(Warning, match="samples on the CPU.*the card is full"):
+    monkeypatch.setattr(mapped.Program, "evaluate", fail)
+    with pytest.warns(Warning, match="runs on the CPU.*the card is full"):
         assert_posterior(sample(regression(DATA)), DATA)
     with pytest.raises(MemoryError, match="the card is full"):
         sample(regression(DATA), device="gpu")

@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxlinker.errors import TracedValueError
 from jaxlinker.linker import cfunc, upstream
+from jaxlinker.linker.compile.placement import runs_on_cpu
 from jaxlinker.linker.compile.process import spare_threads
 from jaxlinker.pymc.engines.nutpie.callback import PythonCallback
 from jaxlinker.pymc.errors import OK
@@ -25,14 +26,15 @@ _logger = logging.getLogger("jaxlinker")
 class Code:
     """A compiled loop wherever there can be one, which XLA may still be making.
 
-    Python calls the function instead if it has Python code or JAX's callbacks, if it draws, or if a
-    shape depends on the position. A large log density is compiled once its `Plan` is known.
+    Python calls the function instead if it has Python code or JAX's callbacks, if it draws, if a
+    shape depends on the position, or if JAX has no CPU. A large log density is compiled only once
+    its `Plan` is known.
     """
 
     def __init__(self, posterior: Posterior, function: ModelFunction) -> None:
         self._posterior = posterior
         self.function = function
-        self.pure = pure_or_none(function)
+        self.pure = pure_or_none(function) if runs_on_cpu(()) else None
         self.cost = None if self.pure is None else self.pure.cost
         self._loops: dict[int, Future[cfunc.Loop] | None] = {}
         if self.pure is not None:

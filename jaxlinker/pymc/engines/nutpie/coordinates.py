@@ -60,7 +60,13 @@ class Changed:
 
     def __init__(self, adapter: Adapter, coordinates: Coordinates) -> None:
         self._adapter = adapter
-        self._arrays = [np.ascontiguousarray(x, "float64") for x in vars(coordinates).values()]
+        arrays = (
+            coordinates.center,
+            coordinates.scales,
+            coordinates.directions,
+            coordinates.stretches,
+        )
+        self._arrays = [np.ascontiguousarray(x, "float64") for x in arrays]
         center, scales, directions, stretches = (array.ctypes.data for array in self._arrays)
         inner, count = (adapter.address, adapter.user_data), len(coordinates.stretches)
         self._fields = np.array([*inner, center, scales, count, directions, stretches], "uint64")

@@ -41,6 +41,7 @@ class Shape:
     variation: float
 
 
+@np.errstate(all="ignore")
 def measure(
     gradient: Gradient, positions: np.ndarray, gradients: np.ndarray, rank: int, step: float
 ) -> Shape | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -13,7 +13,6 @@ from jax import Array
 from jax.sharding import Sharding
 
 from jaxlinker.linker import cfunc, upstream
-from jaxlinker.linker.cfunc.lanes import Evaluate
 from jaxlinker.linker.cfunc.rows import map_rows
 from jaxlinker.linker.compile import flushing
 from jaxlinker.linker.compile.process import require_memory
@@ -29,24 +28,42 @@ def share(
     posterior: Posterior,
     pure: PureFunction,
     chains: int,
-    threads: int = 1,
-    gpu: jax.Device | None = None,
+    place: jax.Device | int,
+    stack: ExitStack,
 ) -> cfunc.SharedFunction:
-    """Return a C function for `chains` callers, on a `gpu` or else on so many `threads`.
+    """Return a C function for `chains` callers, on a GPU or on so many threads of the CPU.
 
-    On a GPU, the fits of a batch that differ only in their arguments share it too. On the CPU they
-    do not, since a fit's place in the call could affect its draws.
+    `stack` frees the device, once the function is closed. On a GPU, the fits of a batch that differ
+    only in their arguments share the call too. On the CPU they do not, since a fit's place in the
+    call could affect its draws.
     """
-    current = fit.current.get()
+    on_cpu, current = isinstance(place, int), fit.current.get()
     batch = None if current is None else current.batch
-    if gpu is not None and pure.arguments and batch is not None and batch.width > 1:
-        fits, key = batch.width, (*pure.key, "mapped", chains, gpu)
-        program = posterior.cache.once(
-            key, lambda: Program(pure, posterior.start, chains, fits, threads, gpu)
-        )
-    else:
-        program = Program(pure, posterior.start, chains, 1, threads, gpu)
-    return program.open(pure.arguments)
+    fits = 1 if on_cpu or batch is None or not pure.arguments else batch.width
+
+    def make() -> tuple[Program, cfunc.Lanes]:
+        with _calling():
+            if isinstance(place, int):
+                sharding = stack.enter_context(cfunc.idle_device(place))
+            else:
+                sharding = jax.device_put(0, place).sharding
+            program = Program(pure, posterior.start, chains, fits, sharding, on_cpu)
+        return program, cfunc.Lanes(program.evaluate, posterior.start, chains, fits, _calling)
+
+    if fits == 1:
+        program, lanes = make()
+        stack.callback(program.free)
+        return cfunc.SharedFunction(lanes)
+    program, lanes = posterior.cache.once((*pure.key, "mapped", chains, place), make)
+    function = cfunc.SharedFunction(lanes)
+    program.set_arguments(function.group, pure.arguments)
+    return function
+
+
+@contextmanager
+def _calling() -> Iterator[None]:
+    with tracing(), jax.transfer_guard("allow"):
+        yield
 
 
 class Program:
@@ -58,52 +75,36 @@ class Program:
         start: np.ndarray,
         chains: int,
         fits: int,
-        threads: int,
-        gpu: jax.Device | None,
+        sharding: Sharding,
+        on_cpu: bool,
     ) -> None:
-        self._fits = fits
         positions = np.tile(start, (fits * chains, 1))
         stacks = [np.broadcast_to(x, (fits, *x.shape)) for x in pure.arguments]
-        with tracing(), jax.transfer_guard("allow"), ExitStack() as reservation:
-            sharding = reservation.enter_context(_reserved(threads, gpu))
-            function, constants = mapped(pure, start, fits, on_cpu=gpu is None)
-            # As arguments, large constants go to the device once and stay out of the compiler.
-            self._constants, self._stacks = jax.device_put((constants, stacks), sharding)
-            jitted = jax.jit(function, in_shardings=sharding, out_shardings=sharding)
-            lowered = jitted.lower(positions, self._constants, self._stacks)
-            options: dict[str, Any] = {}
-            if gpu is None:
-                options = upstream.sound_options(lowered, upstream.cpu_options(inline=True))
-            with upstream.kept_out_of_jax_cache() if gpu is None else nullcontext():
+        function, constants = mapped(pure, start, fits, on_cpu)
+        # As arguments, large constants go to the device once and stay out of the compiler.
+        self._constants, self._stacks = jax.device_put((constants, stacks), sharding)
+        jitted = jax.jit(function, in_shardings=sharding, out_shardings=sharding)
+        lowered = jitted.lower(positions, self._constants, self._stacks)
+        if on_cpu:
+            options: dict[str, Any] = upstream.sound_options(lowered, upstream.cpu_options(True))
+            with upstream.kept_out_of_jax_cache():
                 self._compiled = lowered.compile(options)
-            require_memory(self._compiled)
-            self._evaluate(positions)  # A device that cannot run it fails now.
-            self._reservation = reservation.pop_all()
-        self._lanes = cfunc.Lanes(self._evaluating, start, chains, fits)
+        else:
+            self._compiled = lowered.compile()
+        require_memory(self._compiled)
+        self.evaluate(positions)  # A device that cannot run it fails now.
 
-    def _evaluate(self, positions: np.ndarray) -> np.ndarray:
+    def evaluate(self, positions: np.ndarray) -> np.ndarray:
         return np.asarray(self._compiled(positions, self._constants, self._stacks))
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[Evaluate]:
-        with self._reservation, tracing(), jax.transfer_guard("allow"):
-            yield self._evaluate
+    def set_arguments(self, number: int, arguments: Sequence[np.ndarray]) -> None:
+        """Give one of the fits other data. The others may be running."""
+        with _calling():
+            self._stacks = [stack.at[number].set(x) for stack, x in zip(self._stacks, arguments)]
 
-    def open(self, arguments: Sequence[np.ndarray]) -> cfunc.SharedFunction:
-        """Return the C function of a fit with these `arguments`."""
-        function = cfunc.SharedFunction(self._lanes)
-        if self._fits > 1:
-            with tracing(), jax.transfer_guard("allow"):
-                pairs = zip(self._stacks, arguments)
-                self._stacks = [stack.at[function.group].set(x) for stack, x in pairs]
-        return function
-
-
-def _reserved(threads: int, gpu: jax.Device | None) -> AbstractContextManager[Sharding]:
-    """A device of the CPU is reserved, since a worker's loop would hold its threads."""
-    if gpu is None:
-        return cfunc.idle_device(threads)
-    return nullcontext(jax.device_put(0, gpu).sharding)
+    def free(self) -> None:
+        """Give the data's memory back now, since a run lasts until Python's collector finds it."""
+        self._constants, self._stacks = [], []
 
 
 def mapped(

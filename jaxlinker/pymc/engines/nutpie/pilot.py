@@ -151,7 +151,8 @@ class _Pilot:
 
         def start(seed: int) -> np.ndarray:
             self._seeds.add(seed)
-            position = self._ends.get(seed, self._run.start(seed))
+            usual = self._run.start(seed)  # That also gives the chain its generator and its lane.
+            position = self._ends.get(seed, usual)
             return position if coordinates is None else coordinates.points(position)
 
         return start
@@ -198,7 +199,6 @@ class _Pilot:
         def gradient(position: np.ndarray) -> np.ndarray:
             self._gradients += 1
             accepted, _, slope = self._run.logp.logp(position)
-            self._run.raise_any_failure()
             return slope if accepted else np.full_like(slope, np.nan)
 
         order = np.argsort(draws.logp, axis=None)
@@ -206,10 +206,11 @@ class _Pilot:
         is_deep = draws.unrest < _SETTLED and draws.steps.mean() > 0.9 * 2**_DEPTH
         rank = _RANK_FOR_DEEP_TREES if is_deep else _RANK
         is_double = all(v.type.dtype == "float64" for v in self._run.posterior.density.variables)
+        step = 1e-4 if is_double else 0.1
+        measure = functools.partial(curvature.measure, gradient, positions, gradients, rank, step)
         # BLAS gets one thread, since its rounding depends on their number.
-        with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
-            step = 1e-4 if is_double else 0.1
-            return curvature.measure(gradient, positions, gradients, rank, step)
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            return self._run.aside(measure)
 
     def _slowdown(self, coordinates: Coordinates) -> float:
         """Guess the time of a leapfrog step in `coordinates` over that without them."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -21,6 +23,7 @@ from jaxlinker.pymc.posterior import Posterior
 
 _GPU_MARGIN = 2  # The costs are guesses, and a GPU's compilation takes longer.
 _MOST_THREADS_FOR_A_CHAIN = 4
+_logger = logging.getLogger("jaxlinker")
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,14 @@ class Plan:
         threads: How many threads one call on the CPU has.
         sharing: How many chains share each call of the gradient, if they do.
         gpu: The device of that call, unless it is the CPU.
-        otherwise: The plan for the CPU, if the GPU was our choice.
+        otherwise: The plan to follow if this one fails, unless the user has chosen this one.
     """
 
     workers: int
     threads: int = 1
     sharing: int = 0
     gpu: jax.Device | None = None
-    otherwise: Plan | None = None
+    otherwise: Plan | None = field(default=None, compare=False)
 
     @classmethod
     def of(
@@ -59,7 +62,7 @@ class Plan:
             threads = min(cores, _MOST_THREADS_FOR_A_CHAIN * chains)
             plan = cls(min(cores, chains), max(threads // chains, 1))
             if cost.is_mostly_reading and chains > 1:
-                plan = cls(plan.workers, threads, sharing=chains)
+                plan = cls(plan.workers, threads, sharing=chains, otherwise=plan)
         cpu_seconds = cost.cpu_seconds * math.ceil(chains / plan.workers)
         if devices.gpu is not None and cpu_seconds > _GPU_MARGIN * cost.gpu_seconds(chains):
             return cls(plan.workers, sharing=chains, gpu=devices.gpu, otherwise=plan)
@@ -83,24 +86,35 @@ def _available_cores() -> int:
 
 
 def open_as_planned(
-    plan: Plan, posterior: Posterior, code: Code, generator: Callable[[], np.random.Generator]
+    plan: Plan,
+    posterior: Posterior,
+    code: Code,
+    generator: Callable[[], np.random.Generator],
+    stack: ExitStack,
 ) -> tuple[Plan, Function]:
-    """Return the C function of a log density's `code`, and the plan that it follows."""
-    if plan.gpu is None:
-        if plan.sharing and code.pure is not None:
-            return plan, mapped.share(posterior, code.pure, plan.sharing, threads=plan.threads)
+    """Return the plan that could be followed, and the C function of a log density's `code`.
+
+    `stack` must last as long as the function.
+    """
+    if not plan.sharing:
         return plan, code.open(plan.workers, generator, plan.threads)
+    placed = posterior
+    if plan.gpu is not None:
+        # Where sufficient statistics have left little work, the data stay constants.
+        placed = posterior.on(plan.gpu, unfrozen=code.cost is not None and code.cost.is_large)
     try:
-        with jax.default_device(plan.gpu):
-            moved = posterior.on(plan.gpu)
-            pure = pure_or_none(moved.logp_and_grad)
+        with jax.default_device(placed.options.device):
+            pure = code.pure if plan.gpu is None else pure_or_none(placed.logp_and_grad)
             if pure is not None and math.isfinite(pure.cost.kernels):
-                return plan, mapped.share(moved, pure, plan.sharing, gpu=plan.gpu)
-    except Exception as error:  # The card may lack the memory, or a kernel.
+                place = plan.threads if plan.gpu is None else plan.gpu
+                return plan, mapped.share(placed, pure, plan.sharing, place, stack)
+    except NotImplementedError:
+        _logger.debug("the chains cannot share a call", exc_info=True)
+    except Exception as error:  # The device may lack the memory for all chains.
         if plan.otherwise is None:
             raise
-        warn(f"jaxlinker samples on the CPU, since the GPU failed: {error}")
+        warn(f"jaxlinker cannot run {plan}, and runs {plan.otherwise}: {error}")
     if plan.otherwise is not None:
-        return open_as_planned(plan.otherwise, posterior, code, generator)
-    callback = PythonCallback(moved.logp_and_grad, code.shapes, generator, plan.workers)
+        return open_as_planned(plan.otherwise, posterior, code, generator, stack)
+    callback = PythonCallback(placed.logp_and_grad, code.shapes, generator, plan.workers)
     return Plan(plan.workers, gpu=plan.gpu), callback

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -13,7 +14,7 @@ from contextlib import (
     nullcontext,
     suppress,
 )
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from jaxlinker.pymc.engines.nutpie.code import Code
 from jaxlinker.pymc.engines.nutpie.plan import Plan, open_as_planned
 from jaxlinker.pymc.posterior import Posterior
 
+T = TypeVar("T")
 _TRIES = 500  # As many as nutpie makes.
 _POLL_SECONDS = 0.05
 
@@ -53,7 +55,7 @@ class Run:
         self._generators: dict[int, np.random.Generator] = {}
         self._results: object = None
         with ExitStack() as stack:
-            self.plan, function = open_as_planned(plan, posterior, logp, self._generator)
+            self.plan, function = open_as_planned(plan, posterior, logp, self._generator, stack)
             self.logp = Adapter("logp", stack.enter_context(closing(function)), self._state)
             function = expand.open(self.plan.workers, self._generator)
             self.expand = Adapter("expand", stack.enter_context(closing(function)), self._state)
@@ -149,6 +151,29 @@ class Run:
             raise
         self._threads_by_seed.clear()
         return sampler.take_results()
+
+    def aside(self, work: Callable[[], T]) -> T:
+        """Return ``work()``, which calls `logp`, from a thread that Ctrl-C does not reach.
+
+        Inside a Python Op, XLA would turn the `KeyboardInterrupt` into an error of its own.
+        """
+
+        def seeded() -> T:
+            self._generators[threading.get_ident()] = np.random.default_rng(0)
+            return work()
+
+        current = fit.current.get()
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                future = thread.submit(seeded)
+                while not wait([future], _POLL_SECONDS).done:
+                    if current is not None:
+                        current.raise_if_interrupted()
+            except BaseException:
+                self._state.stop()  # The remaining calls then return at once.
+                raise
+        self.raise_any_failure()
+        return future.result()
 
     def _wait(self, timeout: float | None) -> None:
         end = time.monotonic() + (np.inf if timeout is None else timeout)

@@ -99,7 +99,9 @@ def test_a_posterior_that_would_not_gain_is_sampled_as_nutpie_would(build):
     assert ours.posterior["x"].equals(named.posterior["x"])
 
 
-@pytest.mark.parametrize(("given", "wanted"), [({}, 0.95), ({"target_accept": 0.85}, 0.85)])
+@pytest.mark.parametrize(
+    ("given", "wanted"), [({}, [0.95, 0.99]), ({"target_accept": 0.85}, [0.85])]
+)
 def test_steps_are_shorter_where_the_curvature_varies(given, wanted):
     rng = np.random.default_rng(1)
     group, x = np.repeat(np.arange(8), 6), rng.normal(10, 1, 48)
@@ -110,7 +112,7 @@ def test_steps_are_shorter_where_the_curvature_varies(given, wanted):
         trace = sample(chains=4, **given)
     assert choice(trace).startswith("stretched")
     settings = json.loads(trace.sample_stats.attrs["inference_library_settings"])["settings"]
-    assert settings["adapt_options"]["step_size_settings"]["target_accept"] == wanted
+    assert settings["adapt_options"]["step_size_settings"]["target_accept"] in wanted
 
 
 def test_an_interrupt_while_python_code_measures_the_curvature(monkeypatch):

@@ -41,7 +41,9 @@ _RANK, _RANK_FOR_DEEP_TREES = 64, 256
 _SETTLED, _TOO_FAR = 4.0, 1e3
 # Limits on a `curvature.Shape`.
 _LEAST_GAIN, _MOST_AFTER, _STEADY_VARIATION, _MOST_VARIATION = 1.3, 8.0, 1.5, 4.0
-_CAREFUL = {"target_accept": 0.95}
+# The target of the acceptance rate after a trial. The more the coordinates gain, the shorter the
+# steps that they replace, and so the further those were from diverging.
+_CAREFUL, _MORE_CAREFUL, _LARGE_GAIN = 0.95, 0.99, 10
 
 _thread_pools = functools.cache(ThreadpoolController)
 
@@ -87,8 +89,9 @@ def choose(run: Run, options: Mapping[str, object], settings: Mapping[str, Any])
         return Choice("the log density draws random numbers", run.start)
     if run.posterior.start.size > MAX_SIZE:
         return Choice("there are too many parameters", run.start)
-    careful = _CAREFUL if options.get("target_accept") is None else {}
-    return _Pilot(run, settings["seed"], settings["num_chains"]).search(careful)
+    return _Pilot(run, settings["seed"], settings["num_chains"]).search(
+        options.get("target_accept") is None
+    )
 
 
 class _Draws(NamedTuple):
@@ -114,7 +117,7 @@ class _Pilot:
         self._ends: dict[int, np.ndarray] = {}
         self._gradients = 0
 
-    def search(self, careful: Mapping[str, float]) -> Choice:
+    def search(self, may_set_target: bool) -> Choice:
         coordinates, is_trial = None, False
         for _ in range(_ROUNDS):
             draws = self._sample(coordinates, _TRIAL_DRAWS if is_trial else 0)
@@ -129,7 +132,7 @@ class _Pilot:
                     if shape.after > _MOST_AFTER or shape.variation > _MOST_VARIATION:
                         return self._decline("the curvature varies, as in a funnel or a mixture")
                     if is_trial or shape.variation < _STEADY_VARIATION:
-                        return self._accept(shape, careful if is_trial else {})
+                        return self._accept(shape, is_trial and may_set_target)
                     is_trial = True
             coordinates = shape.coordinates
         return self._decline("the pilot's chains did not come together")
@@ -137,7 +140,9 @@ class _Pilot:
     def _decline(self, reason: str) -> Choice:
         return Choice(reason, self._run.start, self._gradients)
 
-    def _accept(self, shape: curvature.Shape, settings: Mapping[str, float]) -> Choice:
+    def _accept(self, shape: curvature.Shape, is_careful: bool) -> Choice:
+        target = _MORE_CAREFUL if shape.before > _LARGE_GAIN * shape.after else _CAREFUL
+        settings = {"target_accept": target} if is_careful else {}
         ratios = f"from {shape.before:.3g} to {shape.after:.3g}"
         reason = f"the posterior's widest extent over its narrowest falls {ratios}"
         start = self._starts(shape.coordinates)

@@ -370,6 +370,13 @@ def with_data_as_arguments(posterior):
     return replace(posterior, density=density, data=data, options=options)
 
 
+def is_nan_in_python_too(posterior, path, point):
+    """PyTensor folds constants, so data that are not can turn its own -inf into NaN."""
+    graph = posterior.density
+    python = pytensor.function(graph.variables, graph.outputs[0], mode="FAST_COMPILE")
+    return np.isnan(path(point)[0]) and np.isnan(python(*point))
+
+
 def agrees(found, expected, tolerance):
     """Compare by entry. A gradient's entries may also err by a small share of the largest."""
     size = np.where(np.isfinite(expected), abs(expected), 0)
@@ -449,14 +456,17 @@ def _check(seed, dtype):
         "get_jaxified_logp": as_pymc_links_it(model),
     }
     faults, tally = [], Counter()
+    opened = with_data_as_arguments(posterior)
     with (
         as_nutpie_does(posterior) as paths["nutpie's path"],
-        as_nutpie_does(with_data_as_arguments(posterior)) as paths["data as arguments"],
+        as_nutpie_does(opened) as paths["data as arguments"],
     ):
         for label, point in hard_points(rng, model):
             judge = (point, plain, rewritten, TOLERANCE[dtype])
             for name, path in paths.items():
                 if found := fault(path(point), *judge, tally):
+                    if name == "data as arguments" and is_nan_in_python_too(opened, path, point):
+                        continue
                     if name == "mode":
                         also = fault(untuned()(point), *judge, Counter())
                         found += " (untuned too)" if also else " (tunings)"

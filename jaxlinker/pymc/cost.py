@@ -23,7 +23,7 @@ _RATES = {
 _FACTORISATIONS = frozenset("cholesky triangular_solve lu qr eigh svd geqrf ffi_call".split())
 _WHILE_STEPS = 10
 
-_LARGE_SECONDS = 1e-3
+_LARGE_SECONDS, _LONG_KERNEL_SECONDS = 1e-3, 1e-4
 _CACHED_ELEMENTS = 1 << 21  # 16 MiB: a larger matrix comes from memory in each product.
 # On a GPU: a call from Python and back, one kernel, and the lead over one core that a modest card
 # has in 64 bits. XLA fuses several operations into a kernel, and a branch or a loop's step costs
@@ -53,6 +53,11 @@ class Cost(NamedTuple):
     def is_large(self) -> bool:
         """Whether waking other threads for it costs little in comparison."""
         return self.cpu_seconds >= _LARGE_SECONDS
+
+    @property
+    def suits_threads(self) -> bool:
+        """Whether its kernels are long enough to be divided among threads."""
+        return self.cpu_seconds >= self.kernels * _LONG_KERNEL_SECONDS
 
     @property
     def is_mostly_reading(self) -> bool:

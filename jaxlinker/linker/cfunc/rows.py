@@ -74,6 +74,11 @@ def _apply(equation: JaxprEqn, operands: list[Array]) -> list[Array]:
         index, *rest = operands
         results = [_if_any(index == k, branch, rest) for k, branch in enumerate(params["branches"])]
         return [lax.select_n(index, *choices) for choices in zip(*results)]
+    if name == "dot_general" and [jnp.ndim(x) for x in operands] == [2, 1]:
+        contracted, batch = params["dimension_numbers"]
+        if contracted[0]:  # The CPU multiplies a few vectors faster from the left.
+            operands = operands[::-1]
+            params = params | {"dimension_numbers": (contracted[::-1], batch[::-1])}
     results = equation.primitive.bind(*operands, **params)
     return results if equation.primitive.multiple_results else [results]
 

@@ -60,7 +60,7 @@ class Plan:
         plan = cls(workers)
         if cost.is_large:
             threads = min(cores, _MOST_THREADS_FOR_A_CHAIN * chains)
-            plan = cls(min(cores, chains), max(threads // chains, 1))
+            plan = cls(min(cores, chains), max(threads // chains, 1) if cost.suits_threads else 1)
             if cost.is_mostly_reading and chains > 1:
                 plan = cls(plan.workers, threads, sharing=chains, otherwise=plan)
         cpu_seconds = cost.cpu_seconds * math.ceil(chains / plan.workers)

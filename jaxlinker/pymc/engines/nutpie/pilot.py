@@ -41,6 +41,7 @@ _RANK, _RANK_FOR_DEEP_TREES = 64, 256
 _SETTLED, _TOO_FAR = 4.0, 1e3
 # Limits on a `curvature.Shape`.
 _LEAST_GAIN, _MOST_AFTER, _STEADY_VARIATION, _MOST_VARIATION = 1.3, 8.0, 1.5, 4.0
+_LEAST_GAIN_BY_TRIAL = 4.0  # It must pay for the trial and for the shorter steps.
 # The target of the acceptance rate after a trial. The more the coordinates gain, the shorter the
 # steps that they replace, and so the further those were from diverging.
 _CAREFUL, _MORE_CAREFUL, _LARGE_GAIN = 0.95, 0.99, 10
@@ -126,13 +127,18 @@ class _Pilot:
             if not draws.unrest < _TOO_FAR or (shape := self._shape(draws)) is None:
                 continue
             if draws.unrest < _SETTLED:
-                if shape.before < shape.after * _LEAST_GAIN * self._slowdown(shape.coordinates):
+                gain = shape.before / shape.after / self._slowdown(shape.coordinates)
+                if gain < _LEAST_GAIN:
                     return self._decline("other coordinates would gain too little")
                 if coordinates is not None:  # These draws have been free to roam.
-                    if shape.after > _MOST_AFTER or shape.variation > _MOST_VARIATION:
-                        return self._decline("the curvature varies, as in a funnel or a mixture")
-                    if is_trial or shape.variation < _STEADY_VARIATION:
-                        return self._accept(shape, is_trial and may_set_target)
+                    if shape.after > _MOST_AFTER:
+                        return self._decline("no coordinates make it round, as in a mixture")
+                    if not is_trial and shape.variation < _STEADY_VARIATION:
+                        return self._accept(shape, is_careful=False)
+                    if gain < _LEAST_GAIN_BY_TRIAL or shape.variation > _MOST_VARIATION:
+                        return self._decline("the curvature varies, as in a funnel")
+                    if is_trial:
+                        return self._accept(shape, is_careful=may_set_target)
                     is_trial = True
             coordinates = shape.coordinates
         return self._decline("the pilot's chains did not come together")

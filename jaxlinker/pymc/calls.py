@@ -48,6 +48,8 @@ def sample(
 ) -> T:
     """Call `pm.sample` or `pm.sample_smc`. `sample_many` passes its `_batch`."""
     if (mode := _mode_of(options)) is None:
+        if _batch is not None:  # `sample_many` names a device whatever the backend.
+            del options["device"]
         with fit.under_way(None):
             return original(*args, **options)
     allow_parallel_chains(options)

@@ -36,6 +36,11 @@ def test_each_fit_has_its_own_posterior_and_the_model_is_unchanged(capsys):
     assert capsys.readouterr().out.count("4/4") == 1
 
 
+def test_another_backend():
+    [trace] = sample_many(regression(FIRST), [FIRST], backend="numba", **OPTIONS)
+    assert_posterior(trace, FIRST)
+
+
 def test_a_seed_gives_each_position_its_draws_on_any_number_of_cores():
     model, sets = regression(FIRST), [data_set(1, 40)] * 3
     with compilations() as seen:

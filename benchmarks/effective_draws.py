@@ -14,6 +14,7 @@ effective draws, or if a run takes over --seconds.
 """
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -105,9 +106,11 @@ def posteriordb(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Ro
         try:
             signal.alarm(options.seconds)
             model = build(*files)
-            score(model, "jaxlinker", draws=20, tune=20)
             rows = {}
             for contender in ("diagonal", "jaxlinker"):
+                score(model, contender, draws=20, tune=60)  # Long enough to reach every audit.
+            for contender in ("diagonal", "jaxlinker"):
+                gc.collect()  # Or a full pass, which outlasts a small fit, falls into one of them.
                 signal.alarm(options.seconds)
                 rows[contender] = score(model, contender)
             signal.alarm(0)

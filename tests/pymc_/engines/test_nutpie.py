@@ -1,5 +1,6 @@
 """The plain call: its posteriors, its options, and what it compiles."""
 
+import gc
 import os
 import signal
 import threading
@@ -19,8 +20,10 @@ from pytensor.tensor.extra_ops import CumOp
 import jaxlinker as jl
 from jaxlinker.linker import cfunc
 from jaxlinker.linker.cache import store
+from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.pymc.engines.nutpie import code
+from jaxlinker.pymc.engines.nutpie.run import Run
 from tests.pymc_.models import (
     assert_posterior,
     compilations,
@@ -183,6 +186,16 @@ def test_an_interrupt_keeps_the_draws(monkeypatch):
     assert 2000 < trace.posterior.sizes["draw"] < 5_000_000
     assert_posterior(trace.isel(draw=slice(2000)), DATA)
     assert "jaxlinker" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("tune", [50, 200])
+def test_a_finished_fit_leaves_no_run_for_the_collector(tune):
+    """In a forked child, freeing its executables would wait for threads that are gone."""
+    gc.collect()
+    with collector_paused():
+        before = sum(type(x) is Run for x in gc.get_objects())
+        sample(regression(DATA), tune=tune)
+        assert sum(type(x) is Run for x in gc.get_objects()) == before
 
 
 def test_a_compiled_model_with_a_sparse_constant():

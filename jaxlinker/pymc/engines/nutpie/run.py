@@ -14,6 +14,7 @@ from contextlib import (
     nullcontext,
     suppress,
 )
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +39,16 @@ class NoStart(Exception):
         self.position, self.logp, self.gradient = position, logp, gradient
 
 
+def _of_this_thread(generators: dict[int, np.random.Generator]) -> np.random.Generator:
+    return generators[threading.get_ident()]
+
+
+def _assign_lanes(logp: Adapter, threads_by_seed: dict[int, int]) -> None:
+    """Order the chains by their seeds, since a lane's place can affect its rounding."""
+    if isinstance(logp.function, SharedFunction):
+        logp.function.assign([thread for _, thread in sorted(threads_by_seed.items())])
+
+
 class Run:
     """A posterior's running C functions, and a proxy for nutpie's `sampler`, which calls them.
 
@@ -54,21 +65,22 @@ class Run:
         self._state = RunState(posterior.start.size)
         self._generators: dict[int, np.random.Generator] = {}
         self._results: object = None
+        # Nothing that the run holds may refer back to it. It would then last until a pass of the
+        # collector, and in a forked child that waits for XLA's threads, which are gone.
+        generator = partial(_of_this_thread, self._generators)
         with ExitStack() as stack:
-            self.plan, function = open_as_planned(plan, posterior, logp, self._generator, stack)
+            self.plan, function = open_as_planned(plan, posterior, logp, generator, stack)
             self.logp = Adapter("logp", stack.enter_context(closing(function)), self._state)
-            function = expand.open(self.plan.workers, self._generator)
+            function = expand.open(self.plan.workers, generator)
             self.expand = Adapter("expand", stack.enter_context(closing(function)), self._state)
             self._threads_by_seed: dict[int, int] = {}
-            self._all_started = threading.Barrier(self.plan.chains_at_once, self._assign_lanes)
+            assign = partial(_assign_lanes, self.logp, self._threads_by_seed)
+            self._all_started = threading.Barrier(self.plan.chains_at_once, assign)
             stack.callback(self._all_started.abort)
             stack.callback(self._state.stop)
             self._valid_start = self._find_start(0, audited=True)
             self.raise_any_failure()
             self.close = stack.pop_all().close
-
-    def _generator(self) -> np.random.Generator:
-        return self._generators[threading.get_ident()]
 
     def _find_start(self, seed: int, audited: bool = False) -> np.ndarray:
         """Return a position that nutpie can start from, and seed the draws of this thread's chain.
@@ -104,11 +116,6 @@ class Run:
             return self._find_start(seed)
         except NoStart:
             return self._valid_start
-
-    def _assign_lanes(self) -> None:
-        """Order the chains by their seeds, since a lane's place can affect its rounding."""
-        if isinstance(self.logp.function, SharedFunction):
-            self.logp.function.assign([t for _, t in sorted(self._threads_by_seed.items())])
 
     def raise_any_failure(self) -> None:
         for adapter, code in zip((self.logp, self.expand), self._codes):

@@ -1,7 +1,7 @@
 """Slices with traced bounds, which become a mask or a window of fixed length.
 
-This is the last resort under a caller's JAX transformation, since a window that runs past the end
-of its axis has no right value. Otherwise such a slice raises `NeedsValue`, which unrolls its loop.
+A mask is exact, so a loop or a batch tries masks before it is unrolled. A window that runs past the
+end of its axis has no right value, so windows are the last resort under a caller's transformation.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -32,7 +32,8 @@ class Bounds:
     Tracers are keyed by ``id``, so each entry also holds its tracers to keep them alive.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, windows: bool) -> None:
+        self._windows = windows
         self._masks: dict[Hashable, tuple[jax.Array, object]] = {}
         self._made: dict[int, tuple[Value, Callable[..., Value], Sequence[Value], int]] = {}
 
@@ -70,7 +71,7 @@ class Bounds:
     def window(self, x: jax.Array, entry: slice, axis: int) -> jax.Array:
         """Return a slice of constant length. It is all NaN if it runs past the end."""
         step, n = _step(entry), x.shape[axis]
-        if not (is_traced(entry.start) and is_traced(entry.stop)):
+        if not (self._windows and is_traced(entry.start) and is_traced(entry.stop)):
             raise NeedsValue
         starts, stops = zip(*(self._bounds_at(entry, trial) for trial in _TRIALS))
         spans = {
@@ -109,9 +110,9 @@ current: ContextVar[Bounds | None] = ContextVar("bounds", default=None)
 
 
 @contextmanager
-def allowed() -> Iterator[None]:
-    """Let the bounds of slices be traced."""
-    token = current.set(Bounds())
+def allowed(windows: bool = True) -> Iterator[None]:
+    """Let the bounds of slices be traced. Without `windows`, a slice can only become a mask."""
+    token = current.set(Bounds(windows))
     try:
         yield
     finally:

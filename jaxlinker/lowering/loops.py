@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlinker.lowering import control
+from jaxlinker.lowering import bounds, control
 from jaxlinker.lowering.scope import NeedsValue, is_concrete
 from jaxlinker.lowering.values import Array, Value, canonical, is_known, to_device, to_host
 
@@ -19,6 +19,8 @@ _Rings = dict[int, jax.Array]
 # The carry, the ring buffers, the number of steps so far, and whether to stop.
 _UntilState = tuple[Carry, list[Array], jax.Array, jax.Array]
 MAX_STEPS = 2**31 - 1
+# Up to so many copies of a body compile quickly, and work on less data than masks do.
+MAX_UNROLLED = 8
 
 
 def scan(
@@ -26,16 +28,23 @@ def scan(
 ) -> tuple[Carry, list[Array]]:
     """Run ``carry, ys = step(carry, xs)`` along sequences of the given length, and stack the ys.
 
-    Steps whose shapes change (a growing carry, or a window that ends at a position from a known
-    sequence or carry) are traced one by one.
+    A slice that ends at a position from a sequence or a carry becomes a mask if it can. Otherwise
+    steps whose shapes change are traced one by one.
     """
+
+    def rolled() -> tuple[Carry, list[Array]]:
+        xs = to_device(list(sequences))
+        return control.scan(step, to_device(init), xs, length=length, reverse=reverse)
+
     if not (is_concrete() and length):
         try:
-            xs = to_device(list(sequences))
-            return control.scan(step, to_device(init), xs, length=length, reverse=reverse)
+            return rolled()
         except NeedsValue:
             if not length:
                 raise
+        if length > MAX_UNROLLED:
+            with suppress(NeedsValue), bounds.allowed(windows=False):
+                return rolled()
     if is_concrete():
         sequences = to_host(list(sequences))
     carry, rows = init, []

@@ -70,7 +70,7 @@ def lower_window(op: Window) -> Lowering:
     return Lowering(window, static=[2, 3], peek=[1])
 
 
-def _sliding(entry: object, sequences: list[Variable]) -> tuple[list[int], int] | None:
+def _sliding(entry: object, sequences: Sequence[Variable]) -> tuple[list[int], int] | None:
     """If a slice's start and stop are both sequences, return their positions and its step."""
     if not isinstance(entry, slice):
         return None
@@ -104,14 +104,14 @@ def _through_windows(
     return pt.inc_subtensor(part, node.inputs[1], set_instead_of_inc=node.op.set_instead_of_inc)
 
 
-@node_rewriter([Scan])
-def slide_windows(fgraph: FunctionGraph, loop: Apply) -> Variable | list[Variable] | None:
-    op = loop.op
-    body = op.fgraph.unfreeze()
-    inner, outer = list(op.inner_seqs(body.inputs)), op.outer_seqs(loop.inputs)
-    body = FunctionGraph(body.inputs, body.outputs, clone=False)
-    counter = pt.lscalar("step")
-    wholes: dict[int, Variable] = {}  # New inputs of the body, each a whole sequence of bounds.
+def slide_in(
+    body: FunctionGraph, inner: Sequence[Variable], counter: Variable
+) -> dict[int, Variable]:
+    """Turn the slices of `body` whose bounds are both among the inputs `inner` into windows.
+
+    Return the new inputs by position in `inner`. Each holds that bound for every `counter`.
+    """
+    wholes: dict[int, Variable] = {}
     for node in body.toposort():
         if not isinstance(node.op, Subtensor | IncSubtensor):
             continue
@@ -120,13 +120,26 @@ def slide_windows(fgraph: FunctionGraph, loop: Apply) -> Variable | list[Variabl
         windows = []
         for axis, entry in enumerate(key):
             if found := _sliding(entry, inner):
-                bounds = [wholes.setdefault(k, outer[k].type()) for k in found[0]]
+                bounds = [
+                    wholes.setdefault(k, pt.vector(dtype=inner[k].type.dtype)) for k in found[0]
+                ]
                 windows.append((Window(axis, found[1]), [counter, *bounds]))
                 key[axis] = slice(None)
         if windows:
             [old] = node.outputs
             new = _through_windows(node, node.inputs[0], key, windows)
             body.replace(old, copy_stack_trace(old, new), import_missing=True)
+    return wholes
+
+
+@node_rewriter([Scan])
+def slide_windows(fgraph: FunctionGraph, loop: Apply) -> Variable | list[Variable] | None:
+    op = loop.op
+    body = op.fgraph.unfreeze()
+    inner, outer = list(op.inner_seqs(body.inputs)), op.outer_seqs(loop.inputs)
+    body = FunctionGraph(body.inputs, body.outputs, clone=False)
+    counter = pt.lscalar("step")
+    wholes = slide_in(body, inner, counter)
     if not wholes:
         return None
     sliding = Scan(

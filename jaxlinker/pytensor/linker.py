@@ -13,6 +13,7 @@ from pytensor.link.utils import map_storage
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
+from jaxlinker.linker.run.shortcut import Shortcut
 from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.lowering.values import Value, cast, is_traced
 from jaxlinker.pickles import Portable
@@ -68,7 +69,7 @@ class VM:
             _reader(variable, cell, i in updated.values())
             for i, (variable, cell) in enumerate(zip(fgraph.inputs, self.cells))
         ]
-        self.to_numpy = not returns_jax
+        self.run = self.stateful.run if returns_jax else Shortcut(self.stateful).run
         # For each output to convert: its position, its Type, and the input that it replaces.
         self.conversions: list[tuple[int, Type, int | None]] = []
         generators = (i for i, v in enumerate(fgraph.inputs) if isinstance(v.type, RandomType))
@@ -87,7 +88,7 @@ class VM:
             cell[0] if type(cell[0]) is np.ndarray and cell[0].dtype is dtype else read()
             for cell, dtype, read in self.readers
         ]
-        outputs = self.stateful.run(values, self.to_numpy)
+        outputs = self.run(values)
         if needed := self.in_place.needed:
             self.in_place.replay(self.storage_map, outputs[-len(needed) :])
             del outputs[-len(needed) :]

@@ -35,12 +35,14 @@ class Resident(Portable):
 
     def read(self) -> Array:
         """Return the current value."""
+        if self.sharding is None and _is_small(self.cell[0]):
+            return self.cell[0]
         source, copy, contents = self._latest
         if source() is self.cell[0] and (contents is None or contents == _bytes(self.cell[0])):
             return self.cell[0] if copy is None else copy
         if type(self.cell[0]) is not np.ndarray:
             return self.cell[0]
-        if self.sharding is None and (is_cheap_to_copy(self.cell[0]) or runs_on_cpu(())):
+        if self.sharding is None and runs_on_cpu(()):
             self._align()
             self.remember(None)
             return self.cell[0]
@@ -60,10 +62,14 @@ class Resident(Portable):
         alone = sys.getrefcount(self.cell[0]) == 2  # The cell and this call.
         data = self.cell[0]
         misplaced = data.ctypes.data % ALIGNMENT or not data.flags.c_contiguous
-        if alone and data.flags.owndata and misplaced and not is_cheap_to_copy(data):
+        if alone and data.flags.owndata and misplaced:
             moved = aligned_zeros(data.shape, data.dtype)
             moved[...] = data
             self.cell[0] = moved
+
+
+def _is_small(data: object) -> bool:
+    return type(data) is np.ndarray and is_cheap_to_copy(data)
 
 
 def _bytes(array: np.ndarray) -> memoryview:

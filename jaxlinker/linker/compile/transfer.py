@@ -22,7 +22,7 @@ InputBuffer = tuple[int, np.ndarray, jax.Array | np.ndarray]
 
 def is_cheap_to_copy(x: np.ndarray | jax.Array | jax.ShapeDtypeStruct) -> bool:
     """Whether copying an array costs less than handing it over."""
-    return 0 < math.prod(x.shape) * x.dtype.itemsize <= _SMALL_BYTES
+    return 0 < x.size * x.dtype.itemsize <= _SMALL_BYTES
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -84,6 +84,10 @@ class LinkedGraph:
         """Return the stages of a direct call with this signature."""
         return self._current().stages(key)
 
+    def only_stage(self, key: Signature) -> Stage | None:
+        """Return the compiled stage that is the whole of such a call, if there is one."""
+        return self._current().only_stage(key)
+
     def __call__(self, *values: Value) -> list[Value]:
         return self.run(values) if current_scope().concrete else self.trace(values)
 
@@ -223,15 +227,17 @@ class _Revision:
     def stages(self, key: Signature) -> list[Stage]:
         return self.plan(tuple(is_small(abstract(entry)) for entry in key))
 
-    def _runner(self, key: Signature, to_numpy: bool, device: Hashable) -> Runner:
-        stages = self.stages(key)
-        first = stages[0]
+    def only_stage(self, key: Signature) -> Stage | None:
+        first, *others = self.stages(key)
         whole = (list(range(len(key))), list(self.program.outputs))
-        if len(stages) > 1 or first.eager or (first.inputs, first.outputs) != whole:
-            return partial(self._run_stages, stages, to_numpy, device)
-        if first.keyed:
-            return partial(self._run_jitted, first, key, to_numpy, device)
-        return self.cache.runner(first, key, to_numpy, device)
+        return None if others or first.eager or (first.inputs, first.outputs) != whole else first
+
+    def _runner(self, key: Signature, to_numpy: bool, device: Hashable) -> Runner:
+        if (stage := self.only_stage(key)) is None:
+            return partial(self._run_stages, self.stages(key), to_numpy, device)
+        if stage.keyed:
+            return partial(self._run_jitted, stage, key, to_numpy, device)
+        return self.cache.runner(stage, key, to_numpy, device)
 
     def _run_jitted(
         self,

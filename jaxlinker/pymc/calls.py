@@ -225,13 +225,6 @@ def freeze_data(original: Callable[..., list[Variable]], graph: list[Variable]) 
     return original(graph)
 
 
-def multiprocessing_context(
-    original: Callable[..., T], mp_ctx: object, *, mode: Mode | None = None, **options: object
-) -> T:
-    """Pass our mode if it is the default: PyMC avoids a fork only if it is given a JAX mode."""
-    return original(mp_ctx, mode=ours(mode) or mode, **options)
-
-
 def compile_objective(original: Callable[..., Any], *args: object, **options: object) -> object:
     """Return the functions that pymc-extras optimises. For JAX's gradient it knows only "JAX"."""
     call = inspect.signature(original).bind(*args, **options)

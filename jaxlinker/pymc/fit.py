@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Fit:
 
     `cores` is the user's own option, before PyMC fills it in. `density` is the graph of the log
     density, once that is built. `engine` is what an engine that runs inside PyMC's code needs from
-    one of its patches to the next.
+    one of its patches to the next. `recorders` are the functions that PyMC's traces share.
     """
 
     model: Model
@@ -39,6 +39,7 @@ class Fit:
     tuned: bool = True
     density: ModelGraph | None = None
     engine: object = None
+    recorders: dict[Hashable, object] = field(default_factory=dict)
 
     def raise_if_interrupted(self) -> None:
         if self.batch is not None:

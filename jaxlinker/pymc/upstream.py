@@ -45,17 +45,24 @@ PATCHES = {
         Patch("sampling.mcmc._sample_external_nuts", "calls:sample_externally"),
         Patch(
             "sampling.parallel._initialize_multiprocessing_context",
-            "calls:multiprocessing_context",
+            "engines.workers:context",
             True,
         ),
         Patch("sampling.mcmc.assign_step_methods", "engines.steps:assign_steps"),
         Patch("Model.check_start_vals", "engines.steps:check_start"),
         Patch("sampling.mcmc.init_nuts", "engines.steps:run_steps"),
         Patch("sampling.mcmc._sample_many", "engines.steps:run_steps"),
-        Patch("sampling.mcmc._mp_sample", "engines.steps:run_steps"),
+        Patch("sampling.mcmc._mp_sample", "engines.steps:run_steps_in_parallel"),
+        Patch("sampling.mcmc._sample_population", "engines.chains:sample_population"),
+        Patch("smc.sampling.ParallelSMCSampler", "engines.chains:smc_sampler"),
+        Patch("backends.base.BaseTrace.__init__", "engines.steps:start_trace"),
         Patch("sampling.population._iter_population", "engines.steps:iterate_population"),
         Patch("smc.kernels.SMC_KERNEL.__init__", "engines.steps:start_smc"),
         Patch("smc.sampling._build_trace_from_kernel_state", "engines.steps:finish_smc_chain"),
+        Patch(
+            "variational.opvi.ObjectiveFunction.step_function", "engines.variational:compile_step"
+        ),
+        Patch("variational.Inference._iterate_with_loss", "engines.variational:iterate"),
     ],
     "pymc.sampling.jax": [
         Patch("sample_jax_nuts", "calls:sample_with_jax", True),
@@ -75,6 +82,9 @@ PATCHES = {
     ],
     "pymc_extras.inference.laplace_approx.scipy_interface": [
         Patch("scipy_optimize_funcs_from_loss", "calls:compile_objective", True)
+    ],
+    "pymc_extras.inference.pathfinder.multipath": [
+        Patch("make_generator", "engines.chains:pathfinder_paths")
     ],
     "bambi": [Patch("Model.fit", "calls:fit_with_bambi")],
 }

@@ -32,8 +32,7 @@ def fork_error() -> RuntimeError:
     """Return the error for a call in a process where `forked` is set."""
     return RuntimeError(
         "This process was forked after JAX had started, and JAX's threads do not survive a fork. "
-        'Start it with multiprocessing.get_context("spawn") or "forkserver"; in PyMC, pass '
-        'mp_ctx="spawn" or cores=1 to pm.sample.'
+        'Start it with multiprocessing.get_context("spawn") or "forkserver".'
     )
 
 

@@ -6,6 +6,7 @@ What they need of us is the audit, and errors that name a variable. The function
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from typing import Any, cast
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.backends.base import BaseTrace
 from pymc.pytensorf import floatX
 from pymc.smc.kernels import SMC_KERNEL
 from pymc.step_methods.arraystep import ArrayStep, ArrayStepShared
@@ -25,7 +27,7 @@ from pytensor.compile.mode import Mode
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.pymc import diagnosis, fit
 from jaxlinker.pymc.audit import EARLY_DRAW, Audit
-from jaxlinker.pymc.engines import upstream
+from jaxlinker.pymc.engines import chains, upstream
 from jaxlinker.pymc.graphs import ModelGraph, PositionLayout
 from jaxlinker.pymc.reference import Point
 from jaxlinker.pytensor.linker import JaxlinkerLinker
@@ -92,6 +94,37 @@ def run_steps(original: Callable[..., object], *args: object, **options: Any) ->
         return original(**options)
 
 
+def run_steps_in_parallel(original: Callable[..., object], **options: Any) -> object:
+    """Like `run_steps`, where PyMC would fork for each chain."""
+    is_ours = fit.current.get() is not None
+    return run_steps(chains.sample_in_parallel if is_ours else original, **options)
+
+
+def start_trace(
+    original: Callable[..., None], trace: BaseTrace, /, *args: object, **options: object
+) -> None:
+    """Compute what a trace stores with our mode, and compile that once for all chains.
+
+    PyMC would use its default mode, and Numba takes longer to start than a small fit does.
+    """
+    call = inspect.signature(original).bind(trace, *args, **options)
+    current, given = fit.current.get(), call.arguments
+    if current is not None and given.get("fn") is None and given.get("model") is current.model:
+        model, chosen = current.model, given.get("vars")
+        key = current.tuned, None if chosen is None else tuple(chosen)
+        if key not in current.recorders:
+            current.recorders[key] = model.compile_fn(
+                model.unobserved_value_vars if chosen is None else chosen,
+                inputs=model.value_vars,
+                mode=current.mode,
+                point_fn=False,
+                on_unused_input="ignore",
+                trust_input=True,
+            )
+        given["fn"] = current.recorders[key]
+    original(*call.args, **call.kwargs)
+
+
 class StepAudit:
     """The audit of PyMC's own step methods, over a run of `length` draws from `start`."""
 
@@ -118,7 +151,8 @@ class StepAudit:
                 names = [str(v.name) for v in method.vars]
                 base = {**point, **{name: self._start[name] for name in names}}
             try:
-                value = _evaluate_step(method, function, point, base)
+                with chains.generators_kept([function]):
+                    value = _evaluate_step(method, function, point, base)
             except Exception:  # The run raises that itself, if it ever comes to the point.
                 continue
             self._audit.check(value, point, where, base)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing import spawn
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +23,33 @@ def step_function(method: BlockedStep) -> object:
     if hasattr(method, "fs"):
         return method.fs[0].f
     return getattr(method, "delta_logp", None) or getattr(method, "logp", None)
+
+
+class _NameWithoutMain(str):
+    def __reduce__(self) -> tuple[object, ...]:
+        return str, (str(self),)
+
+
+def without_main(name: str) -> str:
+    """Return a name for a spawned process, with which it does not import the main module.
+
+    `multiprocessing` has no option for that, and tells the function that decides only the name.
+    """
+    _patch_preparation()
+    return _NameWithoutMain(name)
+
+
+@functools.cache
+def _patch_preparation() -> None:
+    original = spawn.get_preparation_data
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        data = original(name)
+        if isinstance(name, _NameWithoutMain):
+            return {key: x for key, x in data.items() if not key.startswith("init_main_from_")}
+        return data
+
+    spawn.get_preparation_data = get_preparation_data
 
 
 def nutpie_labels(

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 import traceback
 import warnings
 
@@ -17,6 +18,8 @@ __all__ = [
 ]
 
 PACKAGE = os.path.dirname(__file__) + os.sep
+_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+_SYSTEM_FOLDERS = sysconfig.get_path("stdlib") + os.sep, PACKAGE
 
 
 class UnsupportedOpError(NotImplementedError):
@@ -66,6 +69,11 @@ def with_context(error: BaseException, context: str) -> BaseException:
 def is_located(error: BaseException) -> bool:
     """Whether `with_context` has named a node in this exception."""
     return "jaxlinker_located" in vars(error)
+
+
+def is_users(path: str) -> bool:
+    """Whether a file of code lies outside Python's library, installed packages and jaxlinker."""
+    return not (path.startswith(_SYSTEM_FOLDERS) or any(name in path for name in _LIBRARIES))
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -179,6 +179,20 @@ def kept_out_of_jax_cache() -> AbstractContextManager[None]:
     return config.persistent_cache_min_compile_time_secs(math.inf)
 
 
+def thread_settings() -> Callable[[], None]:
+    """Return a function that gives a new thread the options that this one has set for itself.
+
+    Such are ``jax.enable_x64`` and ``jax.default_device`` in a ``with``. JAX has no public list.
+    """
+    own = [(option, option.get_local()) for option in config.config_states.values()]
+
+    def adopt() -> None:
+        for option, value in own:
+            option.set_local(value)
+
+    return adopt
+
+
 def bind_lapack() -> None:
     """Make LAPACK's kernels callable, which before JAX 0.12.2 only the lowering of one does."""
     linalg.initialize_lapack()

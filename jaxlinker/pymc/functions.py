@@ -18,6 +18,7 @@ from jaxlinker.errors import TracedValueError
 from jaxlinker.linker.cache import folder
 from jaxlinker.linker.cache.machine import compiler_facts
 from jaxlinker.linker.pad.template import Template, Unpaddable, padded
+from jaxlinker.linker.plan.describe import listed
 from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.lowering.scope import Scope
 from jaxlinker.numerics.cpu.device import platform
@@ -104,6 +105,11 @@ class ModelFunction:
         self._cache = cache
         self._position = np.zeros(layout.size)
         self._direct = functools.cache(functools.partial(self._link, CONSTANTS))
+
+    def subject(self) -> str:
+        """Return what a message calls this function."""
+        what = "the log density and gradient" if self.is_density else "the recorded values"
+        return f"{what} of the model of {listed(self.layout.names)}"
 
     def pure(self, allow_python: bool) -> PureFunction:
         """Return the function with padded, exact or constant data: the first that JAX can trace.

@@ -1,7 +1,5 @@
 """The `Dialect` through which the linker reads PyTensor's nodes, without converting them."""
 
-import os
-import sysconfig
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +11,7 @@ from pytensor.sparse import SparseTensorType
 from pytensor.tensor.type_other import NoneConst
 from scipy.sparse import issparse
 
-from jaxlinker.errors import PACKAGE
+from jaxlinker.errors import is_users
 from jaxlinker.graph import Graph, Node, Port, toposort
 from jaxlinker.linker.plan.dialect import Dialect, Reference
 from jaxlinker.linker.run.by_hand import lower_by_hand
@@ -25,8 +23,6 @@ from jaxlinker.pytensor import foreign, lookup
 from jaxlinker.pytensor.dispatch.wider import Wider
 from jaxlinker.pytensor.values import is_dense, to_value, unwrapped
 
-_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
-_SYSTEM_FOLDERS = sysconfig.get_path("stdlib") + os.sep, PACKAGE
 _NAMES_SHOWN, _VARIABLES_SEARCHED = 6, 200
 
 
@@ -77,7 +73,7 @@ def users_line(variable: Variable) -> str | None:
     """Return ``path:number`` of the line outside any library that built a variable."""
     for trace in getattr(variable.tag, "trace", None) or ():
         for path, number, *_ in reversed(trace):
-            if not (path.startswith(_SYSTEM_FOLDERS) or any(name in path for name in _LIBRARIES)):
+            if is_users(path):
                 return f"{path}:{number}"
     return None
 

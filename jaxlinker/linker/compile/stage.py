@@ -23,6 +23,8 @@ from jaxlinker.linker.compile.signature import Frozen, Signature, abstract, is_n
 from jaxlinker.linker.compile.stored import compile_lowered
 from jaxlinker.linker.compile.subnormals import keeping_subnormals, to_own_device
 from jaxlinker.linker.compile.transfer import InputBuffer, Packing, input_buffers, is_cheap_to_copy
+from jaxlinker.linker.compile.waiting import announced
+from jaxlinker.linker.plan.describe import summary
 from jaxlinker.linker.plan.stages import Stage
 from jaxlinker.linker.trace.evaluate import evaluate
 from jaxlinker.lowering.checks import PASSED, FailedCheck, failure_of
@@ -96,7 +98,7 @@ class CompiledStage:
             options = upstream.cpu_options(awaited) | stage.program.dialect.cpu_options
         elif self.mesh is not None and self.mesh.auto.devices.flat[0].platform == "cpu":
             options = upstream.KEEP_SUBNORMALS
-        with on_platform_of(layouts):
+        with on_platform_of(layouts), announced(partial(summary, stage, layouts)):
             self.compiled, info = self._compile(trace, layouts, options)
         self.launch = upstream.launcher(self.compiled)
         self.table, self.has_status = info.table, info.has_status

@@ -13,6 +13,7 @@ from jaxlinker.linker import upstream
 from jaxlinker.linker.cache import folder
 from jaxlinker.linker.cache.machine import compiler_facts
 from jaxlinker.linker.compile.process import require_memory
+from jaxlinker.linker.compile.waiting import interruptibly
 
 
 def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
@@ -30,7 +31,7 @@ def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         return found
     upstream.fix_precision_of_callbacks(lowered)
     started = time.perf_counter()
-    compiled = lowered.compile()
+    compiled = interruptibly(lowered.compile)
     worth_keeping = time.perf_counter() - started >= folder.MIN_SECONDS
     require_memory(compiled)
     # What JAX has loaded from its own cache would be written without its kernels.

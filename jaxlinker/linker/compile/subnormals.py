@@ -13,6 +13,8 @@ from jaxlinker.linker.compile import flushing
 from jaxlinker.linker.compile.placement import ResultPlacement, placed, runs_on_cpu
 from jaxlinker.linker.compile.signature import Signature, abstract, signature
 from jaxlinker.linker.compile.stored import compile_lowered
+from jaxlinker.linker.compile.waiting import announced
+from jaxlinker.linker.plan.describe import layout, listed
 from jaxlinker.lowering.scope import Scope, Signal, entering
 from jaxlinker.lowering.values import Value, is_traced
 
@@ -69,7 +71,8 @@ class SubnormalJit:
         options = upstream.cpu_options(inline=True)
         lowered = lower(options)
         sound = upstream.sound_options(lowered, options)
-        compiled = compile_lowered(lowered if sound == options else lower(sound))
+        with announced(lambda: f"a function of {listed([layout(x) for x in layouts])}"):
+            compiled = compile_lowered(lowered if sound == options else lower(sound))
         return run
 
 

@@ -10,9 +10,12 @@ import numpy as np
 from jaxlinker.errors import with_context
 from jaxlinker.graph import Node
 from jaxlinker.linker.plan.dialect import Dialect
+from jaxlinker.linker.plan.stages import Stage
 from jaxlinker.lowering.masked import Masked
 from jaxlinker.lowering.scope import Signal
 from jaxlinker.numerics.sparse import SparseMatrix
+
+_NAMES_SHOWN = 6
 
 
 def layout(value: object) -> str:
@@ -58,6 +61,28 @@ def describe(dialect: Dialect, node: Node, values: Sequence[object] = ()) -> str
         if number.isdigit() and (text := linecache.getline(path, int(number)).strip()):
             lines.append(f"    {text}")
     return "\n".join(lines)
+
+
+def listed(names: Sequence[str]) -> str:
+    """Join the first few of some names, and count the others."""
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def summary(stage: Stage, layouts: Sequence[object]) -> str:
+    """Return lines that name a stage's results, its inputs and its loops and other inner graphs."""
+    program, dialect = stage.program, stage.program.dialect
+    names = {slot: dialect.label(variable) for slot, variable in enumerate(program.inputs)}
+    given = [
+        f"{name}: {layout(x)}" if (name := names.get(slot)) else layout(x)
+        for slot, x in zip(stage.inputs, layouts)
+    ]
+    last = [step for step in stage.steps if set(step.outputs).intersection(stage.outputs)]
+    made = [title(dialect, step.node, dialect.name(step.node)) for step in last]
+    inner = [dialect.name(s.node) for s in stage.steps if s.has_inner_graph and s not in last]
+    parts = {"for": made, "with inputs": given, "through": [*dict.fromkeys(inner)]}
+    lines = [f"  {label} {listed(part)}" for label, part in parts.items() if part]
+    return "\n".join(["a function", *lines])
 
 
 @contextmanager

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,7 @@ from jax import Array
 
 from jaxlinker.errors import TracedValueError
 from jaxlinker.linker import cfunc, upstream
+from jaxlinker.linker.compile import waiting
 from jaxlinker.linker.compile.placement import runs_on_cpu
 from jaxlinker.linker.compile.process import spare_threads
 from jaxlinker.pymc.engines.nutpie.callback import PythonCallback
@@ -71,14 +73,15 @@ class Code:
             return None
 
         def compile_and_save() -> cfunc.Loop:
-            code = cfunc.compile_loop(lowered, threads)
+            with waiting.announced(self.function.subject):
+                code = cfunc.compile_loop(lowered, threads)
             cache.save(key, copy.copy(code))  # Without the executables that a run loads.
             return code
 
-        thread = ThreadPoolExecutor(1)
-        compiling = thread.submit(compile_and_save)
+        compiling = waiting.start(compile_and_save)
         # Under a cap on memory, Python could meanwhile take the room that XLA was found to have.
-        thread.shutdown(wait=spare_threads() < np.inf)
+        if spare_threads() < np.inf:
+            waiting.result(compiling)
         return compiling
 
     def open(
@@ -89,11 +92,12 @@ class Code:
         if self.pure is None or loop is None:
             return PythonCallback(self.function, self.shapes, generator, workers)
         start, switch_stacks = self._posterior.start, self._posterior.options.switch_stacks
+        loaded = partial(waiting.result, loop)
         if self.pure.arguments or not self.function.has_arrays:
             # The other fits of a batch run the same code, and need not load it again.
-            code = self._posterior.cache.once((*self.pure.key, "loaded", threads), loop.result)
+            code = self._posterior.cache.once((*self.pure.key, "loaded", threads), loaded)
         else:
-            code = loop.result()
+            code = loaded()
         return cfunc.CFunction(code, start, self.pure.arguments, workers, switch_stacks)
 
 

@@ -16,6 +16,7 @@ from jaxlinker.linker import cfunc, upstream
 from jaxlinker.linker.cfunc.rows import map_rows
 from jaxlinker.linker.compile import flushing
 from jaxlinker.linker.compile.process import require_memory
+from jaxlinker.linker.compile.waiting import announced, interruptibly
 from jaxlinker.pymc import fit
 from jaxlinker.pymc.errors import OK
 from jaxlinker.pymc.functions import PureFunction, tracing
@@ -42,7 +43,7 @@ def share(
     fits = 1 if on_cpu or batch is None or not pure.arguments else batch.width
 
     def make() -> tuple[Program, cfunc.Lanes]:
-        with _calling():
+        with _calling(), announced(posterior.logp_and_grad.subject):
             if isinstance(place, int):
                 sharding = stack.enter_context(cfunc.idle_device(place))
             else:
@@ -88,9 +89,9 @@ class Program:
         if on_cpu:
             options: dict[str, Any] = upstream.sound_options(lowered, upstream.cpu_options(True))
             with upstream.kept_out_of_jax_cache():
-                self._compiled = lowered.compile(options)
+                self._compiled = interruptibly(lambda: lowered.compile(options))
         else:
-            self._compiled = lowered.compile()
+            self._compiled = interruptibly(lowered.compile)
         require_memory(self._compiled)
         self.evaluate(positions)  # A device that cannot run it fails now.
 

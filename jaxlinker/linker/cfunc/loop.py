@@ -17,6 +17,7 @@ from jaxlinker.linker.cfunc import llvm
 from jaxlinker.linker.compile import flushing
 from jaxlinker.linker.compile.placement import placed
 from jaxlinker.linker.compile.process import collector_paused, require_memory, require_threads
+from jaxlinker.linker.compile.waiting import interruptibly
 
 # XLA's threads last as long as the process, so devices are reused. The key is their number.
 _idle_devices: dict[int, list[jax.sharding.Sharding]] = {}
@@ -102,7 +103,7 @@ def compile_loop(lowered: jax.stages.Lowered, threads: int = 1) -> Loop:
     require_threads(threads_of_a_worker(1))  # A first compilation starts about as many.
     options: dict[str, Any] = upstream.sound_options(lowered, {})
     with upstream.kept_out_of_jax_cache():
-        compiled = lowered.compile(options)
+        compiled = interruptibly(lambda: lowered.compile(options))
     require_memory(compiled)
     n_inputs = len(jax.tree.leaves(lowered.args_info))
     return Loop(serialize_executable.serialize(compiled)[0], n_inputs, threads)

@@ -94,7 +94,8 @@ class CachingRewriter(GraphRewriter):
             original = FlatGraph.of(fgraph.inputs, fgraph.outputs)
             constants, traces = original.constants(), original.traces()
             size = sum({id(data): data.nbytes for data in constants}.values())
-            if len(original.nodes) >= MIN_NODES and size <= folder.FOLDER_BYTES:
+            # A graph without inputs is folded to its results, which may be large and slow to store.
+            if fgraph.inputs and len(original.nodes) >= MIN_NODES and size <= folder.FOLDER_BYTES:
                 key = fingerprint((original, fgraph.update_mapping), self.rewriter)
                 if (data := folder.read(key, "graph")) is not None:
                     found = _Reader(io.BytesIO(data), constants, traces).load()

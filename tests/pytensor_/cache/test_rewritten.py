@@ -265,3 +265,11 @@ def test_install_respects_the_switch_and_a_folder_of_the_users(cache, monkeypatc
     for unusable in ("", str(cache / "file")):
         monkeypatch.setenv("JAXLINKER_CACHE_DIR", unusable)
         assert folder_after_install() is None
+
+
+def test_the_results_of_a_graph_without_inputs_are_not_stored(compile, cache):
+    f, _ = compile([], pt.exp(pt.constant(Y)).cumsum())
+    assert not list(cache.rglob("*.graph"))
+    np.testing.assert_allclose(f(), np.exp(Y).cumsum())
+    compile(*model())
+    assert list(cache.rglob("*.graph"))

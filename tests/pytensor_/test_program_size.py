@@ -12,7 +12,7 @@ from pytensor.tensor.signal import convolve1d, convolve2d
 from pytensor.tensor.signal.conv import Convolve1d
 
 from tests.program_size import assert_size_does_not_grow
-from tests.pytensor_.compare import compare, compare_errors, compile_natively
+from tests.pytensor_.compare import compare, compare_errors, compare_transformed, compile_natively
 
 
 def data(*shape):
@@ -40,7 +40,7 @@ def gram(x):
 
 
 # Each takes a matrix of n rows and four columns, and n.
-SMOOTH = {
+REGULAR = {
     "convolve_valid": lambda x, n: convolve1d(x[None, :3], data(n, 1, 2), mode="valid"),
     "convolve_kernels": lambda x, n: convolve1d(data(n, 9), x, mode="same"),
     "convolve_long": lambda x, n: convolve1d(x[:, 0], x[: n // 2, 1], mode="valid"),
@@ -75,7 +75,7 @@ SMOOTH = {
     "batched_scan": lambda x, n: batched(lambda r: scan(lambda a, y: pt.tanh(a * y), r, r[0]), x),
     "sliding_scan": lambda x, n: scan(lambda t: pt.sin(x[t : t + 3]).sum(), pt.arange(n - 2)),
 }
-# PyTensor's gradients of these make arrays whose lengths differ from step to step.
+# In these a bound or a mode differs from step to step, or from element to element.
 RAGGED = {
     "growing_scan": lambda x, n: scan(lambda t: pt.sin(x[:t]).sum(0), pt.arange(n)),
     "counting_scan": lambda x, n: scan(
@@ -88,11 +88,11 @@ RAGGED = {
 
 def graph(name, n):
     x = pt.tensor("x", shape=(n, 4))
-    y = (SMOOTH | RAGGED)[name](x, n)
-    return x, [y, pt.grad(pt.sin(y).sum(), x)] if name in SMOOTH else [y]
+    y = (REGULAR | RAGGED)[name](x, n)
+    return x, [y, pt.grad(pt.sin(y).sum(), x)]
 
 
-@pytest.mark.parametrize("name", SMOOTH | RAGGED)
+@pytest.mark.parametrize("name", REGULAR | RAGGED)
 def test_size_does_not_grow(name):
     def call(n):
         x, outputs = graph(name, n)
@@ -101,12 +101,27 @@ def test_size_does_not_grow(name):
     assert_size_does_not_grow(call)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "name", ["convolve_valid", "sliding_slices", "few_slices", "alternating_slices", *RAGGED]
 )
 def test_rolled_forms_agree(name):
     x, outputs = graph(name, 12)
     compare([x], outputs, [data(12, 4)])
+
+
+def test_jax_differentiates_a_masked_loop():
+    def running_logs(x):
+        return scan(lambda t: pt.log(x[:t]).sum(), pt.arange(x.shape[0]))
+
+    # No step reads the last element, whose logarithm must not spoil the gradient.
+    compare_transformed(running_logs, np.append(data(11), 0.0))
+
+
+def test_a_batch_of_kernels_whose_sizes_keep_changing():
+    x, kernels = pt.matrix("x"), pt.matrix("kernels")
+    y = pt.tanh(convolve1d(x, kernels, mode="valid")).sum()
+    compare([x, kernels], pt.grad(y, [x, kernels]), *([data(n, 9), data(n, 3)] for n in range(1, 8)))
 
 
 def test_groups_follow_broadcast_batch_axes():

@@ -80,6 +80,26 @@ class _BodyChecks:
             self.scope.statuses.append(least(status))
 
 
+class TracedBody:
+    """A body that is traced once, on arrays like `layouts`, so that its `results` can be seen first.
+
+    A call replays the trace, with its checks.
+    """
+
+    def __init__(self, body: Callable[..., object], layouts: Sequence[object] = ()) -> None:
+        checks = _BodyChecks()
+        trace = jax.make_jaxpr(partial(checks.call, body), return_shape=True)
+        self.closed, layout = trace(*layouts)
+        self.results, self._structure = layout[0], jax.tree.structure(layout)
+        self._has_checks = checks.used
+
+    def __call__(self, *arguments: Array) -> Any:
+        results, status = self._structure.unflatten(jaxpr_as_fun(self.closed)(*arguments))
+        if self._has_checks:
+            current_scope().statuses.append(status)
+        return results
+
+
 def eval_shape(body: Callable[..., object], *args: object) -> Any:
     """``jax.eval_shape``. No run-time check of the body is kept."""
     with entering(Scope()):
@@ -173,10 +193,10 @@ def cond(predicate: Array, if_true: Callable[[], T], if_false: Callable[[], T]) 
     traced = {}
     for taken, branch in ((True, if_true), (False, if_false)):
         try:
-            traced[taken] = _trace_once(partial(checks.call, branch))
+            traced[taken] = TracedBody(branch)
         except Exception as error:
             defer(error, predicate != taken)
-    results = [layout for _, (layout, _) in traced.values()]
+    results = [body.results for body in traced.values()]
     shapes = [jax.tree.map(lambda leaf: leaf.shape, layout) for layout in results]
     if not shapes or shapes[0] != shapes[-1]:
         raise NeedsValue([0], "the branches have different shapes")
@@ -185,19 +205,12 @@ def cond(predicate: Array, if_true: Callable[[], T], if_false: Callable[[], T]) 
     def run(taken: bool) -> tuple[T, object]:
         if taken not in traced:
             return jax.tree.map(_failed_result, results[0], dtypes), checks.passed
-        result, status = traced[taken][0]()
+        result, status = checks.call(traced[taken])
         return jax.tree.map(lambda x, dtype: jnp.asarray(x, dtype), result, dtypes), status
 
     result, status = lax.cond(predicate, partial(run, True), partial(run, False))
     checks.report(status)
     return result
-
-
-def _trace_once(body: Callable[[], T]) -> tuple[Callable[[], T], T]:
-    """Return a function that replays `body`, and the shapes and dtypes of its result."""
-    closed, layout = jax.make_jaxpr(body, return_shape=True)()
-    structure = jax.tree.structure(layout)
-    return lambda: jax.tree.unflatten(structure, jaxpr_as_fun(closed)()), layout
 
 
 def _failed_result(layout: jax.ShapeDtypeStruct, dtype: np.dtype) -> jax.Array:

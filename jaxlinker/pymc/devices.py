@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -55,6 +56,12 @@ class Devices:
         """
         wants_gpu = self.is_forced or stays_on_device
         return jax.default_device(self.gpu if wants_gpu and self.gpu is not None else self.cpu)
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # Only Linux can confine a process to some.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _local(platform: str) -> list[jax.Device]:

@@ -6,7 +6,7 @@ earlier calls, and lets their changing numbers of rows share a padded one.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from pytensor.graph import FunctionGraph
 from pytensor.tensor.random.type import RandomType
@@ -21,14 +21,23 @@ from jaxlinker.pytensor.dialect import PYTENSOR, PyTensorGraph
 
 def linked(fgraph: FunctionGraph, pad: bool) -> StatefulGraph:
     """Return a function of all the inputs of a rewritten graph. It has no state of its own."""
-    draws = any(isinstance(v.type, RandomType) for v in fgraph.inputs)
-    key = _key(fgraph) if pad and draws else None
-    found = store.load_object(key)
-    if found is None:
+
+    def link() -> StatefulGraph:
         graph = PyTensorGraph(fgraph.inputs, fgraph.outputs)
-        found = StatefulGraph(graph, dialect=PYTENSOR, pad=pad)
-        if key is not None and not found.findings.fallbacks:
-            store.save_object(key, found)
+        return StatefulGraph(graph, dialect=PYTENSOR, pad=pad)
+
+    draws = any(isinstance(v.type, RandomType) for v in fgraph.inputs)
+    return reused(fgraph, link) if pad and draws else link()
+
+
+def reused(fgraph: FunctionGraph, link: Callable[[], StatefulGraph], *form: Hashable) -> StatefulGraph:
+    """Return ``link()``, or what it gave for an equal graph and `form`."""
+    digest = _key(fgraph)
+    found = store.load_object((digest, form))
+    if found is None:
+        found = link()
+        if digest is not None and not found.findings.fallbacks:
+            store.save_object((digest, form), found)
     return found
 
 

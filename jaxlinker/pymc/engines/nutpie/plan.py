@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ import numpy as np
 
 from jaxlinker.errors import warn
 from jaxlinker.pymc.cost import Cost
-from jaxlinker.pymc.devices import Devices
+from jaxlinker.pymc.devices import Devices, available_cores
 from jaxlinker.pymc.engines.nutpie import mapped
 from jaxlinker.pymc.engines.nutpie.adapter import Function
 from jaxlinker.pymc.engines.nutpie.callback import PythonCallback
@@ -52,7 +51,7 @@ class Plan:
 
         nutpie would run `workers` chains at a time. The user allows so many `cores`, or else all.
         """
-        workers, cores = min(workers, chains), cores or _available_cores()
+        workers, cores = min(workers, chains), cores or available_cores()
         if devices.is_forced:
             return cls(workers, sharing=chains, gpu=devices.gpu)
         if cost is None or math.isinf(cost.kernels):
@@ -77,12 +76,6 @@ class Plan:
         if self.gpu is not None:
             return f"on the GPU ({self.gpu.device_kind}), in {calls}"
         return f"on the CPU, in {calls}" + (f" on {self.threads} threads" * (self.threads > 1))
-
-
-def _available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):  # Only Linux can confine a process to some.
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def open_as_planned(

@@ -1,0 +1,1 @@
+"""Functions that PyMC calls once for each draw, run for many draws at a time."""

@@ -1,0 +1,135 @@
+"""The graph of one draw, turned into that of a chunk of draws."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import pytensor.tensor as pt
+from jax import lax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from pytensor.graph import Apply, Constant, Op, Variable
+
+from jaxlinker.graph import toposort
+from jaxlinker.linker.upstream import Dim
+from jaxlinker.lowering import control
+from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
+from jaxlinker.lowering.scope import NeedsValue
+from jaxlinker.lowering.values import Array, Value
+from jaxlinker.numerics.cpu.device import on_cpu
+from jaxlinker.pytensor.dialect import PyTensorGraph
+from jaxlinker.pytensor.values import is_dense
+
+# The most rows of a chunk, and the most bytes. An accelerator computes all of its rows at once.
+_CPU_CHUNK = 256, 1 << 23
+_ACCELERATOR_CHUNK = 1024, 1 << 28
+_UNSIGNED = {"allow_negative_indices": False}
+
+
+class Unmappable(Exception):
+    """The draws do not share a program, as when a shape depends on their values."""
+
+
+class EachDraw(Op):
+    """Evaluates the graph from `inputs` to `outputs` for each of the first `count` rows.
+
+    A node takes `count`, the rows of the first `varying` inputs, and then the others as they are.
+    Its results have as many rows as a chunk has room for, and `count` must not be more.
+    """
+
+    def __init__(self, inputs: list[Variable], outputs: list[Variable], varying: int) -> None:
+        self.inputs, self.outputs, self.varying = inputs, outputs, varying
+
+    def perform(self, node: Apply, inputs: object, output_storage: object) -> None:
+        raise NotImplementedError("only jaxlinker runs this Op")
+
+
+def over_draws(
+    inputs: Sequence[Variable], outputs: Sequence[Variable], varying: Collection[int]
+) -> PyTensorGraph:
+    """Return a graph of a count and `inputs`, in which those at `varying` have a row for each draw.
+
+    Whatever is the same for all draws is computed once for the chunk.
+    """
+    each = [v for i, v in enumerate(inputs) if i in varying]
+    changing, read = set(each), list(outputs)
+    for node in toposort(outputs, inputs):
+        if not changing.isdisjoint(node.inputs):
+            changing.update(node.outputs)
+            read += node.inputs
+    common = [v for v in dict.fromkeys(read) if v not in changing and not isinstance(v, Constant)]
+    count, rows = pt.lscalar("count"), {v: _stacked(v) for v in each}
+    op = EachDraw([*each, *common], [*outputs], len(each))
+    node = Apply(op, [count, *rows.values(), *common], list(map(_stacked, outputs)))
+    return PyTensorGraph([count, *(rows.get(v, v) for v in inputs)], node.outputs)
+
+
+def _stacked(variable: Variable) -> Variable:
+    """Return a variable with a row for each value of this one. That of a generator is its key."""
+    kind = variable.type
+    dtype, ndim = (kind.dtype, kind.ndim) if is_dense(kind) else ("uint32", 1)
+    return pt.TensorType(dtype, (None,) * (1 + ndim))(variable.name)
+
+
+def rows_that_fit(row_bytes: Dim) -> int:
+    """Return how many rows a chunk has. There are few answers, since each needs its own program."""
+    rows, most = _CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK
+    while rows > 1 and rows * row_bytes > most:
+        rows = max(rows // (32 if on_cpu() else 4), 1)
+    return rows
+
+
+@jax_funcify.register(EachDraw)
+def lower_each_draw(op: EachDraw, link: Link) -> Lowering:
+    inner = link(op.inputs, op.outputs)
+
+    def each_draw(count: Array, *values: Value) -> Value:
+        stacked, common = values[: op.varying], values[op.varying :]
+        layouts = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacked]
+        try:
+            draw = control.TracedBody(lambda *row: inner.trace([*row, *common]), layouts)
+        except NeedsValue as request:
+            # A mask or an index that all draws share may decide the shape.
+            unknown = [i for i, x in enumerate(common, 1 + op.varying) if _is_traced_index(x)]
+            raise NeedsValue(unknown) if unknown else Unmappable(str(request)) from None
+        return pack(_in_turn(draw, stacked, count) if on_cpu() else _at_once(draw, stacked))
+
+    static = [1 + i for i in inner.wanted if i >= op.varying]
+    return Lowering(each_draw, static=static, peek=EVERY_INPUT)
+
+
+def _is_traced_index(x: Value) -> bool:
+    return isinstance(x, jax.core.Tracer) and x.dtype.kind in "biu"
+
+
+def _in_turn(draw: control.TracedBody, stacked: Sequence[Array], count: Array) -> list[Array]:
+    """Loop over the rows. Each then takes its own branches, and its values stay in the cache."""
+    rows = min(stacked[0].shape[0], rows_that_fit(sum(map(_bytes, draw.results))))
+
+    def advance(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        i, results = state
+        found = draw(*(lax.dynamic_index_in_dim(x, i, 0, False, **_UNSIGNED) for x in stacked))
+        pairs = zip(results, found)
+        return i + 1, [lax.dynamic_update_index_in_dim(y, x, i, 0, **_UNSIGNED) for y, x in pairs]
+
+    blank = [jnp.zeros((rows, *y.shape), y.dtype) for y in draw.results]
+    return control.while_loop(lambda state: state[0] < count, advance, (count * 0, blank))[1]
+
+
+def _at_once(draw: control.TracedBody, stacked: Sequence[Array]) -> list[Array]:
+    fitting = (rows_that_fit(_bytes(x)) for x in [*draw.results, *_values(draw.closed.jaxpr)])
+    rows = min(stacked[0].shape[0], *fitting)
+    return control.vmap(draw)(*(x[:rows] for x in stacked))
+
+
+def _values(jaxpr: Jaxpr) -> Iterator[jax.core.ShapedArray]:
+    for equation in jaxpr.eqns:
+        yield from (v.aval for v in equation.outvars if isinstance(v.aval, jax.core.ShapedArray))
+        for body in jaxprs_in_params(equation.params):
+            yield from _values(body)
+
+
+def _bytes(x: jax.ShapeDtypeStruct | jax.core.ShapedArray) -> Dim:
+    return math.prod(x.shape) * x.dtype.itemsize

@@ -56,6 +56,11 @@ def split(key: ArrayLike, count: int = 2) -> Array:
     return computed_once(jnp.where(position % 2 == 0, high, low))
 
 
+def sibling(key: Array) -> Array:
+    """A key for a second draw, which must not ask for a sibling itself. See `advance`."""
+    return key ^ _KEY_PARITY
+
+
 def advance(key: Array) -> Array:
     """The next key of a sequence that visits all 2**64. It may follow a draw from `key`.
 

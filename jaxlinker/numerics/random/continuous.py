@@ -6,10 +6,17 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.numerics.random.bits import Shape, exponentials, normals, split, to_normal, uniforms
+from jaxlinker.numerics.random.bits import (
+    Shape,
+    exponentials,
+    normals,
+    sibling,
+    to_normal,
+    uniforms,
+)
 from jaxlinker.numerics.random.gammas import log_gamma
 from jaxlinker.numerics.random.interface import Sampler, sampler
-from jaxlinker.numerics.random.rejection import SPARE_STREAM, Uniform, sample_by_rejection
+from jaxlinker.numerics.random.rejection import SPARE_STREAM, sample_by_rejection
 from jaxlinker.numerics.random.selection import count_below
 
 
@@ -86,7 +93,7 @@ def generalized_gamma(key: Array, alpha: Array, p: Array, scale: Array, shape: S
 @sampler()
 def student_t(key: Array, df: Array, loc: Array, scale: Array, shape: Shape) -> Array:
     """Student's t draws; as in NumPy, NaN where `df` is infinite."""
-    first, second = split(key)
+    first, second = key, sibling(key)
     log_variance = jnp.log(df / 2) - log_gamma(first, df / 2, shape=shape)
     spread = jnp.where(df == jnp.inf, jnp.nan, jnp.exp(log_variance / 2))
     return normal(second, loc, scale * spread, shape=shape)
@@ -95,7 +102,7 @@ def student_t(key: Array, df: Array, loc: Array, scale: Array, shape: Shape) -> 
 @sampler()
 def skew_student_t(key: Array, a: Array, b: Array, loc: Array, scale: Array, shape: Shape) -> Array:
     """The skew t of Jones and Faddy (2003)."""
-    first, second = split(key)
+    first, second = key, sibling(key)
     # (2B - 1) / (2 sqrt(B (1 - B))) for a beta draw B, in a form that is finite when B rounds to 1.
     logit = log_gamma(first, a, shape=shape) - log_gamma(second, b, shape=shape)
     return loc + scale * jnp.sqrt(a + b) * jnp.sinh(logit / 2)
@@ -124,12 +131,12 @@ def wald(key: Array, mean: Array, lam: Array, shape: Shape) -> Array:
     return jnp.where(uniforms(key, shape, 1) * (1 + ratio) < 1, mean * ratio, mean / ratio)
 
 
-def _propose_angle(uniform: Uniform, kappa: Array) -> tuple[Array, Array]:
+def _propose_angle(u: Array, v: Array, kappa: Array) -> tuple[Array, Array]:
     """Best and Fisher (1979), in half angles so that it holds from kappa 0 to infinity."""
     least = (1 + 1 / (jnp.hypot(1, 2 * kappa) + 2 * kappa)) / 2
-    tangent = jnp.sqrt(least / (least + 2 * kappa)) * jnp.tan(math.pi * (uniform() - 0.5))
+    tangent = jnp.sqrt(least / (least + 2 * kappa)) * jnp.tan(math.pi * (u - 0.5))
     c = least + 2 * kappa * tangent**2 / (1 + tangent**2)
-    return 2 * jnp.arctan(tangent), uniform() > c * jnp.exp(1 - c)
+    return 2 * jnp.arctan(tangent), v > c * jnp.exp(1 - c)
 
 
 @sampler()
@@ -139,11 +146,11 @@ def von_mises(key: Array, mu: Array, kappa: Array, shape: Shape) -> Array:
     return angle - 2 * math.pi * jnp.round(angle / (2 * math.pi))
 
 
-def _propose_tail(uniform: Uniform, near: Array, far: Array) -> tuple[Array, Array]:
+def _propose_tail(u: Array, v: Array, near: Array, far: Array) -> tuple[Array, Array]:
     """A normal draw between positive bounds, from a Rayleigh proposal (Marsaglia 1964)."""
-    excess = -2 * jnp.log1p(uniform() * jnp.expm1((near - far) * (near + far) / 2))
+    excess = -2 * jnp.log1p(u * jnp.expm1((near - far) * (near + far) / 2))
     stretch = jnp.sqrt(1 + excess / near / near)
-    return near * stretch, uniform() * stretch > 1
+    return near * stretch, v * stretch > 1
 
 
 @sampler()

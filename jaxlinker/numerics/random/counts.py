@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlinker.numerics.random.bits import Shape, exponentials, split, uniforms
+from jaxlinker.numerics.random.bits import Shape, computed_once, exponentials, sibling, split, uniforms
 from jaxlinker.numerics.random.gammas import beta, gamma
 from jaxlinker.numerics.random.interface import sampler
-from jaxlinker.numerics.random.rejection import SPARE_STREAM, Uniform, sample_by_rejection
+from jaxlinker.numerics.random.rejection import SPARE_STREAM, sample_by_rejection
 
 # Hörmann's rejection envelopes hold from this mean on. Below it the CDF is inverted.
 _LARGE_MEAN = 10
@@ -50,26 +50,25 @@ def _floor_from(mean: Array, offset: Array) -> Array:
     return whole + jnp.floor(mean - whole + offset)
 
 
-def _invert(uniform: Array, first: Array, ratio: Callable[[Array], Array]) -> Array:
-    """The quantile of a count with P(0) = `first` and P(k) / P(k - 1) = `ratio(k)`."""
+def _invert(uniform: Array, first: Array, ratio: Callable[[Array, Array], Array]) -> Array:
+    """The quantile of a count with P(0) = `first` and P(k) / P(k - 1) = `ratio(k, 1 / k)`."""
     # The probabilities may sum to a little under 1, so the search also ends with their tail.
     negligible = jnp.finfo(first.dtype).eps / 256
-    State = tuple[Array, Array, Array, Array]
-
-    def unfinished(state: State) -> Array:
-        _, term, total, _ = state
-        return jnp.any((uniform > total) & (term > negligible))
+    State = tuple[Array, Array, Array]
 
     def add_terms(state: State) -> State:
-        k, term, total, count = state
-        for step in range(1, _TERMS_PER_PASS + 1):
-            term = term * ratio(k + step)
-            count = count + ((uniform > total) & (term > negligible))
-            total = total + term
-        return k + _TERMS_PER_PASS, term, total, count
+        # `rest` is what the terms have left of the uniform draw, and in the end minus the count.
+        ks, term, rest = state
+        inverses = computed_once(1 / ks)
+        for i in range(_TERMS_PER_PASS):
+            term = term * ratio(ks[i], inverses[i])
+            beyond = jnp.where((rest > term) & (term > negligible), rest - term, -ks[i])
+            rest = jnp.where(rest > 0, beyond, rest)
+        return ks + _TERMS_PER_PASS, term, rest
 
-    state = jnp.zeros((), first.dtype), first, first, jnp.zeros(uniform.shape, np.int32)
-    return lax.while_loop(unfinished, add_terms, state)[-1].astype(first.dtype)
+    ks = np.arange(1, _TERMS_PER_PASS + 1, dtype=first.dtype)
+    state = ks, first, jnp.where(uniform > first, uniform - first, 0)
+    return abs(lax.while_loop(lambda state: state[2].max(initial=0) > 0, add_terms, state)[2])
 
 
 def _transformed(u: Array, a: Array, b: Array) -> _Pair:
@@ -78,15 +77,15 @@ def _transformed(u: Array, a: Array, b: Array) -> _Pair:
     return (2 * a * inverse + b) * (u - 0.5), a * inverse * inverse + b
 
 
-def _propose_poisson(uniform: Uniform, rate: Array) -> _Pair:
+def _propose_poisson(u: Array, v: Array, rate: Array) -> _Pair:
     """Transformed rejection, PTRS (Hörmann 1993)."""
     b = 0.931 + 2.53 * jnp.sqrt(rate)
-    offset, slope = _transformed(uniform(), -0.059 + 0.02483 * b, b)
+    offset, slope = _transformed(u, -0.059 + 0.02483 * b, b)
     count = _floor_from(rate, offset + 0.43)
     # The published envelope is up to 0.6% too low, at rates near 15.7.
     height = 1.01 * (1.1239 + 1.1328 / (b - 3.4)) * jnp.sqrt(2 * math.pi * rate)
     weight = jnp.exp(_log_weight(count, rate, count - rate))
-    return count, (count < 0) | (uniform() * height > weight * slope)
+    return count, (count < 0) | (v * height > weight * slope)
 
 
 @sampler(int)
@@ -94,7 +93,7 @@ def poisson(key: Array, rate: Array, shape: Shape) -> Array:
     """Poisson draws."""
     large = rate >= _LARGE_MEAN
     low, high = jnp.where(large, 0, rate), jnp.where(large, rate, _LARGE_MEAN)
-    few = _invert(uniforms(key, shape, SPARE_STREAM), jnp.exp(-low), lambda k: low * (1 / k))
+    few = _invert(uniforms(key, shape, SPARE_STREAM), jnp.exp(-low), lambda _, over: low * over)
     many = sample_by_rejection(key, _propose_poisson, [high], shape, large)
     return jnp.where(rate >= 0, jnp.where(large, many, few), jnp.nan)
 
@@ -104,16 +103,16 @@ def _log_binomial_weight(count: Array, n: Array, mean: Array) -> Array:
     return _log_weight(count, mean, deviation) + _log_weight(n - count, n - mean, -deviation)
 
 
-def _propose_binomial(uniform: Uniform, n: Array, p: Array, peak: Array) -> _Pair:
+def _propose_binomial(u: Array, v: Array, n: Array, p: Array, peak: Array) -> _Pair:
     """Transformed rejection, BTRS (Hörmann 1993), for p of at most 1/2."""
     mean = n * p
     spread = jnp.sqrt(mean * (1 - p))
     b = 1.15 + 2.53 * spread
-    offset, slope = _transformed(uniform(), -0.0873 + 0.0248 * b + 0.01 * p, b)
+    offset, slope = _transformed(u, -0.0873 + 0.0248 * b + 0.01 * p, b)
     count = _floor_from(mean, offset + 0.5)
     height = (2.83 + 5.1 / b) * spread
     weight = jnp.exp(_log_binomial_weight(count, n, mean) - peak)
-    return count, (count < 0) | (count > n) | (uniform() * height > weight * slope)
+    return count, (count < 0) | (count > n) | (v * height > weight * slope)
 
 
 @sampler(int)
@@ -125,7 +124,8 @@ def binomial(key: Array, n: Array, p: Array, shape: Shape) -> Array:
     low = jnp.where(large, 0, rare)
     odds = low / (1 - low)
     none = jnp.exp(n * jnp.log1p(-low))
-    few = _invert(uniforms(key, shape, SPARE_STREAM), none, lambda k: odds * (n + 1 - k) * (1 / k))
+    u = uniforms(key, shape, SPARE_STREAM)
+    few = _invert(u, none, lambda k, over: odds * (n + 1 - k) * over)
 
     trials, high = jnp.where(large, n, 2 * _LARGE_MEAN), jnp.where(large, rare, 0.5)
     peak = _log_binomial_weight(_floor_from(trials * high, high), trials, trials * high)
@@ -145,14 +145,13 @@ def _log_table_weight(count: Array, marked: Array, drawn: Array, total: Array) -
 
 
 def _propose_hypergeometric(
-    uniform: Uniform, marked: Array, drawn: Array, total: Array, peak: Array
+    u: Array, v: Array, marked: Array, drawn: Array, total: Array, peak: Array
 ) -> _Pair:
     """Ratio of uniforms (Stadlober 1989), with at most half the items marked and half drawn."""
     mean = drawn * marked / total
     variance = mean * (1 - marked / total) * (total - drawn) / (total - 1)
     width = math.sqrt(8 / math.e) * jnp.sqrt(variance + 0.5) + 3 - 2 * math.sqrt(3 / math.e)
-    u = uniform()
-    count = _floor_from(mean, 0.5 + width * (uniform() - 0.5) / u)
+    count = _floor_from(mean, 0.5 + width * (v - 0.5) / u)
     weight = jnp.exp(_log_table_weight(count, marked, drawn, total) - peak)
     return count, (count < 0) | (count > jnp.minimum(marked, drawn)) | (u * u > weight)
 
@@ -186,15 +185,13 @@ def geometric(key: Array, p: Array, shape: Shape) -> Array:
 @sampler(int)
 def negative_binomial(key: Array, n: Array, p: Array, shape: Shape) -> Array:
     """The number of failures before the `n`-th success."""
-    first, second = split(key)
-    return poisson(second, gamma(first, n, shape=shape) * ((1 - p) / p), dtype=p.dtype)
+    return poisson(sibling(key), gamma(key, n, shape=shape) * ((1 - p) / p), dtype=p.dtype)
 
 
 @sampler(int)
 def beta_binomial(key: Array, n: Array, a: Array, b: Array, shape: Shape) -> Array:
     """Binomial draws whose probabilities are beta draws."""
-    first, second = split(key)
-    return binomial(second, n, beta(first, a, b, shape=shape), dtype=n.dtype)
+    return binomial(sibling(key), n, beta(key, a, b, shape=shape), dtype=n.dtype)
 
 
 @sampler(int, core_ndims=[0, 1])

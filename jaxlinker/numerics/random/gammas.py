@@ -9,17 +9,17 @@ from jax import Array, lax
 from jaxlinker.numerics import subnormal
 from jaxlinker.numerics.random.bits import Shape, exponentials, to_normal
 from jaxlinker.numerics.random.interface import sampler
-from jaxlinker.numerics.random.rejection import SPARE_STREAM, Uniform, sample_by_rejection
+from jaxlinker.numerics.random.rejection import SPARE_STREAM, sample_by_rejection
 
 
-def _propose(uniform: Uniform, alpha: Array) -> tuple[Array, Array]:
+def _propose(u: Array, v: Array, alpha: Array) -> tuple[Array, Array]:
     """Marsaglia and Tsang (2000), for alpha of at least 1."""
     d = alpha - 1 / 3
-    x = to_normal(uniform())
+    x = to_normal(u)
     t = x * lax.rsqrt(9 * d)
     # Written in t, not in (1 + t)**3, so that nothing cancels when alpha is huge.
     log_ratio = x * x / 2 + d * (3 * jnp.log1p(t) - t * (3 + t * (3 + t)))
-    return d * (1 + t) ** 3, (t <= -1) | (uniform() > jnp.exp(log_ratio))
+    return d * (1 + t) ** 3, (t <= -1) | (v > jnp.exp(log_ratio))
 
 
 @jax.custom_jvp

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from pytensor.compile import SharedVariable
 from pytensor.compile.executor import Function
+from pytensor.graph import Variable
 from pytensor.link.basic import Container
-from pytensor.tensor.random.type import RandomType
 
 from jaxlinker.linker.compile.process import spare_threads
 from jaxlinker.linker.run.stateful import StatefulGraph
@@ -32,9 +32,11 @@ Point = Mapping[str, object]
 # For each output, its values in some draws.
 Chunk = Sequence[np.ndarray]
 
-# How long a chunk should take, so that the progress bar moves and Ctrl-C is soon heard. A draw that
-# alone takes twice as long gets all cores for its operations, and needs its memory only once.
-_CHUNK_SECONDS = 0.05
+# A chunk should take as long as several calls for one draw, since each call first computes what all
+# draws share. Within these seconds the progress bar moves, and Ctrl-C is soon heard.
+_SINGLE_CALLS, _SHORTEST, _LONGEST = 8, 0.05, 1.0
+# A draw that takes this long may need much memory, and XLA has threads for its large operations.
+_ALONE_SECONDS = 0.25
 
 
 class _Computed(NamedTuple):
@@ -56,50 +58,52 @@ class Draws:
         fgraph, vm = function.maker.fgraph, function.vm
         updates = updated_inputs(fgraph)
         outputs = [y for i, y in enumerate(fgraph.outputs) if i not in updates]
-        arguments = {i: v for i, v in enumerate(fgraph.inputs) if not isinstance(v, SharedVariable)}
         if (
             vm.stateful.findings.fallbacks  # Python code gains nothing, and may not be thread-safe.
             or vm.in_place.needed
-            or not (points and outputs and (arguments or updates))
-            or not all(is_dense(v.type) for v in [*outputs, *arguments.values()])
-            or not all(isinstance(fgraph.inputs[i].type, RandomType) for i in updates.values())
+            or not (points and outputs and all(is_dense(y.type) for y in outputs))
         ):
             raise Unmappable
         self._total = len(points)
-        self._columns: dict[int, tuple[Value, str]] = {
-            i: (_column(function.input_storage[i], points), v.type.dtype)
-            for i, v in arguments.items()
-        } | {i: (_keys(vm.cells[i][0], len(points)), "uint32") for i in updates.values()}
-        varying = frozenset(self._columns)
-        self._values = [None if i in varying else read() for i, (*_, read) in enumerate(vm.readers)]
-        self._rows = rows_that_fit(sum(x.nbytes for x in self._stacked(0, 1).values()))
+        self._common: dict[Variable, Value] = {}
+        self._columns: dict[Variable, _Column] = {}
+        for i, (v, container) in enumerate(zip(fgraph.inputs, function.input_storage)):
+            if i in updates.values():
+                self._columns[v] = _keys(container.value, len(points))
+            elif isinstance(v, SharedVariable):
+                self._common |= {v: vm.readers[i][-1]()} if fgraph.clients[v] else {}
+            elif (column := _column(container, points)) and fgraph.clients[v]:
+                self._columns[v] = column
+        if not self._columns:
+            raise Unmappable
+        self._rows = rows_that_fit(sum(x.rows(0, 1, 1).nbytes for x in self._columns.values()))
 
         def link() -> StatefulGraph:
-            graph = over_draws(fgraph.inputs, outputs, varying)
+            graph = over_draws([*self._columns], [*self._common], outputs)
             return StatefulGraph(graph, dialect=PYTENSOR, pad=function.maker.linker.pad)
 
-        self._graph = reused(fgraph, link, varying, function.maker.linker.pad)
+        varying = tuple(v in self._columns for v in fgraph.inputs)
+        self._graph = reused(fgraph, link, varying, len(outputs), function.maker.linker.pad)
         self._device = jax.default_device.value
         self._first = self._compute(0, 1)
 
     def chunks(self) -> Generator[Chunk]:
         """Yield the results in order. Only a few chunks are ever waiting, until this is closed."""
         yield self._first.results
-        done, total = 1, self._total
-        if done == total:
+        if self._total == 1:
             return
-        latest = self._compute(done, 1)  # The time of the first was that of compiling.
+        latest, done = self._compute(1, 1), 2  # The time of the first was that of compiling.
         yield latest.results
-        done += 1
-        threads = available_cores() if on_cpu() and latest.seconds < 2 * _CHUNK_SECONDS else 1
+        seconds = min(max(_SINGLE_CALLS * latest.seconds, _SHORTEST), _LONGEST)
+        threads = available_cores() if on_cpu() and latest.seconds < _ALONE_SECONDS else 1
         threads = max(int(min(threads, spare_threads())), 1)
         waiting: deque[Future[_Computed]] = deque()
         pool = ThreadPoolExecutor(threads, "jaxlinker draws")
         try:
-            while done < total or waiting:
-                while done < total and len(waiting) <= threads:
-                    count = int(_CHUNK_SECONDS / latest.seconds) if on_cpu() else latest.room
-                    count = min(max(count, 1), latest.room, total - done)
+            while done < self._total or waiting:
+                while done < self._total and len(waiting) <= threads:
+                    count = int(seconds / latest.seconds) if on_cpu() else latest.room
+                    count = min(max(count, 1), latest.room, self._total - done)
                     waiting.append(pool.submit(self._compute, done, count))
                     done += count
                 latest = waiting.popleft().result()
@@ -108,22 +112,29 @@ class Draws:
             pool.shutdown(cancel_futures=True)
 
     def _compute(self, start: int, count: int) -> _Computed:
-        values, began = [*self._values], time.perf_counter()
-        for i, rows in self._stacked(start, count).items():
-            # The rows past the count must be valid too, since an accelerator computes them.
-            values[i] = rows.take(np.arange(self._rows), axis=0, mode="clip")
+        began = time.perf_counter()
+        rows = [column.rows(start, count, self._rows) for column in self._columns.values()]
         with jax.default_device(self._device):
-            results = self._graph.run([np.array(count), *values], to_numpy=True)
+            results = self._graph.run([np.array(count), *rows, *self._common.values()], True)
         seconds = (time.perf_counter() - began) / count
         return _Computed([y[:count] for y in results], len(results[0]), seconds)
 
-    def _stacked(self, start: int, count: int) -> dict[int, np.ndarray]:
-        """Return the rows of the inputs that vary, by their positions."""
-        columns = self._columns.items()
-        return {i: np.asarray(x[start : start + count]).astype(kind) for i, (x, kind) in columns}
+
+class _Column(NamedTuple):
+    """An input's value in each draw."""
+
+    values: Sequence[Value]
+    dtype: str
+
+    def rows(self, start: int, count: int, length: int) -> np.ndarray:
+        """Return `count` rows, and the last again up to `length`: an accelerator computes all."""
+        rows = np.empty((length, *np.shape(self.values[0])), self.dtype)
+        rows[:count] = self.values[start : start + count]
+        rows[count:] = rows[count - 1]
+        return rows
 
 
-def _column(container: Container, points: Sequence[Point]) -> list[Value]:
+def _column(container: Container, points: Sequence[Point]) -> _Column:
     """Return an argument's values, if they are all alike and the function would take them.
 
     Otherwise its own calls convert them, or say what is wrong.
@@ -135,12 +146,14 @@ def _column(container: Container, points: Sequence[Point]) -> list[Value]:
         raise Unmappable from None
     forms = {(type(x), getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in values}
     is_plain = type(values[0]) in (np.ndarray, int, float) or isinstance(values[0], np.generic)
-    if len(forms) > 1 or not is_plain or not container.allow_downcast:
+    if len(forms) > 1 or not (is_plain and is_dense(container.type) and container.allow_downcast):
         raise Unmappable
-    return values
+    return _Column(values, container.type.dtype)
 
 
-def _keys(generator: np.random.Generator, count: int) -> np.ndarray:
-    """Return a key for each draw. The first is that of a single call."""
-    others = copy.deepcopy(generator).integers(2**32, size=(count - 1, 2), dtype="uint32")
-    return np.vstack([generators.to_key(generator), others])
+def _keys(state: object, count: int) -> _Column:
+    """Return a key for each draw, from a generator. The first is that of a single call."""
+    if not isinstance(state, np.random.Generator):  # Each call reads what the last one wrote.
+        raise Unmappable
+    others = copy.deepcopy(state).integers(2**32, size=(count - 1, 2), dtype="uint32")
+    return _Column(np.vstack([generators.to_key(state), others]), "uint32")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jaxlinker.pytensor.dialect import PyTensorGraph
 from jaxlinker.pytensor.values import is_dense
 
 # The most rows of a chunk, and the most bytes. An accelerator computes all of its rows at once.
-_CPU_CHUNK = 256, 1 << 23
+_CPU_CHUNK = 256, 1 << 24
 _ACCELERATOR_CHUNK = 1024, 1 << 28
 _UNSIGNED = {"allow_negative_indices": False}
 
@@ -47,23 +47,22 @@ class EachDraw(Op):
 
 
 def over_draws(
-    inputs: Sequence[Variable], outputs: Sequence[Variable], varying: Collection[int]
+    varying: Sequence[Variable], shared: Sequence[Variable], outputs: Sequence[Variable]
 ) -> PyTensorGraph:
-    """Return a graph of a count and `inputs`, in which those at `varying` have a row for each draw.
+    """Return a graph of a count of draws, the rows of the inputs `varying`, and those `shared`.
 
     Whatever is the same for all draws is computed once for the chunk.
     """
-    each = [v for i, v in enumerate(inputs) if i in varying]
-    changing, read = set(each), list(outputs)
-    for node in toposort(outputs, inputs):
+    changing, read = set(varying), list(outputs)
+    for node in toposort(outputs, [*varying, *shared]):
         if not changing.isdisjoint(node.inputs):
             changing.update(node.outputs)
             read += node.inputs
     common = [v for v in dict.fromkeys(read) if v not in changing and not isinstance(v, Constant)]
-    count, rows = pt.lscalar("count"), {v: _stacked(v) for v in each}
-    op = EachDraw([*each, *common], [*outputs], len(each))
-    node = Apply(op, [count, *rows.values(), *common], list(map(_stacked, outputs)))
-    return PyTensorGraph([count, *(rows.get(v, v) for v in inputs)], node.outputs)
+    op = EachDraw([*varying, *common], [*outputs], len(varying))
+    own = [pt.lscalar("count"), *map(_stacked, varying)]
+    node = Apply(op, [*own, *common], list(map(_stacked, outputs)))
+    return PyTensorGraph([*own, *shared], node.outputs)
 
 
 def _stacked(variable: Variable) -> Variable:
@@ -74,10 +73,10 @@ def _stacked(variable: Variable) -> Variable:
 
 
 def rows_that_fit(row_bytes: Dim) -> int:
-    """Return how many rows a chunk has. There are few answers, since each needs its own program."""
+    """Return how many rows a chunk has room for."""
     rows, most = _CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK
     while rows > 1 and rows * row_bytes > most:
-        rows = max(rows // (32 if on_cpu() else 4), 1)
+        rows //= 2
     return rows
 
 

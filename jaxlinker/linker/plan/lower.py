@@ -27,13 +27,24 @@ _INTERNED_BYTES = 1 << 12
 
 
 @dataclass(frozen=True)
+class Chunked:
+    """How to pad a graph that is called many times in a row for one result.
+
+    No size but the first gets an exact program, so all those calls run the same one. If a length is
+    expected to be `changing`, even the first call is padded wherever that occurs.
+    """
+
+    changing: int | None = None
+
+
+@dataclass(frozen=True)
 class Options:
     """What the user chose: the front end, and the keywords of `jl.function`."""
 
     dialect: Dialect
     checks: bool = True
     fallback: bool = True
-    pad: bool = True
+    pad: bool | Chunked = True
 
 
 @dataclass

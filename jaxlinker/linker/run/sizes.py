@@ -5,6 +5,7 @@ Every choice follows from the sequence of calls and never from a clock, so a run
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from jaxlinker.linker.pad.constraints import Numbers
 from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.linker.pad.history import SizeHistory
 from jaxlinker.linker.pad.stage import PaddedStage, StageCall, SymbolicStage
+from jaxlinker.linker.plan.lower import Chunked, Options
 from jaxlinker.linker.plan.stages import Stage
 from jaxlinker.linker.run.history import History
 from jaxlinker.lowering.values import Value
@@ -34,10 +36,12 @@ MAX_PROGRAMS = 32
 class SizeDispatcher:
     """Chooses programs for the calls of one stage that differ only in their sizes."""
 
-    def __init__(self, stage: Stage, checks: bool, to_numpy: bool, history: History) -> None:
-        self.stage, self.checks, self.to_numpy, self.history = stage, checks, to_numpy, history
+    def __init__(self, stage: Stage, options: Options, to_numpy: bool, history: History) -> None:
+        self.stage, self.to_numpy, self.history = stage, to_numpy, history
+        self.checks = options.checks
+        self._chunked = options.pad if isinstance(options.pad, Chunked) else None
         self.latest: PaddedRunner | None = None
-        self.streak_needed = STREAK
+        self.streak_needed = STREAK if self._chunked is None else math.inf
         self._sizes = SizeHistory[int]()
         self._misses = 0
         # The latest misses, which show which sizes vary together.
@@ -49,12 +53,12 @@ class SizeDispatcher:
 
     def runner(self, call: StageCall, numbers: Numbers, exact: Callable[[bool], Runner]) -> Runner:
         """Return the runner for a call of new sizes. ``exact(is_new)`` compiles for those alone."""
-        sizes = dict(enumerate(numbers))
         with self._lock:
+            self._foresee(numbers)
             is_miss = numbers not in self._examples and self._trace_for(numbers) is None
             misses = self._misses + is_miss
             padded, refusal = None, None
-            if not self._sizes.is_exact(sizes):
+            if not self._is_exact(numbers):
                 try:
                     if is_miss and (misses <= TRACED_MISSES or misses.bit_count() == 1):
                         self._add_trace(call, numbers)
@@ -63,12 +67,23 @@ class SizeDispatcher:
                     refusal = str(error)
             runner = PaddedRunner(self, padded, exact).run if padded else exact(True)
             # Only now, so that invalid sizes, for which `exact` raises, change nothing.
-            self._sizes.record(sizes)
+            self._sizes.record(dict(enumerate(numbers)))
             self._misses = misses
             if is_miss:
                 self._examples.append(numbers)
             self.history.unpadded = refusal or self.history.unpadded
             return runner
+
+    def _foresee(self, numbers: Numbers) -> None:
+        """Before the first call, note one in which the length that is to change has done so."""
+        length = None if self._chunked is None else self._chunked.changing
+        if length in numbers and not self._examples:
+            self._examples.append(tuple(n + (n == length) for n in numbers))
+
+    def _is_exact(self, numbers: Numbers) -> bool:
+        if self._chunked is None:
+            return self._sizes.is_exact(dict(enumerate(numbers)))
+        return all(seen == numbers for seen in self._examples)
 
     def _add_trace(self, call: StageCall, numbers: Numbers) -> None:
         seen = [*self._examples, numbers]

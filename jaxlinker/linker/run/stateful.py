@@ -13,7 +13,7 @@ from jaxlinker.linker.compile import process
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.linker.compile.signature import LastSignature, Signature, signature
 from jaxlinker.linker.plan.dialect import NATIVE, Dialect
-from jaxlinker.linker.plan.lower import Options
+from jaxlinker.linker.plan.lower import Chunked, Options
 from jaxlinker.linker.run.checkable import checkable
 from jaxlinker.linker.run.entries import checked_entry
 from jaxlinker.linker.run.linked import link
@@ -64,7 +64,7 @@ class StatefulGraph(Portable):
         dialect: Dialect = NATIVE,
         checks: bool = True,
         fallback: bool = True,
-        pad: bool = True,
+        pad: bool | Chunked = True,
     ) -> None:
         self.graph = graph
         self.cells = dict(cells or {})

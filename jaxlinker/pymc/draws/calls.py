@@ -36,6 +36,7 @@ class _Call:
     """What PyMC has made so far in one call, and what to close when that ends."""
 
     trace: MultiTrace | Sequence[Point] = ()
+    new_data: bool = False
     function: Function | None = None
     names: list[str] = field(default_factory=list)
     closing: ExitStack = field(default_factory=ExitStack)
@@ -65,11 +66,11 @@ def _asks_for_us(backend: str | None, compiling: Mapping[str, Any] | None) -> bo
 
 
 def _rows(
-    function: Function, points: Sequence[Point], one: Callable[[Point], Row]
+    function: Function, points: Sequence[Point], one: Callable[[Point], Row], new_data: bool = False
 ) -> Generator[Row]:
     """Yield the outputs at each point. `one` computes those of one, if they cannot be mapped."""
     try:
-        chunks = Draws(function, points).chunks()
+        chunks = Draws(function, points, new_data).chunks()
     except Unmappable:
         chunks = None
     if chunks is None:
@@ -82,7 +83,8 @@ def _rows(
 
 def predict(original: Callable[..., T], *args: object, **options: object) -> T:
     """Call `pm.sample_posterior_predictive`."""
-    with _under_way():
+    with _under_way() as call:
+        call.new_data = bool(options.get("predictions"))
         return original(*args, **options)
 
 
@@ -99,7 +101,8 @@ def read_ahead(original: Callable[..., Callable[..., Row]], function: Function) 
     if call is None or not isinstance(function.maker.linker, JaxlinkerLinker):
         return one
     points = list(call.trace.points()) if isinstance(call.trace, MultiTrace) else call.trace
-    rows = call.closing.enter_context(closing(_rows(function, points, lambda at: one(**at))))
+    rows = _rows(function, points, lambda at: one(**at), call.new_data)
+    call.closing.callback(rows.close)
     return lambda **point: next(rows)
 
 

@@ -17,6 +17,7 @@ from pytensor.graph import Variable
 from pytensor.link.basic import Container
 
 from jaxlinker.linker.compile.process import spare_threads
+from jaxlinker.linker.plan.lower import Chunked
 from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.lowering.values import Value
 from jaxlinker.numerics.cpu.device import on_cpu
@@ -51,11 +52,12 @@ class Draws:
     """The calls of a function at each of `points`, which hold its arguments by name.
 
     Each draw has its own key for each generator that the function updates, so no result depends on
-    how the draws are split up. Raises `Unmappable` if the calls must be made one by one.
+    how the draws are split up. Raises `Unmappable` if the calls must be made one by one. With
+    `new_data`, later calls are expected to have other numbers of rows.
     """
 
-    def __init__(self, function: Function, points: Sequence[Point]) -> None:
-        fgraph, vm = function.maker.fgraph, function.vm
+    def __init__(self, function: Function, points: Sequence[Point], new_data: bool = False) -> None:
+        fgraph, vm, pad = function.maker.fgraph, function.vm, function.maker.linker.pad
         updates = updated_inputs(fgraph)
         outputs = [y for i, y in enumerate(fgraph.outputs) if i not in updates]
         if (
@@ -80,10 +82,11 @@ class Draws:
 
         def link() -> StatefulGraph:
             graph = over_draws([*self._columns], [*self._common], outputs)
-            return StatefulGraph(graph, dialect=PYTENSOR, pad=function.maker.linker.pad)
+            padding = Chunked(_number_of_rows(self._common) if new_data else None)
+            return StatefulGraph(graph, dialect=PYTENSOR, pad=pad and padding)
 
         varying = tuple(v in self._columns for v in fgraph.inputs)
-        self._graph = reused(fgraph, link, varying, len(outputs), function.maker.linker.pad)
+        self._graph = reused(fgraph, link, varying, len(outputs), pad, new_data)
         self._device = jax.default_device.value
         self._first = self._compute(0, 1)
 
@@ -149,6 +152,12 @@ def _column(container: Container, points: Sequence[Point]) -> _Column:
     if len(forms) > 1 or not (is_plain and is_dense(container.type) and container.allow_downcast):
         raise Unmappable
     return _Column(values, container.type.dtype)
+
+
+def _number_of_rows(data: Mapping[Variable, Value]) -> int | None:
+    """Return the longest first axis among the data, if it is long enough to be padded."""
+    longest = max((len(x) for v, x in data.items() if is_dense(v.type) and x.ndim), default=0)
+    return longest if longest > 1 else None
 
 
 def _keys(state: object, count: int) -> _Column:

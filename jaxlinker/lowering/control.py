@@ -81,7 +81,7 @@ class _BodyChecks:
 
 
 class TracedBody:
-    """A body that is traced once, on arrays like `layouts`, so that its `results` can be seen first.
+    """A body traced once, on arrays like `layouts`, so that its `results` can be seen first.
 
     A call replays the trace, with its checks.
     """

@@ -15,7 +15,7 @@ from jaxlinker.linker.cache import folder
 _pickles: cachetools.LRUCache[str, bytes] = cachetools.LRUCache(
     8 * folder.FOLDER_BYTES, getsizeof=lambda data: len(data) + 4096
 )
-_objects: cachetools.LRUCache[Hashable, object] = cachetools.LRUCache(8)
+_objects: cachetools.LRUCache[Hashable, object] = cachetools.LRUCache(16)
 _lock = threading.Lock()
 
 

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlinker.numerics.random.bits import Shape, computed_once, exponentials, sibling, split, uniforms
+from jaxlinker.numerics.random.bits import (
+    Shape,
+    computed_once,
+    exponentials,
+    sibling,
+    split,
+    uniforms,
+)
 from jaxlinker.numerics.random.gammas import beta, gamma
 from jaxlinker.numerics.random.interface import sampler
 from jaxlinker.numerics.random.rejection import SPARE_STREAM, sample_by_rejection

@@ -15,8 +15,10 @@ from pytensor.compile import SharedVariable
 from pytensor.compile.executor import Function
 from pytensor.graph import Variable
 from pytensor.link.basic import Container
+from threadpoolctl import threadpool_limits
 
 from jaxlinker.linker.compile.process import spare_threads
+from jaxlinker.linker.compile.transfer import aligned_zeros
 from jaxlinker.linker.plan.lower import Chunked
 from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.lowering.values import Value
@@ -36,8 +38,8 @@ Chunk = Sequence[np.ndarray]
 # A chunk should take as long as several calls for one draw, since each call first computes what all
 # draws share. Within these seconds the progress bar moves, and Ctrl-C is soon heard.
 _SINGLE_CALLS, _SHORTEST, _LONGEST = 8, 0.05, 1.0
-# A draw that takes this long may need much memory, and XLA has threads for its large operations.
-_ALONE_SECONDS = 0.25
+# More would only wait for the thread that stores the results.
+_MOST_THREADS = 16
 
 
 class _Computed(NamedTuple):
@@ -71,7 +73,7 @@ class Draws:
         self._columns: dict[Variable, _Column] = {}
         for i, (v, container) in enumerate(zip(fgraph.inputs, function.input_storage)):
             if i in updates.values():
-                self._columns[v] = _keys(container.value, len(points))
+                self._columns[v] = _keys(container, len(points))
             elif isinstance(v, SharedVariable):
                 self._common |= {v: vm.readers[i][-1]()} if fgraph.clients[v] else {}
             elif (column := _column(container, points)) and fgraph.clients[v]:
@@ -93,26 +95,29 @@ class Draws:
     def chunks(self) -> Generator[Chunk]:
         """Yield the results in order. Only a few chunks are ever waiting, until this is closed."""
         yield self._first.results
-        if self._total == 1:
-            return
-        latest, done = self._compute(1, 1), 2  # The time of the first was that of compiling.
-        yield latest.results
-        seconds = min(max(_SINGLE_CALLS * latest.seconds, _SHORTEST), _LONGEST)
-        threads = available_cores() if on_cpu() and latest.seconds < _ALONE_SECONDS else 1
+        # Large draws run one at a time, with all cores for their operations.
+        threads = min(available_cores(), _MOST_THREADS) if on_cpu() and self._first.room > 1 else 1
         threads = max(int(min(threads, spare_threads())), 1)
-        waiting: deque[Future[_Computed]] = deque()
         pool = ThreadPoolExecutor(threads, "jaxlinker draws")
+        with threadpool_limits(1 if threads > 1 else None, "blas"), pool:
+            yield from self._later_chunks(pool, threads)
+
+    def _later_chunks(self, pool: ThreadPoolExecutor, threads: int) -> Generator[Chunk]:
+        done, seconds = 1, 0.0  # The time of the first chunk was that of compiling.
+        latest, waiting = self._first, deque[Future[_Computed]]()
         try:
             while done < self._total or waiting:
-                while done < self._total and len(waiting) <= threads:
+                while done < self._total and len(waiting) < threads + 1:
                     count = int(seconds / latest.seconds) if on_cpu() else latest.room
                     count = min(max(count, 1), latest.room, self._total - done)
                     waiting.append(pool.submit(self._compute, done, count))
                     done += count
                 latest = waiting.popleft().result()
+                seconds = seconds or min(max(_SINGLE_CALLS * latest.seconds, _SHORTEST), _LONGEST)
                 yield latest.results
         finally:
-            pool.shutdown(cancel_futures=True)
+            for future in waiting:
+                future.cancel()
 
     def _compute(self, start: int, count: int) -> _Computed:
         began = time.perf_counter()
@@ -131,8 +136,9 @@ class _Column(NamedTuple):
 
     def rows(self, start: int, count: int, length: int) -> np.ndarray:
         """Return `count` rows, and the last again up to `length`: an accelerator computes all."""
-        rows = np.empty((length, *np.shape(self.values[0])), self.dtype)
-        rows[:count] = self.values[start : start + count]
+        rows = aligned_zeros((length, *np.shape(self.values[0])), np.dtype(self.dtype))
+        for i in range(count):
+            rows[i] = self.values[start + i]
         rows[count:] = rows[count - 1]
         return rows
 
@@ -160,9 +166,12 @@ def _number_of_rows(data: Mapping[Variable, Value]) -> int | None:
     return longest if longest > 1 else None
 
 
-def _keys(state: object, count: int) -> _Column:
-    """Return a key for each draw, from a generator. The first is that of a single call."""
-    if not isinstance(state, np.random.Generator):  # Each call reads what the last one wrote.
+def _keys(container: Container, count: int) -> _Column:
+    """Return a key for each draw, and advance their generator. The first is a single call's."""
+    if not isinstance(container.value, np.random.Generator):  # State, which the next call reads.
         raise Unmappable
-    others = copy.deepcopy(state).integers(2**32, size=(count - 1, 2), dtype="uint32")
-    return _Column(np.vstack([generators.to_key(state), others]), "uint32")
+    generator = copy.deepcopy(container.value)
+    keys = generator.integers(2**32, size=(count, 2), dtype="uint32")
+    keys[0] = generators.to_key(container.value)
+    container.value = generator
+    return _Column(keys, "uint32")

@@ -11,11 +11,16 @@ import pytensor.tensor as pt
 from jax import lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from pytensor.graph import Apply, Constant, Op, Variable
+from pytensor.tensor.basic import Join, MakeVector
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Reshape, Shape_i
+from pytensor.tensor.subtensor import Subtensor
 
 from jaxlinker.graph import toposort
 from jaxlinker.linker.upstream import Dim
 from jaxlinker.lowering import control
-from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
+from jaxlinker.lowering.registry import EVERY_INPUT, Link, Linked, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import NeedsValue
 from jaxlinker.lowering.values import Array, Value
 from jaxlinker.numerics.cpu.device import on_cpu
@@ -25,6 +30,11 @@ from jaxlinker.pytensor.values import is_dense
 # The most rows of a chunk, and the most bytes. An accelerator computes all of its rows at once.
 _CPU_CHUNK = 256, 1 << 24
 _ACCELERATOR_CHUNK = 1024, 1 << 28
+# A draw with so large a value is a chunk of its own, and so is not computed beside others.
+_HUGE_BYTES = 1 << 25
+# From this many elements on, reading a matrix for each draw takes longer than compiling a product.
+_LARGE_MATRIX = 1 << 17
+_CHEAP_OPS = Elemwise, DimShuffle, CAReduce, Dot, Join, MakeVector, Reshape, Shape_i, Subtensor
 _UNSIGNED = {"allow_negative_indices": False}
 
 
@@ -82,21 +92,48 @@ def rows_that_fit(row_bytes: Dim) -> int:
 
 @jax_funcify.register(EachDraw)
 def lower_each_draw(op: EachDraw, link: Link) -> Lowering:
-    inner = link(op.inputs, op.outputs)
+    whole, products = link(op.inputs, op.outputs), _products_with_common_matrices(op)
+    varying, others = op.inputs[: op.varying], op.inputs[op.varying :]
 
     def each_draw(count: Array, *values: Value) -> Value:
-        stacked, common = values[: op.varying], values[op.varying :]
-        layouts = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacked]
-        try:
-            draw = control.TracedBody(lambda *row: inner.trace([*row, *common]), layouts)
-        except NeedsValue as request:
-            # A mask or an index that all draws share may decide the shape.
-            unknown = [i for i, x in enumerate(common, 1 + op.varying) if _is_traced_index(x)]
-            raise NeedsValue(unknown) if unknown else Unmappable(str(request)) from None
-        return pack(_in_turn(draw, stacked, count) if on_cpu() else _at_once(draw, stacked))
+        stacked, common = [*values[: op.varying]], values[op.varying :]
 
-    static = [1 + i for i in inner.wanted if i >= op.varying]
+        def traced(graph: Linked) -> control.TracedBody:
+            layouts = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacked]
+            try:
+                return control.TracedBody(lambda *row: graph.trace([*row, *common]), layouts)
+            except NeedsValue as request:
+                # A mask or an index that all draws share may decide the shape.
+                unknown = [i for i, x in enumerate(common, 1 + op.varying) if _is_traced_index(x)]
+                raise NeedsValue(unknown) if unknown else Unmappable(str(request)) from None
+
+        if not on_cpu():
+            return pack(_at_once(traced(whole), stacked))
+        given = dict(zip(others, common))
+        sizes = {y: (x.data if isinstance(x, Constant) else given[x]).size for y, x in products}
+        if not (large := [y for y, size in sizes.items() if size >= _LARGE_MATRIX]):
+            return pack(_in_turn(traced(whole), stacked, count))
+        stacked += _at_once(traced(link(op.inputs, large)), stacked)
+        rest = link([*varying, *large, *others], op.outputs)
+        return pack(_in_turn(traced(rest), stacked, count))
+
+    static = [1 + i for i in whole.wanted if i >= op.varying]
     return Lowering(each_draw, static=static, peek=EVERY_INPUT)
+
+
+def _products_with_common_matrices(op: EachDraw) -> list[tuple[Variable, Variable]]:
+    """Return each product that is cheap to take for all rows first, and the matrix in it.
+
+    One product then reads the matrix once, and not once for each draw.
+    """
+    common, cheap, found = set(op.inputs[op.varying :]), set(op.inputs[: op.varying]), []
+    for node in toposort(op.outputs, op.inputs):
+        fixed = [v for v in node.inputs if v in common or isinstance(v, Constant)]
+        if isinstance(node.op, _CHEAP_OPS) and cheap.issuperset(set(node.inputs) - set(fixed)):
+            cheap.update(node.outputs)
+            if isinstance(node.op, Dot) and len(fixed) == 1:
+                found.append((node.outputs[0], fixed[0]))
+    return found
 
 
 def _is_traced_index(x: Value) -> bool:
@@ -105,7 +142,9 @@ def _is_traced_index(x: Value) -> bool:
 
 def _in_turn(draw: control.TracedBody, stacked: Sequence[Array], count: Array) -> list[Array]:
     """Loop over the rows. Each then takes its own branches, and its values stay in the cache."""
-    rows = min(stacked[0].shape[0], rows_that_fit(sum(map(_bytes, draw.results))))
+    rows = min(*(x.shape[0] for x in stacked), rows_that_fit(sum(map(_bytes, draw.results))))
+    if any(_bytes(x) > _HUGE_BYTES for x in _values(draw.closed.jaxpr)):
+        rows = 1
 
     def advance(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         i, results = state

@@ -30,7 +30,9 @@ def linked(fgraph: FunctionGraph, pad: bool) -> StatefulGraph:
     return reused(fgraph, link) if pad and draws else link()
 
 
-def reused(fgraph: FunctionGraph, link: Callable[[], StatefulGraph], *form: Hashable) -> StatefulGraph:
+def reused(
+    fgraph: FunctionGraph, link: Callable[[], StatefulGraph], *form: Hashable
+) -> StatefulGraph:
     """Return ``link()``, or what it gave for an equal graph and `form`."""
     digest = _key(fgraph)
     found = store.load_object((digest, form))

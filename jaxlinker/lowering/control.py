@@ -94,7 +94,7 @@ class TracedBody:
         self._has_checks = checks.used
 
     def __call__(self, *arguments: Array) -> Any:
-        results, status = self._structure.unflatten(jaxpr_as_fun(self.closed)(*arguments))
+        results, status = jax.tree.unflatten(self._structure, jaxpr_as_fun(self.closed)(*arguments))
         if self._has_checks:
             current_scope().statuses.append(status)
         return results

@@ -73,7 +73,7 @@ def _invert(uniform: Array, first: Array, ratio: Callable[[Array, Array], Array]
             rest = jnp.where(rest > 0, beyond, rest)
         return ks + _TERMS_PER_PASS, term, rest
 
-    ks = np.arange(1, _TERMS_PER_PASS + 1, dtype=first.dtype)
+    ks = jnp.asarray(np.arange(1, _TERMS_PER_PASS + 1), first.dtype)
     state = ks, first, jnp.where(uniform > first, uniform - first, 0)
     return abs(lax.while_loop(lambda state: state[2].max(initial=0) > 0, add_terms, state)[2])
 

@@ -159,8 +159,8 @@ def sample_prior(original: Callable[..., object], *args: object, **options: obje
     prior = dict(zip(call.names, _drawn(call.function, given["draws"])))
     if not given["return_inferencedata"]:
         return prior
-    labels = {"model": pm.modelcontext(given["model"])} | (given["idata_kwargs"] or {})
-    return pm.to_inference_data(prior=prior, **labels)
+    labels: dict[str, Any] = {"model": pm.modelcontext(given["model"])}
+    return pm.to_inference_data(prior=prior, **labels | (given["idata_kwargs"] or {}))
 
 
 def draw(original: Callable[..., object], *args: object, **options: object) -> object:

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -29,6 +29,7 @@ from jaxlinker.pytensor import generators
 from jaxlinker.pytensor.cache.linked import reused
 from jaxlinker.pytensor.dialect import PYTENSOR
 from jaxlinker.pytensor.inplace import updated_inputs
+from jaxlinker.pytensor.linker import VM
 from jaxlinker.pytensor.values import is_dense
 
 Point = Mapping[str, object]
@@ -59,7 +60,7 @@ class Draws:
     """
 
     def __init__(self, function: Function, points: Sequence[Point], new_data: bool = False) -> None:
-        fgraph, vm, pad = function.maker.fgraph, function.vm, function.maker.linker.pad
+        fgraph, vm, pad = function.maker.fgraph, cast(VM, function.vm), function.maker.linker.pad
         updates = updated_inputs(fgraph)
         outputs = [y for i, y in enumerate(fgraph.outputs) if i not in updates]
         if (
@@ -131,7 +132,7 @@ class Draws:
 class _Column(NamedTuple):
     """An input's value in each draw."""
 
-    values: Sequence[Value]
+    values: Sequence[Value] | np.ndarray
     dtype: str
 
     def rows(self, start: int, count: int, length: int) -> np.ndarray:
@@ -149,7 +150,7 @@ def _column(container: Container, points: Sequence[Point]) -> _Column:
     Otherwise its own calls convert them, or say what is wrong.
     """
     try:
-        values: list[Value] = [point[container.name] for point in points]
+        values: list[Value] = [point[str(container.name)] for point in points]
         container.type.filter(values[0], container.strict, container.allow_downcast)
     except (KeyError, TypeError, ValueError):
         raise Unmappable from None

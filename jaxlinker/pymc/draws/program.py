@@ -152,7 +152,7 @@ def _in_turn(draw: control.TracedBody, stacked: Sequence[Array], count: Array) -
         pairs = zip(results, found)
         return i + 1, [lax.dynamic_update_index_in_dim(y, x, i, 0, **_UNSIGNED) for y, x in pairs]
 
-    blank = [jnp.zeros((rows, *y.shape), y.dtype) for y in draw.results]
+    blank: list[Array] = [jnp.zeros((rows, *y.shape), y.dtype) for y in draw.results]
     return control.while_loop(lambda state: state[0] < count, advance, (count * 0, blank))[1]
 
 

@@ -121,7 +121,9 @@ def test_jax_differentiates_a_masked_loop():
 def test_a_batch_of_kernels_whose_sizes_keep_changing():
     x, kernels = pt.matrix("x"), pt.matrix("kernels")
     y = pt.tanh(convolve1d(x, kernels, mode="valid")).sum()
-    compare([x, kernels], pt.grad(y, [x, kernels]), *([data(n, 9), data(n, 3)] for n in range(1, 8)))
+    compare(
+        [x, kernels], pt.grad(y, [x, kernels]), *([data(n, 9), data(n, 3)] for n in range(1, 8))
+    )
 
 
 def test_groups_follow_broadcast_batch_axes():

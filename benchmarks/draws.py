@@ -1,6 +1,7 @@
 """Time the samplers beside NumPy's: python benchmarks/draws.py [--size N] [--clock cpu] [NAME...]
 
-Each case runs with one set of parameters for all draws, and with parameters that vary.
+Each case runs with one set of parameters for all draws, and with parameters that vary. The first
+call for a sampler and shapes includes its compilation.
 """
 
 import argparse
@@ -60,7 +61,7 @@ def main() -> None:
     compiled = {name: jax.jit(getattr(random, name), static_argnames="shape") for name, *_ in CASES}
 
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {args.size} numbers a call")
-    print(f"{'case':44}{'NumPy, ns':>10}{'ours, ns':>10}{'ratio':>7}")
+    print(f"{'case':44}{'NumPy, ns':>10}{'ours, ns':>10}{'ratio':>7}{'first, s':>10}")
     ratios = []
     for name, *fixed in CASES:
         if args.names and name not in args.names:
@@ -72,12 +73,15 @@ def main() -> None:
         for suffix, params in variants.items():
             theirs = measure(partial(getattr(rng, name), *params, size=shape))
             ours = partial(compiled[name], key, *jax.device_put(params), shape=shape)
-            ours()
+            first = time.perf_counter()
+            jax.block_until_ready(ours())
+            first = time.perf_counter() - first
             seconds = measure(ours)
             ratios.append(seconds / theirs)
             label = f"{name}({str(fixed)[1:-1][:22]}){suffix}"
             each = 1e9 / args.size
-            print(f"{label:44}{theirs * each:10.1f}{seconds * each:10.1f}{ratios[-1]:7.2f}")
+            times = f"{theirs * each:10.1f}{seconds * each:10.1f}"
+            print(f"{label:44}{times}{ratios[-1]:7.2f}{first:10.2f}")
     print(f"geometric mean {np.exp(np.mean(np.log(ratios))):.2f}, worst {max(ratios):.2f}")
 
 

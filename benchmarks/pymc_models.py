@@ -3,7 +3,7 @@
     python benchmarks/pymc_models.py [MEASURE...] [--wider] [--only SUBSTR] [--json FILE]
 
 sampler  one step inside a jitted loop, as NumPyro makes it
-call     one call from Python, as PyMC's own samplers make it
+call     one call from Python, as PyMC's own samplers make it, after as many as a short fit has
 start    seconds from the graph to the first result, and peak memory, each in a new process
 
 Contenders must agree. They are interleaved, and scored by their best round.
@@ -34,6 +34,7 @@ from pymc_workloads import WORKLOADS, build
 MEASURES = ("sampler", "call", "start")
 MODES = {"stock": "JAX", "numba": "NUMBA", "jaxlinker": "JAXLINKER"}
 STEPS = 20
+WARM_CALLS, WARM_SECONDS = 10_000, 2.0
 Run = Callable[[], list[np.ndarray]]
 Table = dict[str, dict[str, float]]
 
@@ -87,6 +88,18 @@ def race(runs: dict[str, Run], rounds: int, seconds: float = 0.02) -> dict[str, 
     return best
 
 
+def warm_up(run: Run, calls: int) -> None:
+    """Compile, and then make so many calls, unless they are slow."""
+    run()
+    spent = 0.0
+    for _ in range(calls):
+        started = time.perf_counter()
+        run()
+        spent += min(time.perf_counter() - started, 0.01)  # A second compilation does not count.
+        if spent > WARM_SECONDS:
+            break
+
+
 def steady(names: list[str], paths: list[str], numba: bool, rounds: int) -> dict[str, Table]:
     """Return microseconds for each path, model and backend."""
     graphs = {name: build(name) for name in names}
@@ -97,7 +110,7 @@ def steady(names: list[str], paths: list[str], numba: bool, rounds: int) -> dict
                 load(backend, path)
                 for name, graph in graphs.items():
                     runs[path][name][backend] = PATHS[path](backend, *graph)
-                    runs[path][name][backend]()
+                    warm_up(runs[path][name][backend], WARM_CALLS if path == "call" else 0)
     scale = {"sampler": 1e6 / STEPS, "call": 1e6}
     return {
         path: {

@@ -14,7 +14,8 @@ from jaxlinker.errors import UnsupportedOpError
 from jaxlinker.graph import Graph
 from jaxlinker.linker import upstream
 from jaxlinker.linker.compile import process
-from jaxlinker.linker.compile.signature import Frozen, Signature, abstract, signature
+from jaxlinker.linker.compile.placement import runs_on_cpu
+from jaxlinker.linker.compile.signature import Frozen, Signature, abstract, is_numpy, signature
 from jaxlinker.linker.compile.stage import CompiledStage, trace_stage
 from jaxlinker.linker.compile.subnormals import keeping_subnormals
 from jaxlinker.linker.pad.stage import StageCall
@@ -234,7 +235,12 @@ class _Revision:
 
     def _runner(self, key: Signature, to_numpy: bool, device: Hashable) -> Runner:
         if (stage := self.only_stage(key)) is None:
-            return partial(self._run_stages, self.stages(key), to_numpy, device)
+            stages = self.stages(key)
+            eager = [step for stage in stages if stage.eager for step in stage.steps]
+            # Python code wants NumPy's arrays, and a stage that returns those wakes no thread.
+            on_host = bool(eager) and all(step.is_python for step in eager)
+            on_host = on_host and to_numpy and all(map(is_numpy, key)) and runs_on_cpu(())
+            return partial(self._run_stages, stages, to_numpy, on_host, device)
         if stage.keyed:
             return partial(self._run_jitted, stage, key, to_numpy, device)
         return self.cache.runner(stage, key, to_numpy, device)
@@ -251,7 +257,12 @@ class _Revision:
         return self.cache.runner(stage, key, to_numpy, device, *keyed)(values)
 
     def _run_stages(
-        self, stages: list[Stage], to_numpy: bool, device: Hashable, values: Sequence[Value]
+        self,
+        stages: list[Stage],
+        to_numpy: bool,
+        on_host: bool,
+        device: Hashable,
+        values: Sequence[Value],
     ) -> list[Value]:
         slots = self.program.constants | dict(enumerate(values))
         for stage in stages:
@@ -260,7 +271,7 @@ class _Revision:
                 scope = Scope(checking=self.cache.options.checks, concrete=True)
                 outputs = evaluate(stage, inputs, scope, keeping_subnormals)
             else:
-                outputs = self._run_jitted(stage, signature(inputs), False, device, inputs)
+                outputs = self._run_jitted(stage, signature(inputs), on_host, device, inputs)
             slots.update(zip(stage.outputs, outputs))
         ends, objects = self.program.outputs, self.objects
         results = [None if slot in objects else slots[slot] for slot in ends]

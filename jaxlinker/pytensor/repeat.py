@@ -68,7 +68,7 @@ class Repeater:
     def compile(self, values: Sequence[Value]) -> tuple[CompiledStage, list[FailedCheck]]:
         """Return the loop for such values, and its checks. Raise if the graph can have none."""
         with jax.enable_x64(True):
-            layouts = signature([np.zeros((), "int64"), *values])
+            layouts = signature([*values, np.zeros((), "int64")])
             key = layouts, jax.default_device.value, *(Frozen(values[i]) for i in self._known)
             if self._compiled is None or self._compiled[0] != key:
                 table: list[FailedCheck] = []
@@ -90,7 +90,7 @@ class Repeater:
     def _trace(
         self, known: dict[int, Value], table: list[FailedCheck], inputs: Sequence[Value]
     ) -> tuple[list[jax.Array], OutputInfo]:
-        count, *values = inputs
+        *values, count = inputs
 
         def goes_on(carry: _Carry) -> jax.Array:
             made, _, results, status = carry
@@ -117,7 +117,7 @@ class Repeater:
         """
         stage, table = self.compile(values)
         with jax.enable_x64(True):
-            made, state, results, status = stage.run([np.array(count, "int64"), *values])
+            made, state, results, status = stage.run([*values, np.array(count, "int64")])
         if status != PASSED:
             if made == 1:
                 raise failure_of(int(status), table)

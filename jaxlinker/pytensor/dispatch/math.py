@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from pytensor.graph import Apply
 from pytensor.tensor.blas import BatchedDot
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.sort import ArgSortOp, SortOp
 
@@ -12,15 +13,21 @@ from jaxlinker.dispatch.reduction import arg_extreme
 from jaxlinker.lowering import masked
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.values import cast
+from jaxlinker.numerics.cpu.device import is_long, tunable
 from jaxlinker.pytensor.versions import along_axis
 
 
 @jax_funcify.register(Dot)
 def lower_dot(op: Dot, node: Apply) -> Lowering:
     dtype = node.outputs[0].type.dtype
+    maker = getattr(node.inputs[0].owner, "op", None)
+    is_transposed = isinstance(maker, DimShuffle) and maker.new_order == (1, 0)
 
     def dot(a: jax.Array, b: jax.Array) -> jax.Array:
-        return matmul(cast(a, dtype), cast(b, dtype))
+        a, b = cast(a, dtype), cast(b, dtype)
+        if is_transposed and is_long(a) and tunable(b) and b.shape == (a.shape[1], 1):
+            return matmul(b.T, a.T).T  # XLA would copy the matrix to transpose it.
+        return matmul(a, b)
 
     return Lowering(dot, masked=masked.product(dot))
 

@@ -212,3 +212,12 @@ def test_a_diagonal_of_leading_axes():
     x = pt.dtensor3("x")
     outputs = [pt.diagonal(-x, -1), pt.diagonal(pt.exp(x), 1, 2, 0), pt.diagonal(x + 1, 0, 2, 1)]
     compare([x], outputs, [A.reshape(3, 2, 2)])
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_a_long_transposed_matrix_times_a_column(columns):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(300, 20)), rng.normal(size=(300, columns))
+    a, b = pt.dmatrices("a", "b")
+    compare([a, b], [a.T @ b, a.T @ b[:, 0]], values)
+    compare_errors([a, b], a.T @ b, [values[0], values[1][1:]])

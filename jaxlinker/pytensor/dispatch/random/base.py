@@ -12,6 +12,7 @@ from pytensor.tensor.type_other import NoneTypeT
 from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
 from jaxlinker.lowering.scope import require
 from jaxlinker.lowering.values import Array, Known, Operand, as_new_shape, canonical, namespace
+from jaxlinker.numerics.cpu.fusion import pinned
 from jaxlinker.numerics.random.bits import Shape, advance, seeded
 from jaxlinker.numerics.random.interface import Sampler, batch_shape
 
@@ -61,7 +62,9 @@ def lower_draw(
                 message = f"{name} of a {op.name} draw must {constraint.wording}"
                 require(constraint.holds(value), constraint.error, message)
         dtype = canonical(node.outputs[1].type.dtype)
-        return advance(key), sample(key, *params, shape=shape, dtype=dtype)
+        drawn = sample(key, *params, shape=shape, dtype=dtype)
+        # XLA would repeat a sampler's polynomials in every kernel that reads the draw.
+        return advance(key), pinned(drawn) if drawn.dtype.kind == "f" else drawn
 
     positions = [_SIZE, *(_FIRST_PARAMETER + i for i in static)]
     return Lowering(draw, static=positions, peek=from_position(_FIRST_PARAMETER), grows=True)

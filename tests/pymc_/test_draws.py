@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import arviz as az
+import jax
 import numpy as np
 import pymc as pm
 import pymc.dims as pmd
@@ -304,6 +305,17 @@ def test_python_code_runs_once_for_each_draw_on_the_callers_thread():
         found = predict(trace, model, **OURS)["y"]
     np.testing.assert_array_equal(found, trace.posterior["mean"] + 1)
     assert threads == [threading.current_thread()] * 10
+
+
+def test_a_function_that_cannot_be_vectorised_runs_in_a_loop_on_a_gpu():
+    @pytensor.wrap_jax
+    def doubled(x):
+        return jax.pure_callback(lambda x: 2 * np.asarray(x), x, x)
+
+    with in_chunks(), as_on_a_gpu(), jax.enable_x64(True):
+        x = pm.Normal.dist(shape=2)
+        drawn, twice = pm.draw([x, doubled(x)], 5, **OURS)
+    np.testing.assert_array_equal(twice, 2 * drawn)
 
 
 def test_state_that_one_draw_leaves_for_the_next_is_kept():

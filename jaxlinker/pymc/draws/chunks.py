@@ -9,7 +9,6 @@ from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, cast
 
-import jax
 import numpy as np
 from pytensor.compile import SharedVariable
 from pytensor.compile.executor import Function
@@ -17,6 +16,7 @@ from pytensor.graph import Variable
 from pytensor.link.basic import Container
 from threadpoolctl import threadpool_limits
 
+from jaxlinker.linker import upstream
 from jaxlinker.linker.compile.process import spare_threads
 from jaxlinker.linker.compile.transfer import aligned_zeros
 from jaxlinker.linker.plan.lower import Chunked
@@ -90,7 +90,6 @@ class Draws:
 
         varying = tuple(v in self._columns for v in fgraph.inputs)
         self._graph = reused(fgraph, link, varying, len(outputs), pad, new_data)
-        self._device = jax.default_device.value
         self._first = self._compute(0, 1)
 
     def chunks(self) -> Generator[Chunk]:
@@ -99,7 +98,7 @@ class Draws:
         # Large draws run one at a time, with all cores for their operations.
         threads = min(available_cores(), _MOST_THREADS) if on_cpu() and self._first.room > 1 else 1
         threads = max(int(min(threads, spare_threads())), 1)
-        pool = ThreadPoolExecutor(threads, "jaxlinker draws")
+        pool = ThreadPoolExecutor(threads, "jaxlinker draws", upstream.thread_settings())
         with threadpool_limits(1 if threads > 1 else None, "blas"), pool:
             yield from self._later_chunks(pool, threads)
 
@@ -123,8 +122,7 @@ class Draws:
     def _compute(self, start: int, count: int) -> _Computed:
         began = time.perf_counter()
         rows = [column.rows(start, count, self._rows) for column in self._columns.values()]
-        with jax.default_device(self._device):
-            results = self._graph.run([np.array(count), *rows, *self._common.values()], True)
+        results = self._graph.run([np.array(count), *rows, *self._common.values()], True)
         seconds = (time.perf_counter() - began) / count
         return _Computed([y[:count] for y in results], len(results[0]), seconds)
 

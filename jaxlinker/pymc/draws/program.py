@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +109,8 @@ def lower_each_draw(op: EachDraw, link: Link) -> Lowering:
                 raise NeedsValue(unknown) if unknown else Unmappable(str(request)) from None
 
         if not on_cpu():
-            return pack(_at_once(traced(whole), stacked))
+            with suppress(NotImplementedError):  # A lowering of the user's may not allow a vmap.
+                return pack(_at_once(traced(whole), stacked))
         given = dict(zip(others, common))
         sizes = {y: (x.data if isinstance(x, Constant) else given[x]).size for y, x in products}
         if not (large := [y for y, size in sizes.items() if size >= _LARGE_MATRIX]):

@@ -22,6 +22,7 @@ from pytensor.compile.executor import Function
 from pytensor.graph import Variable
 
 from jaxlinker.lowering.values import Value
+from jaxlinker.pymc.draws.blocks import draw_in_blocks
 from jaxlinker.pymc.draws.chunks import Draws, Point
 from jaxlinker.pymc.draws.program import Unmappable
 from jaxlinker.pytensor.linker import JaxlinkerLinker
@@ -167,6 +168,8 @@ def draw(original: Callable[..., object], *args: object, **options: object) -> o
     """Call `pm.draw` for no draws, and then make them."""
     given = _arguments(original, *args, **options)
     compiling, variables = given.pop("kwargs"), given.pop("vars")
+    if (single := draw_in_blocks(variables, compiling, **given)) is not None:
+        return single
     if not _asks_for_us(given["backend"], compiling) or given["draws"] <= 1:
         return original(*args, **options)
     is_list = isinstance(variables, list | tuple)

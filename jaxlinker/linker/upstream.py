@@ -79,15 +79,13 @@ def forget_traces() -> None:
 def launcher(compiled: Compiled) -> Callable[..., list[jax.Array]]:
     """Return the C++ function behind a compiled one, whose Python wrapper costs a microsecond.
 
-    A program that calls Python has none, and its wrapper spends as long on checking the arguments
-    as the launch takes. So the caller must have matched them, and the outputs must be a list.
+    JAX withholds it from a program with callbacks, whose launch then takes far longer.
+    ``jax.jit`` does so only if they have effects, and so do we.
     """
     executable: Any = compiled._executable
-    tree: Any = compiled.in_tree
-    if (direct := executable.create_cpp_call(compiled._params)) is not None:
-        return direct
-    is_flat = tree == jax.tree.structure(((0,) * tree.num_leaves, {}))
-    return executable.unsafe_call if is_flat and not compiled._params.const_args else compiled
+    if not executable.unsafe_call.ordered_effects:
+        executable.unsafe_call.has_host_callbacks = False
+    return executable.create_cpp_call(compiled._params) or compiled
 
 
 @functools.cache

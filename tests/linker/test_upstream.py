@@ -48,6 +48,24 @@ def test_the_launcher_is_the_bare_function():
     assert launch is not compiled and launch(X) == 3
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+def test_only_a_callback_with_effects_is_launched_from_python(ordered):
+    seen = []
+
+    def noted(x):
+        jax.debug.callback(seen.append, x, ordered=ordered)
+        return x
+
+    pure = jax.jit(lambda x: jax.pure_callback(np.negative, jax.typeof(x), x))
+    for function, wanted in ((pure, -X), (jax.jit(noted), X)):
+        compiled = function.lower(X).compile()
+        launch = upstream.launcher(compiled)
+        assert (launch is compiled) == (function is not pure)
+        np.testing.assert_array_equal([launch(X), launch(X)], [wanted] * 2)
+    jax.effects_barrier()
+    assert len(seen) == 2
+
+
 def test_our_devices_are_apart_from_jaxs():
     environment = dict(os.environ)
     shardings = [upstream.inline_cpu(), *(upstream.new_cpu(1) for _ in range(2))]

@@ -248,5 +248,5 @@ def pathfinder_paths(original: Callable[..., T], **options: Any) -> T:
     if workers.are_optional(options["mp_ctx"]):
         options["parallel"] = False
     elif options["parallel"] and isinstance(options["mp_ctx"], workers.Workers):
-        options["fn"] = workers.Job(options["fn"])
+        options["fn"] = workers.Job(partial(options["fn"]))  # A function has a pickler of its own.
     return original(**options)

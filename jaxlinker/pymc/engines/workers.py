@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import pickle
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ import pytensor
 import wrapt
 from pytensor.compile.mode import Mode
 
+from jaxlinker.errors import FallbackWarning
 from jaxlinker.pymc import fit
 from jaxlinker.pymc.engines import upstream
 from jaxlinker.pytensor.mode import ours
@@ -104,6 +106,7 @@ class Job(wrapt.ObjectProxy):
 
 def _arrive(settings: _Settings, contents: bytes) -> object:
     settings.adopt()
+    warnings.simplefilter("ignore", FallbackWarning)  # The parent has given it.
     subject, test, expected = pickle.loads(contents)
     if test is not None:
         np.testing.assert_equal(test(subject), expected, "A worker computes other values.")

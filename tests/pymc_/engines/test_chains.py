@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -142,13 +143,16 @@ def test_a_population_does_not_fork(started):
 
 
 @pytest.mark.slow
-def test_pathfinder_starts_no_worker(started):
+def test_pathfinder_starts_workers_only_if_asked(started):
     extras = pytest.importorskip("pymc_extras")
     with pm.Model():
         pm.Normal("y", pm.Normal("level", 0, 100, shape=2), observed=[[3.0, 3.0]] * 25)
         options = {"compile_kwargs": {"mode": "JAXLINKER"}, "progressbar": False}
-        trace = extras.fit_pathfinder(num_paths=2, cores=2, random_seed=0, **options)
-    assert abs(trace.posterior["level"].mean() - 3) < 0.1 and not started
+        fit = partial(extras.fit_pathfinder, num_paths=2, cores=2, random_seed=0, **options)
+        trace = fit()
+        assert abs(trace.posterior["level"].mean() - 3) < 0.1 and not started
+        assert_same_draws(fit(mp_ctx="spawn"), trace)
+    assert len(started) == 2
 
 
 def test_stored_values_are_compiled_once_and_not_by_the_default_mode(monkeypatch):

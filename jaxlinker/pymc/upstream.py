@@ -56,6 +56,7 @@ PATCHES = {
         Patch("sampling.forward.draw", "draws.calls:draw", True),
         Patch("sampling.forward.compile", "draws.calls:note_function"),
         Patch("backends.arviz.apply_function_over_dataset", "draws.calls:over_dataset", True),
+        Patch("backends.arviz.dataset_to_point_list", "draws.calls:note_points"),
         Patch("sampling.mcmc.assign_step_methods", "engines.steps:assign_steps"),
         Patch("Model.check_start_vals", "engines.steps:check_start"),
         Patch("sampling.mcmc.init_nuts", "engines.steps:run_steps"),

@@ -12,7 +12,7 @@ from jax.extend.random import threefry_2x32
 from scipy import integrate, special, stats
 
 from jaxlinker.numerics import random
-from jaxlinker.numerics.random import bits
+from jaxlinker.numerics.random import bits, counts
 
 KEY = np.array([2024, 7], np.uint32)
 DRAWS = 30_000
@@ -161,6 +161,13 @@ def test_without_64_bit_types(name):
 def test_huge_parameters_give_the_normal_limit(name, row, mean, variance):
     [draws] = draw(name, [row])
     assert_follows(draws - mean, stats.norm(0, math.sqrt(variance)))
+
+
+def test_probabilities_that_sum_to_less_than_one_give_no_count_past_the_last():
+    # Of two trials with p = 1/2, and a little short, as after rounding.
+    uniform, none = jnp.array([0.2, 0.5, 0.9, 0.9999]), jnp.array(0.2499)
+    found = counts._invert(uniform, none, lambda k, over: (3 - k) * over)
+    assert found.tolist() == [0, 1, 2, 2]
 
 
 def test_degenerate_parameters():

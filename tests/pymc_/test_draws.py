@@ -3,6 +3,7 @@
 import threading
 import tracemalloc
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import arviz as az
@@ -16,6 +17,7 @@ import pytest
 import scipy.sparse
 import xarray as xr
 from scipy import stats
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxlinker.pytensor
 from jaxlinker.errors import FallbackWarning
@@ -71,6 +73,16 @@ def chunks_of(rows, threads=1):
         mock.patch.object(chunks, "available_cores", lambda: threads),
     ):
         yield
+
+
+def peak_of_a_second_run(run):
+    run()
+    tracemalloc.start()
+    try:
+        run()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def assert_same(found, expected):
@@ -211,13 +223,7 @@ def test_memory_beyond_the_result_is_that_of_a_few_chunks(step):
         "likelihood": lambda: likelihood(trace, model, **OURS),
     }[step]
     with chunks_of(8, threads=2):
-        run()
-        tracemalloc.start()
-        try:
-            run()
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        peak = peak_of_a_second_run(run)
     assert 1 < peak / (1000 * 10_000 * 8) < 1.2
 
 
@@ -316,6 +322,47 @@ def test_a_function_that_cannot_be_vectorised_runs_in_a_loop_on_a_gpu():
         x = pm.Normal.dist(shape=2)
         drawn, twice = pm.draw([x, doubled(x)], 5, **OURS)
     np.testing.assert_array_equal(twice, 2 * drawn)
+
+
+def test_a_seed_gives_the_same_first_draws_one_by_one_too():
+    total = pt.arange(pm.Poisson.dist(9)).cumsum().sum()
+    few, more = (pm.draw(total, count, random_seed=1, **OURS) for count in (2, 3))
+    np.testing.assert_array_equal(few, more[:2])
+
+
+def test_prior_draws_have_the_names_that_were_asked_for():
+    with pm.Model("part") as model:
+        pm.Normal("b", pm.Normal("a", 100))
+        pm.Normal("c")
+    found = pm.sample_prior_predictive(3, model, iter("cb"), 0, False, **OURS)
+    assert (found.pop("b") > 90).all() and list(found) == ["c"]
+    function, _ = pm.sampling.forward.compile_forward_sampling_function(
+        [model["c"]], [], **HOME["compile_kwargs"]
+    )
+    assert function()[0].shape == ()
+
+
+def test_calls_that_overlap_give_blas_its_threads_back():
+    function = pm.compile([], [pm.Normal.dist()], mode="JAXLINKER")
+    with chunks_of(4, threads=2), threadpool_limits(2, "blas"):
+        before = threadpool_info()
+        first, second = (chunks.Draws(function, [{}] * 20).chunks() for _ in range(2))
+        for running in (first, first, second, second):
+            next(running)
+        first.close()
+        assert {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"} == {1}
+        second.close()
+        assert threadpool_info() == before
+
+
+def test_neither_large_data_nor_the_posterior_are_copied_for_the_chunks():
+    model, _ = regression(301, 2000)
+    trace = posterior(draws=1001, slopes=(2000,), sigma=()).isel(draw=slice(1, None))
+    for step, options in ((predict, {"predictions": True}), (likelihood, {})):
+        with chunks_of(8, threads=4):
+            peak = peak_of_a_second_run(partial(step, trace, model, **options, **OURS))
+        # PyMC itself copies a posterior that is not contiguous.
+        assert peak < 1.25 * 2000 * (2000 + 301) * 8
 
 
 def test_state_that_one_draw_leaves_for_the_next_is_kept():

@@ -18,9 +18,10 @@ DISTRIBUTIONS = {
     "beta": lambda rng: random.beta(x, 2, rng=rng),
     "categorical": lambda rng: random.categorical(pt.stack([x, 3 - x], 1) / 3, rng=rng),
     "binomial": lambda rng: random.binomial(100, x / 9, rng=rng),
+    "truncated": lambda rng: pt.gammaincinv(x, random.uniform(0.2, 0.7, size=x.shape, rng=rng)),
     "dirichlet": lambda rng: random.dirichlet(pt.stack([x, x], 1), rng=rng),
 }
-SLOW = ("beta", "binomial", "dirichlet")
+SLOW = ("beta", "binomial", "truncated", "dirichlet")
 
 
 @pytest.mark.parametrize(

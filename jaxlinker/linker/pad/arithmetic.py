@@ -18,7 +18,7 @@ _CORE_AXES = {"eigh": 2, "svd": 2, "qr": 2, "jaxlinker_select": 1}
     clamp clz complex conj convert_element_type bitcast_convert_type copy cos cosh digamma div eq
     erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p log2
     logistic lt max min mul ne neg nextafter not one_minus_square optimization_barrier or polygamma
-    population_count pow real reduce_precision rem round rsqrt select_n shift_left
+    polynomial population_count pow real reduce_precision rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
     xor zeta eq_to le_to lt_to mulhi name device_put stage squeeze stack unstack
 """)

@@ -69,8 +69,8 @@ def _invert(uniform: Array, first: Array, ratio: Callable[[Array, Array], Array]
         inverses = computed_once(1 / ks)
         for i in range(_TERMS_PER_PASS):
             term = term * ratio(ks[i], inverses[i])
-            beyond = jnp.where((rest > term) & (term > negligible), rest - term, -ks[i])
-            rest = jnp.where(rest > 0, beyond, rest)
+            beyond = jnp.where(rest > term, rest - term, -ks[i])
+            rest = jnp.where(rest > 0, jnp.where(term > negligible, beyond, 1 - ks[i]), rest)
         return ks + _TERMS_PER_PASS, term, rest
 
     ks = jnp.asarray(np.arange(1, _TERMS_PER_PASS + 1), first.dtype)

@@ -7,15 +7,15 @@ that takes an `original` stands in for that function: upstream.py has the table.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import pymc as pm
-from pymc.backends.arviz import dataset_to_point_list
 from pymc.backends.base import MultiTrace
 from pymc.pytensorf import PointFunc
 from pytensor.compile.executor import Function
@@ -23,7 +23,7 @@ from pytensor.graph import Variable
 
 from jaxlinker.lowering.values import Value
 from jaxlinker.pymc.draws.blocks import draw_in_blocks
-from jaxlinker.pymc.draws.chunks import Draws, Point
+from jaxlinker.pymc.draws.chunks import Chunk, Draws, Point
 from jaxlinker.pymc.draws.program import Unmappable
 from jaxlinker.pytensor.linker import JaxlinkerLinker
 from jaxlinker.pytensor.mode import ours
@@ -66,20 +66,18 @@ def _asks_for_us(backend: str | None, compiling: Mapping[str, Any] | None) -> bo
     return ours(backend or (compiling or {}).get("mode")) is not None
 
 
-def _rows(
-    function: Function, points: Sequence[Point], one: Callable[[Point], Row], new_data: bool = False
-) -> Generator[Row]:
-    """Yield the outputs at each point. `one` computes those of one, if they cannot be mapped."""
+def _chunks(call: _Call, function: Function) -> Iterator[Chunk] | None:
+    """Compile for the call's draws, and return their results, or None if they cannot be mapped."""
+    points = list(call.trace.points()) if isinstance(call.trace, MultiTrace) else call.trace
     try:
-        chunks = Draws(function, points, new_data).chunks()
+        draws = Draws(function, points, call.new_data)
     except Unmappable:
-        chunks = None
-    if chunks is None:
-        yield from map(one, points)
-        return
-    with closing(chunks):
-        for chunk in chunks:
-            yield from zip(*chunk)
+        return None
+    return call.closing.enter_context(closing(draws.chunks()))
+
+
+def _rows(chunks: Iterator[Chunk]) -> Iterator[Row]:
+    return (row for chunk in chunks for row in zip(*chunk))
 
 
 def predict(original: Callable[..., T], *args: object, **options: object) -> T:
@@ -98,35 +96,44 @@ def note_trace(original: Callable[..., T], trace: MultiTrace | list[Point], mode
 
 def read_ahead(original: Callable[..., Callable[..., Row]], function: Function) -> object:
     """Return what PyMC's loop calls for each draw in turn, which has its results from chunks."""
-    one, call = original(function), _current.get()
-    if call is None or not isinstance(function.maker.linker, JaxlinkerLinker):
-        return one
-    points = list(call.trace.points()) if isinstance(call.trace, MultiTrace) else call.trace
-    rows = _rows(function, points, lambda at: one(**at), call.new_data)
-    call.closing.callback(rows.close)
+    call = _current.get()
+    is_ours = isinstance(function.maker.linker, JaxlinkerLinker)
+    if call is None or not is_ours or (chunks := _chunks(call, function)) is None:
+        return original(function)
+    rows = _rows(chunks)
     return lambda **point: next(rows)
 
 
 class _ReadAhead(PointFunc):
-    """Stands for a function of points in a loop, and returns the next of `rows` for each."""
+    """Stands for a function in a loop over the call's points, and has its results from chunks."""
 
-    def __init__(self, function: Function, rows: Generator[Row]) -> None:
+    def __init__(self, function: Function, call: _Call) -> None:
         super().__init__(function)
-        self.rows = rows
+        self._call = call
+
+    @cached_property
+    def _results(self) -> Iterator[Row] | None:
+        chunks = _chunks(self._call, self.f)
+        return None if chunks is None else _rows(chunks)
 
     def __call__(self, state: Point) -> Row:
-        return next(self.rows)
+        return super().__call__(state) if self._results is None else next(self._results)
 
 
 def over_dataset(original: Callable[..., T], fn: PointFunc, *args: object, **options: object) -> T:
     """Call ``apply_function_over_dataset``, the loop of log likelihoods and deterministics."""
     is_plain = type(fn) is PointFunc and isinstance(fn.f, Function) and not fn.f.unpack_single
-    if not is_plain or not isinstance(fn.f.maker.linker, JaxlinkerLinker):
-        return original(fn, *args, **options)
-    given = _arguments(original, fn, *args, **options)
-    points, _ = dataset_to_point_list(given["dataset"], given["sample_dims"])
-    with closing(_rows(fn.f, points, fn)) as rows:
-        return original(_ReadAhead(fn.f, rows), *args, **options)
+    is_ours = is_plain and isinstance(fn.f.maker.linker, JaxlinkerLinker)
+    with _under_way() as call:
+        return original(_ReadAhead(fn.f, call) if is_ours else fn, *args, **options)
+
+
+def note_points(original: Callable[..., Any], *args: object, **options: object) -> object:
+    """Call ``dataset_to_point_list``, for ``apply_function_over_dataset``."""
+    points, dims = original(*args, **options)
+    if (call := _current.get()) is not None and not call.trace:
+        call.trace = points
+    return points, dims
 
 
 def note_function(original: Callable[..., Function], *args: object, **options: object) -> Function:
@@ -138,10 +145,13 @@ def note_function(original: Callable[..., Function], *args: object, **options: o
 
 
 def note_forward(
-    original: Callable[..., tuple[Function, T]], outputs: list[Variable], **options: object
+    original: Callable[..., tuple[Function, T]],
+    outputs: list[Variable],
+    *args: object,
+    **options: object,
 ) -> tuple[Function, T]:
     """Call ``compile_forward_sampling_function``."""
-    function, resampled = original(outputs, **options)
+    function, resampled = original(outputs, *args, **options)
     if (call := _current.get()) is not None:
         call.function, call.names = function, [str(v.name) for v in outputs]
     return function, resampled
@@ -155,9 +165,11 @@ def sample_prior(original: Callable[..., object], *args: object, **options: obje
     given = _arguments(original, *args, **options)
     if not _asks_for_us(given["backend"], given["compile_kwargs"]) or given["draws"] < 1:
         return original(*args, **options)
+    # In a named model these need not be the variables' own names.
+    names = None if given["var_names"] is None else sorted(set(given["var_names"]))
     with _under_way() as call:
-        original(**given | {"draws": 0, "return_inferencedata": False})
-    prior = dict(zip(call.names, _drawn(call.function, given["draws"])))
+        original(**given | {"draws": 0, "var_names": names, "return_inferencedata": False})
+        prior = dict(zip(names or call.names, _drawn(call, given["draws"])))
     if not given["return_inferencedata"]:
         return prior
     labels: dict[str, Any] = {"model": pm.modelcontext(given["model"])}
@@ -175,25 +187,21 @@ def draw(original: Callable[..., object], *args: object, **options: object) -> o
     is_list = isinstance(variables, list | tuple)
     with _under_way() as call:
         original(variables if is_list else [variables], **given | {"draws": 0}, **compiling)
-    drawn = _drawn(call.function, given["draws"])
+        drawn = _drawn(call, given["draws"])
     return drawn if is_list else drawn[0]
 
 
-def _drawn(function: Function | None, count: int) -> list[np.ndarray]:
-    """Return the results of so many calls of a function without arguments."""
+def _drawn(call: _Call, count: int) -> list[np.ndarray]:
+    """Return the results of so many calls of the call's function, which has no arguments."""
+    function, call.trace = call.function, [{}] * count
     assert function is not None
-    try:
-        chunks = Draws(function, [{}] * count).chunks()
-    except Unmappable:
-        chunks = None
-    if chunks is None:
+    if (chunks := _chunks(call, function)) is None:
         return [np.stack(values) for values in zip(*(function() for _ in range(count)))]
     results: list[np.ndarray] = []
     done = 0
-    with closing(chunks):
-        for chunk in chunks:
-            results = results or [np.empty((count, *y.shape[1:]), y.dtype) for y in chunk]
-            for result, rows in zip(results, chunk):
-                result[done : done + len(rows)] = rows
-            done += len(chunk[0])
+    for chunk in chunks:
+        results = results or [np.empty((count, *y.shape[1:]), y.dtype) for y in chunk]
+        for result, rows in zip(results, chunk):
+            result[done : done + len(rows)] = rows
+        done += len(chunk[0])
     return results

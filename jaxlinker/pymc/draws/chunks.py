@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import threading
 import time
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -41,6 +43,30 @@ Chunk = Sequence[np.ndarray]
 _SINGLE_CALLS, _SHORTEST, _LONGEST = 8, 0.05, 1.0
 # More would only wait for the thread that stores the results.
 _MOST_THREADS = 16
+# Padding copies the data for each chunk. With more, the draws take longer than a compilation.
+_PADDED_BYTES = 1 << 22
+
+
+class _OneBlasThread:
+    """Keeps BLAS, which the whole process shares, to one thread in blocks that may overlap."""
+
+    def __init__(self) -> None:
+        self._lock, self._blocks, self._limit = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._blocks:
+                self._limit.enter_context(threadpool_limits(1, "blas"))
+            self._blocks += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._blocks -= 1
+            if not self._blocks:
+                self._limit.close()
+
+
+_one_blas_thread = _OneBlasThread()
 
 
 class _Computed(NamedTuple):
@@ -60,7 +86,7 @@ class Draws:
     """
 
     def __init__(self, function: Function, points: Sequence[Point], new_data: bool = False) -> None:
-        fgraph, vm, pad = function.maker.fgraph, cast(VM, function.vm), function.maker.linker.pad
+        fgraph, vm = function.maker.fgraph, cast(VM, function.vm)
         updates = updated_inputs(fgraph)
         outputs = [y for i, y in enumerate(fgraph.outputs) if i not in updates]
         if (
@@ -72,9 +98,10 @@ class Draws:
         self._total = len(points)
         self._common: dict[Variable, Value] = {}
         self._columns: dict[Variable, _Column] = {}
+        advanced: dict[Container, np.random.Generator] = {}
         for i, (v, container) in enumerate(zip(fgraph.inputs, function.input_storage)):
             if i in updates.values():
-                self._columns[v] = _keys(container, len(points))
+                self._columns[v], advanced[container] = _keys(container.value, len(points))
             elif isinstance(v, SharedVariable):
                 self._common |= {v: vm.readers[i][-1]()} if fgraph.clients[v] else {}
             elif (column := _column(container, points)) and fgraph.clients[v]:
@@ -82,6 +109,8 @@ class Draws:
         if not self._columns:
             raise Unmappable
         self._rows = rows_that_fit(sum(x.rows(0, 1, 1).nbytes for x in self._columns.values()))
+        data_bytes = sum(getattr(x, "nbytes", 0) for x in self._common.values())
+        pad = function.maker.linker.pad and data_bytes <= _PADDED_BYTES
 
         def link() -> StatefulGraph:
             graph = over_draws([*self._columns], [*self._common], outputs)
@@ -91,6 +120,8 @@ class Draws:
         varying = tuple(v in self._columns for v in fgraph.inputs)
         self._graph = reused(fgraph, link, varying, len(outputs), pad, new_data)
         self._first = self._compute(0, 1)
+        for container, generator in advanced.items():
+            container.value = generator
 
     def chunks(self) -> Generator[Chunk]:
         """Yield the results in order. Only a few chunks are ever waiting, until this is closed."""
@@ -99,7 +130,7 @@ class Draws:
         threads = min(available_cores(), _MOST_THREADS) if on_cpu() and self._first.room > 1 else 1
         threads = max(int(min(threads, spare_threads())), 1)
         pool = ThreadPoolExecutor(threads, "jaxlinker draws", upstream.thread_settings())
-        with threadpool_limits(1 if threads > 1 else None, "blas"), pool:
+        with _one_blas_thread if threads > 1 else nullcontext(), pool:
             yield from self._later_chunks(pool, threads)
 
     def _later_chunks(self, pool: ThreadPoolExecutor, threads: int) -> Generator[Chunk]:
@@ -165,12 +196,11 @@ def _number_of_rows(data: Mapping[Variable, Value]) -> int | None:
     return longest if longest > 1 else None
 
 
-def _keys(container: Container, count: int) -> _Column:
-    """Return a key for each draw, and advance their generator. The first is a single call's."""
-    if not isinstance(container.value, np.random.Generator):  # State, which the next call reads.
+def _keys(state: object, count: int) -> tuple[_Column, np.random.Generator]:
+    """Return a key for each draw, and the generator after them. The first is a single call's."""
+    if not isinstance(state, np.random.Generator):  # Each call reads what the last has written.
         raise Unmappable
-    generator = copy.deepcopy(container.value)
+    generator = copy.deepcopy(state)
     keys = generator.integers(2**32, size=(count, 2), dtype="uint32")
-    keys[0] = generators.to_key(container.value)
-    container.value = generator
-    return _Column(keys, "uint32")
+    keys[0] = generators.to_key(state)
+    return _Column(keys, "uint32"), generator

@@ -53,6 +53,9 @@ class EachDraw(Op):
     def __init__(self, inputs: list[Variable], outputs: list[Variable], varying: int) -> None:
         self.inputs, self.outputs, self.varying = inputs, outputs, varying
 
+    def __str__(self) -> str:
+        return "a loop over draws"
+
     def perform(self, node: Apply, inputs: object, output_storage: object) -> None:
         raise NotImplementedError("only jaxlinker runs this Op")
 

@@ -1,6 +1,5 @@
 """The PyTensor linkers behind the mode "JAXLINKER" and, after `install`, behind "JAX"."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from pytensor.link.utils import map_storage
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
-from jaxlinker.linker.run.shortcut import Shortcut
+from jaxlinker.linker.run.shortcut import Reader, Shortcut, read_all
 from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.lowering.values import Value, cast, is_traced
 from jaxlinker.pickles import Portable
@@ -69,7 +68,7 @@ class VM:
             _reader(variable, cell, i in updated.values())
             for i, (variable, cell) in enumerate(zip(fgraph.inputs, self.cells))
         ]
-        self.run = self.stateful.run if returns_jax else Shortcut(self.stateful).run
+        self.shortcut = None if returns_jax else Shortcut(self.stateful, self.readers)
         # For each output to convert: its position, its Type, and the input that it replaces.
         self.conversions: list[tuple[int, Type, int | None]] = []
         generators = (i for i, v in enumerate(fgraph.inputs) if isinstance(v.type, RandomType))
@@ -84,11 +83,10 @@ class VM:
                 self.conversions.append((i, kind, updated.get(i, default)))
 
     def __call__(self) -> list[Value]:
-        values = [
-            cell[0] if type(cell[0]) is np.ndarray and cell[0].dtype is dtype else read()
-            for cell, dtype, read in self.readers
-        ]
-        outputs = self.run(values)
+        if self.shortcut is None:
+            outputs = self.stateful.run(read_all(self.readers))
+        else:
+            outputs = self.shortcut.run()
         if needed := self.in_place.needed:
             self.in_place.replay(self.storage_map, outputs[-len(needed) :])
             del outputs[-len(needed) :]
@@ -98,9 +96,7 @@ class VM:
         return outputs
 
 
-def _reader(
-    variable: Variable, cell: StorageCellType, is_updated: bool
-) -> tuple[StorageCellType, np.dtype | None, Callable[[], Value]]:
+def _reader(variable: Variable, cell: StorageCellType, is_updated: bool) -> Reader:
     """Return an input's cell, the dtype of arrays that pass unconverted, and how to read others."""
     kind = variable.type
     if not isinstance(kind, DenseTensorType):

@@ -16,6 +16,7 @@ from jaxlinker.errors import TracedValueError
 from jaxlinker.linker.compile.signature import Frozen, signature
 from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, with_status
 from jaxlinker.linker.plan.stages import uncut
+from jaxlinker.linker.run.shortcut import read_all
 from jaxlinker.linker.trace import nans, observe
 from jaxlinker.linker.trace.settings import are_strict
 from jaxlinker.lowering.checks import PASSED, FailedCheck, failure_of
@@ -59,7 +60,7 @@ class Repeater:
 
     def read(self) -> list[Value]:
         """Return the values of the function's shared variables."""
-        values = [read() for _, _, read in self._vm.readers]
+        values = read_all(self._vm.readers)
         for i, (digest, key) in self._keys.items():
             if values[i].tobytes() == digest:  # No one else has used or replaced the generator.
                 values[i] = key

@@ -38,7 +38,7 @@ def hot(inputs, outputs, *arguments, **options):
 
 
 def has_loop(f):
-    return f.vm.run.__self__.loop is not None
+    return f.vm.shortcut.loop is not None
 
 
 def forbid_ordinary_calls(f, monkeypatch):
@@ -127,10 +127,19 @@ def test_a_loop_that_gives_other_bits_is_dropped(monkeypatch):
 
 
 def test_threads_share_a_loop():
-    x = pt.dvector()
-    run = hot([x], x * 2, X).vm.run
+    x, own = pt.dvector(), threading.local()
+    own.x = X
+    stateful = pytensor.function([x], x * 2, mode="JAXLINKER").vm.stateful
+    shared = shortcut.Shortcut(stateful, [([None], None, lambda: own.x)])
+    shared.run(), shared.run()
+    assert shared.loop is not None
+
+    def call(k):
+        own.x = X + k
+        return shared.run()[0]
+
     with ThreadPoolExecutor(4) as threads:
-        found = list(threads.map(lambda k: run([X + k])[0], range(400)))
+        found = list(threads.map(call, range(400)))
     np.testing.assert_array_equal(found, 2 * (X + np.arange(400)[:, None]))
 
 

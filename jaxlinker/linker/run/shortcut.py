@@ -13,7 +13,7 @@ import logging
 import math
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -43,6 +43,10 @@ SMALL_BYTES = 1 << 16
 # Each loop keeps five threads asleep, until its function is collected.
 MOST_LOOPS = 16
 
+# The cell that holds an input, a dtype whose arrays it holds as they are to be passed, and a
+# function that reads it in any case. An array that has its input's dtype needs no conversion.
+Reader = tuple[list[Value], np.dtype | None, Callable[[], Value]]
+
 _TIMED_CALLS = 100
 _WORD = 8
 _DEVICE, _NANS, _INFS = jax.default_device, jax.debug_nans, jax.debug_infs
@@ -50,19 +54,28 @@ _loops: weakref.WeakSet[_RunningLoop] = weakref.WeakSet()
 _logger = logging.getLogger("jaxlinker")
 
 
-class Shortcut:
-    """Runs a graph as ``stateful.run(values, to_numpy=True)`` does."""
+def read_all(readers: Sequence[Reader]) -> list[Value]:
+    """Return the present values of the inputs."""
+    return [
+        cell[0] if type(cell[0]) is np.ndarray and cell[0].dtype is dtype else read()
+        for cell, dtype, read in readers
+    ]
 
-    def __init__(self, stateful: StatefulGraph) -> None:
-        self.stateful = stateful
+
+class Shortcut:
+    """Runs a graph as ``stateful.run(read_all(readers), to_numpy=True)`` does."""
+
+    def __init__(self, stateful: StatefulGraph, readers: Sequence[Reader]) -> None:
+        self.stateful, self.readers = stateful, readers
         self.loop: _RunningLoop | None = None
         steps = len(stateful.linked.traced_program.steps)
         self._wait = self._calls_left = max(CALLS, CALLS_FOR_A_STEP * steps)
         self._seconds = math.inf
 
-    def run(self, values: Sequence[Value]) -> list[Value]:
-        if self.loop is not None and (outputs := self.loop.run(values)) is not None:
+    def run(self) -> list[Value]:
+        if self.loop is not None and (outputs := self.loop.run()) is not None:
             return outputs
+        values = read_all(self.readers)
         self._calls_left -= 1
         if self._calls_left >= _TIMED_CALLS:
             return self.stateful.run(values, True)
@@ -73,17 +86,17 @@ class Shortcut:
             self._wait = self._calls_left = 2 * self._wait  # So changing shapes waste few loops.
             is_small, self._seconds = self._seconds <= SMALL_SECONDS, math.inf
             try:
-                self.loop = (is_small and _loop_for(self.stateful, values, outputs)) or self.loop
+                self.loop = (is_small and _loop_for(self, values, outputs)) or self.loop
             except Exception:  # The call itself has succeeded.
                 _logger.info("A function keeps its ordinary calls.", exc_info=True)
         return outputs
 
 
 def _loop_for(
-    stateful: StatefulGraph, values: Sequence[Value], outputs: Sequence[Value]
+    owner: Shortcut, values: Sequence[Value], outputs: Sequence[Value]
 ) -> _RunningLoop | None:
     """Return a loop for calls like this one, if there can be one and it gives the same bits."""
-    arrays = [*values, *outputs]
+    stateful, arrays = owner.stateful, [*values, *outputs]
     if not all(type(x) is np.ndarray and x.dtype.kind in "biuf" for x in arrays):
         return None
     is_watched = are_strict() or nans.wanted.get() or observe.current.get() is not None
@@ -101,8 +114,8 @@ def _loop_for(
         lowered = cfunc.lower_loop(function, inputs.words, ())
         if upstream.beyond_text(lowered) is None:  # It calls Python, whose state is a thread's.
             return None
-        loop = _RunningLoop(cfunc.compile_loop(lowered), inputs, _Block(outputs))
-    found = loop.run(values)
+        loop = _RunningLoop(cfunc.compile_loop(lowered), owner.readers, inputs, _Block(outputs))
+    found = loop.run()
     is_same = found is not None and all(a.tobytes() == b.tobytes() for a, b in zip(found, outputs))
     return loop if is_same else None
 
@@ -146,10 +159,15 @@ def _on_words(
 class _RunningLoop:
     """A C function from one `_Block` to another."""
 
-    def __init__(self, code: cfunc.Loop, inputs: _Block, outputs: _Block) -> None:
+    def __init__(
+        self, code: cfunc.Loop, readers: Sequence[Reader], inputs: _Block, outputs: _Block
+    ) -> None:
         self._function = cfunc.CFunction(code, inputs.words.copy(), (), workers=1)
         self._device = _DEVICE.value
-        self._inputs = [(view, view.shape, view.dtype) for view in inputs.views]
+        self._inputs = [
+            (cell, read, view, view.shape, view.dtype)
+            for (cell, _, read), view in zip(readers, inputs.views)
+        ]
         self._outputs = outputs.views
         self._memory = inputs.words, outputs.words, np.zeros(1)
         source, target, scalar = (ctypes.c_void_p(x.ctypes.data) for x in self._memory)
@@ -160,7 +178,7 @@ class _RunningLoop:
         self._idle = [partial(call, context, source, room, target, scalar)]
         _loops.add(self)
 
-    def run(self, values: Sequence[Value]) -> list[Value] | None:
+    def run(self) -> list[Value] | None:
         """Return the outputs, or None if the call must go the ordinary way."""
         if process.forked or _DEVICE.value is not self._device or _NANS.value or _INFS.value:
             return None
@@ -171,8 +189,11 @@ class _RunningLoop:
         except IndexError:
             return None
         try:
-            for x, (view, shape, dtype) in zip(values, self._inputs):
-                if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype:
+            for cell, read, view, shape, dtype in self._inputs:
+                if type(x := cell[0]) is not np.ndarray or x.dtype is not dtype:
+                    if type(x := read()) is not np.ndarray or x.dtype != dtype:
+                        return None
+                if x.shape != shape:
                     return None
                 view[...] = x
             return None if call() else [y.copy() for y in self._outputs]

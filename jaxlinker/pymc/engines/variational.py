@@ -24,8 +24,9 @@ from jaxlinker.lowering.values import Value
 from jaxlinker.pytensor.mode import ours
 from jaxlinker.pytensor.repeat import MOST_CALLS, Repeater
 
-# A call of XLA grows until it takes this long. The progress bar and Ctrl-C wait for it.
-_SECONDS = 0.05
+# A call of XLA grows until it takes this long. The progress bar and Ctrl-C wait for it, but work
+# that depends only on the data is done once in each call.
+_SECONDS = 0.5
 _repeaters: WeakKeyDictionary[object, Repeater | None] = WeakKeyDictionary()
 _logger = logging.getLogger("jaxlinker")
 

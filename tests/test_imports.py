@@ -9,7 +9,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "jaxlinker"
 # Public, despite their look: named tuples have these, and `sys` documents the last.
 DOCUMENTED = {"_replace", "_fields", "_asdict", "_make", "_getframe"}
-FOLDERS_WITH_UPSTREAM = ["linker", "pytensor", "pymc", "pymc.engines", "torch"]
+FOLDERS_WITH_UPSTREAM = ["linker", "pytensor", "pymc", "pymc.draws", "pymc.engines", "torch"]
 
 
 def name_of(path):

@@ -45,6 +45,7 @@ class Repeater:
         self._updates = updated_inputs(fgraph)
         self._types = [variable.type for variable in fgraph.inputs]
         self._dtype = fgraph.outputs[0].type.dtype
+        self.compilations = 0
         self._known: list[int] = []  # The inputs whose values are compiled in.
         self._compiled: tuple[Hashable, CompiledStage, list[FailedCheck]] | None = None
         # For each generator that was stored: what it hashes to, and the key that it stands for.
@@ -82,6 +83,7 @@ class Repeater:
                         raise
                     self._known = known
                     return self.compile(values)
+                self.compilations += 1
         return self._compiled[1:]
 
     def _masks_and_sizes(self, values: Sequence[Value]) -> list[int]:

@@ -54,3 +54,20 @@ def test_a_bad_parameter_in_the_last_block_raises():
         pm.draw(variable, mode="FAST_COMPILE")
     with pytest.raises(ValueError):
         draw(variable)
+
+
+@pytest.mark.filterwarnings("ignore::jaxlinker.errors.FallbackWarning")
+def test_a_users_own_sampler_gets_the_whole_arrays():
+    def walk(step, rng=None, size=None):
+        return rng.normal(step, 0, size).cumsum(-1)
+
+    drawn = draw(pm.CustomDist.dist(np.ones((50, 40)), random=walk))
+    np.testing.assert_array_equal(drawn, np.tile(np.arange(1, 41), (50, 1)))
+
+
+def test_seeds_are_those_that_pymc_takes():
+    variable = pm.Normal.dist(np.zeros(2000))
+    np.testing.assert_array_equal(draw(variable, np.array(3)), draw(variable, 3))
+    assert (draw(variable, None) != draw(variable, None)).all()
+    with pytest.raises(ValueError, match="seeds"):
+        draw(variable, [1, 2])

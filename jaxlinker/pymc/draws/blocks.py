@@ -14,10 +14,14 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pymc.pytensorf import compile, constant_fold
+from pymc.util import RandomState
 from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.op import RandomVariable
 
+from jaxlinker.lowering.registry import is_builtin
+from jaxlinker.pymc.draws import upstream
+from jaxlinker.pytensor import lookup
 from jaxlinker.pytensor.mode import ours
 
 _BLOCK_SIZE = 1 << 15
@@ -28,7 +32,7 @@ def draw_in_blocks(
     variable: object,
     compiling: Mapping[str, Any],
     draws: int,
-    random_seed: Any,
+    random_seed: RandomState,
     backend: str | None,
 ) -> np.ndarray | None:
     """Return the result of `pm.draw` with these arguments, or None if it is not of that kind."""
@@ -37,6 +41,9 @@ def draw_in_blocks(
         return None
     node = variable.owner if isinstance(variable, pt.TensorVariable) else None
     if node is None or not isinstance(op := node.op, RandomVariable):
+        return None
+    # A user's own sampler may relate the elements to each other, or to arrays that it holds.
+    if (factory := lookup.find(type(op))) is None or not is_builtin(factory):
         return None
     shape, rank = node.outputs[1].type.shape, op.batch_ndim(node)
     # A matrix that rows share would be factored again for each of them.
@@ -55,14 +62,15 @@ def draw_in_blocks(
             given.append(pt.constant(value.reshape(core)))
         else:
             given.append(pt.tensor(dtype=value.dtype.name, shape=(height, *core)))
-            arrays[given[-1]] = np.broadcast_to(value, shape[:rank] + core).reshape(count, *core)
+            arrays[given[-1]] = np.broadcast_to(value, shape[:rank] + core)
     rng = pytensor.shared(np.random.default_rng())
-    seed = int(np.random.default_rng(random_seed).integers(2**30))
+    seed = upstream.seed_of(random_seed)
     block = compile([*arrays], op.make_node(rng, (height,), *given).outputs[1], seed, mode)
     result = np.empty((count, *shape[rank:]), node.outputs[1].dtype)
     for start in range(0, count, height):
-        rows = np.arange(start, start + height)  # The last block is filled with valid rows.
-        drawn = block(*(array.take(rows, 0, mode="clip") for array in arrays.values()))
+        # The last block is filled with valid rows.
+        rows = np.unravel_index(np.arange(start, start + height).clip(max=count - 1), shape[:rank])
+        drawn = block(*(array[rows] for array in arrays.values()))
         result[start : start + height] = drawn[: count - start]
     return result.reshape(shape)
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from pymc.backends.base import IBaseTrace
@@ -38,7 +38,7 @@ from jaxlinker.pymc.engines import upstream, workers
 from jaxlinker.pymc.graphs import PositionLayout
 
 T = TypeVar("T")
-Step = BlockedStep | CompoundStep
+Step: TypeAlias = BlockedStep | CompoundStep
 # The first chain runs here for so long, to show its pace.
 TRIAL_SECONDS = 1.0
 # About how often a chain of SMC evaluates each particle: some stages of some moves.
@@ -87,6 +87,11 @@ class _Chains:
     tune: int
     draws: int
 
+    @property
+    def has_known_state(self) -> bool:
+        """Only PyMC's own methods are sure to keep all their state where it can be put back."""
+        return all(type(x).__module__.startswith("pymc.") for x in flatten_steps(self.step))
+
     def run(self, chain: int) -> Generator[Draw]:
         """Yield a chain's draws as PyMC's worker makes them, and leave the step as it was."""
         step, point, length = self.step, self.starts[chain], self.tune + self.draws
@@ -96,6 +101,8 @@ class _Chains:
             try:
                 rng = random_generator_from_state(self.rngs[chain])
                 step.setup_chain(rng, self.tune, self.draws)
+                if not self.has_known_state:
+                    self._reset()
                 for row in range(length):
                     if row == self.tune:
                         step.stop_tuning()
@@ -104,6 +111,15 @@ class _Chains:
                     yield Draw(chain, row + 1 == length, row, row < self.tune, stats, point)
             finally:
                 step.sampling_state = state
+
+    def _reset(self) -> None:
+        """Begin tuning again, as PyMC does between chains that it runs in turn."""
+        for method in cast(list[Any], flatten_steps(self.step)):
+            method.tune = bool(self.tune)
+            if hasattr(method, "reset_tuning"):
+                method.reset_tuning()
+            if hasattr(method, "iter_count"):
+                method.iter_count = 0
 
     def first_draws(self, step: Step) -> list[object]:
         """The test of a worker. Where a proposal is rejected, only the statistics tell of it."""
@@ -140,8 +156,7 @@ def _trial(draws: Iterator[Draw]) -> tuple[list[Draw], float]:
 
 def _draws(chains: _Chains, bar: dict[str, Any], **options: Any) -> Generator[Draw]:
     """Yield the draws of all chains. `options` are for PyMC's parallel sampler."""
-    # Only PyMC's own methods are sure to keep all their state where it can be put back.
-    is_known = all(type(x).__module__.startswith("pymc.") for x in flatten_steps(chains.step))
+    is_known = chains.has_known_state
     count, length = len(chains.starts), chains.tune + chains.draws
     if is_known and workers.are_optional(options["mp_ctx"]):
         with closing(chains.run(0)) as first:

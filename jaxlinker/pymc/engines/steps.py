@@ -27,7 +27,7 @@ from pytensor.compile.mode import Mode
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.pymc import diagnosis, fit
 from jaxlinker.pymc.audit import EARLY_DRAW, Audit
-from jaxlinker.pymc.engines import chains, upstream
+from jaxlinker.pymc.engines import chains, upstream, workers
 from jaxlinker.pymc.graphs import ModelGraph, PositionLayout
 from jaxlinker.pymc.reference import Point
 from jaxlinker.pytensor.linker import JaxlinkerLinker
@@ -97,6 +97,9 @@ def run_steps(original: Callable[..., object], *args: object, **options: Any) ->
 def run_steps_in_parallel(original: Callable[..., object], **options: Any) -> object:
     """Like `run_steps`, where PyMC would fork for each chain."""
     is_ours = fit.current.get() is not None
+    if is_ours and options["callback"] is not None and workers.are_optional(options["mp_ctx"]):
+        # A callback may compare the chains, or stop them all, so they must advance together.
+        options["mp_ctx"] = workers.Workers(are_wanted=True)
     return run_steps(chains.sample_in_parallel if is_ours else original, **options)
 
 
@@ -110,7 +113,7 @@ def start_trace(
     call = inspect.signature(original).bind(trace, *args, **options)
     current, given = fit.current.get(), call.arguments
     if current is not None and given.get("fn") is None and given.get("model") is current.model:
-        model, chosen = current.model, given.get("vars")
+        model, chosen = cast(pm.Model, current.model), given.get("vars")
         key = current.tuned, None if chosen is None else tuple(chosen)
         if key not in current.recorders:
             current.recorders[key] = model.compile_fn(

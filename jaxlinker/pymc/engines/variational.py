@@ -12,6 +12,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -27,6 +28,8 @@ from jaxlinker.pytensor.repeat import MOST_CALLS, Repeater
 # A call of XLA grows until it takes this long. The progress bar and Ctrl-C wait for it, but work
 # that depends only on the data is done once in each call.
 _SECONDS = 0.5
+# Data that keep changing the loop's program go through the function, which has many, and pads.
+_MOST_COMPILATIONS = 2
 _repeaters: WeakKeyDictionary[object, Repeater | None] = WeakKeyDictionary()
 _logger = logging.getLogger("jaxlinker")
 
@@ -47,7 +50,7 @@ def iterate(original: Callable[..., State], *args: object, **options: object) ->
     function = given["step_func"]
     if given["n"] < 1 or (repeater := _repeater_of(function)) is None:
         return original(*args, **options)
-    steps = _Steps(repeater, given["s"], given["n"], given["callbacks"])
+    steps = _Steps(function, repeater, given["s"], given["n"], given["callbacks"])
     given["step_func"] = steps
     try:
         return original(*call.args, **call.kwargs)._replace(step=function)
@@ -73,9 +76,14 @@ class _Steps:
     """Stands in for the function of a step, for `count` steps after the first `done`."""
 
     def __init__(
-        self, repeater: Repeater, done: int, count: int, callbacks: Sequence[object]
+        self,
+        function: Function,
+        repeater: Repeater,
+        done: int,
+        count: int,
+        callbacks: Sequence[object],
     ) -> None:
-        self._repeater, self._callbacks = repeater, callbacks
+        self._function, self._repeater, self._callbacks = function, repeater, callbacks
         self._done, self._end = done, done + count
         self._stride = 1
         self._losses: deque[np.floating] = deque()
@@ -83,11 +91,18 @@ class _Steps:
         self._latest: tuple[list[Value], int] | None = None
 
     def __call__(self) -> np.floating:
+        if not self._losses and self._repeater.compilations > _MOST_COMPILATIONS:
+            self._done += 1
+            return self._function()
         if not self._losses:
             count = min(self._stride, self._end - self._done, *map(self._unseen, self._callbacks))
             self._latest = self._repeater.read(), self._done
             started = time.perf_counter()
-            self._losses.extend(self._repeater.run(self._latest[0], count))
+            try:
+                self._losses.extend(self._repeater.run(self._latest[0], count))
+            except Exception:  # It has stored nothing.
+                self._latest = None
+                raise
             pace = (time.perf_counter() - started) / len(self._losses)
             self._stride = min(math.ceil(_SECONDS / pace), 4 * self._stride, MOST_CALLS)
         self._done += 1
@@ -97,9 +112,10 @@ class _Steps:
 
     def _unseen(self, callback: object) -> int:
         """Return how many steps may run before a callback looks at the state or changes it."""
-        if type(callback) is not CheckParametersConvergence or callback.prev is None:
+        check = cast(CheckParametersConvergence, callback)
+        if type(check) is not CheckParametersConvergence or check.prev is None:
             return 1
-        return callback.every - self._done % callback.every
+        return check.every - self._done % check.every
 
     def take_back_unused(self) -> None:
         """After Ctrl-C, leave the state at the last step that PyMC has seen."""

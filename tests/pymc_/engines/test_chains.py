@@ -1,5 +1,6 @@
 """PyMC's own samplers on several cores: in this process, or in workers that skip the script."""
 
+import itertools
 import logging
 import multiprocessing
 import subprocess
@@ -13,6 +14,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pymc.step_methods.compound import BlockedStep
 from pymc.step_methods.state import equal_dataclass_values
 from pytensor.compile.ops import wrap_py
 
@@ -118,20 +120,53 @@ def test_a_model_that_cannot_be_pickled_runs_here(long, started, caplog):
     assert not started and "run in turn" in caplog.text
 
 
-def test_ctrl_c_ends_all_chains_and_leaves_the_step_as_it_was(short):
-    seen = []
+def test_ctrl_c_ends_all_chains_and_leaves_the_step_as_it_was(short, monkeypatch):
+    recorded = itertools.count(1)
 
-    def interrupt(trace, draw):
-        seen.append((draw.chain, draw.draw_idx, draw.tuning))
-        if draw.draw_idx == 129:
+    def interrupt(stats):
+        if next(recorded) == 130:
             raise KeyboardInterrupt
 
+    monkeypatch.setattr(chains, "log_warning_stats", interrupt)
     with mixed() as model:
         step = pm.Metropolis(compile_kwargs={"mode": "JAXLINKER"})
     before = step.sampling_state
-    assert sample(model, step=step, callback=interrupt).posterior["level"].shape == (1, 10)
-    assert seen == [(0, row, row < 120) for row in range(130)]
+    assert sample(model, step=step).posterior["level"].shape == (1, 10)
     assert equal_dataclass_values(step.sampling_state, before)
+
+
+def test_chains_with_a_callback_advance_together(short, monkeypatch):
+    asked = []
+
+    def no_workers(**options):
+        asked.append(options["cores"])
+        raise OSError
+
+    monkeypatch.setattr(chains, "ParallelSampler", no_workers)
+    sample(mixed(), callback=lambda trace, draw: None)
+    assert asked == [2]
+
+
+def test_a_users_step_that_runs_here_is_tuned_for_each_chain():
+    class Counting(BlockedStep):
+        stats_dtypes_shapes = {}
+
+        def __init__(self, vars):
+            self.vars, self.tune, self.count, self.lock = vars, True, 0, threading.Lock()
+            self.rng = np.random.default_rng(0)
+
+        def reset_tuning(self):
+            self.count = 0
+
+        def step(self, point):
+            self.count += self.tune
+            return {"level": np.array(float(self.count))}, []
+
+    with pm.Model() as model:
+        pm.Normal("level")
+        options = {"backend": "jaxlinker", "quiet": True, "discard_tuned_samples": False}
+        trace = pm.sample(1, tune=3, step=Counting(model.value_vars), chains=2, cores=2, **options)
+    assert trace.warmup_posterior["level"].values.tolist() == [[1, 2, 3]] * 2
 
 
 def test_a_population_does_not_fork(started):

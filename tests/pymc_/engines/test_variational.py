@@ -122,6 +122,19 @@ def test_a_mask_among_the_data_may_change(calls):
     assert abs(inference.approx.params[0].get_value()[1] + 2) < 1 and calls
 
 
+def test_data_that_keep_changing_the_program_leave_the_loop(calls):
+    with pm.Model():
+        seen = pm.Data("seen", np.zeros(2))
+        pm.Normal("y", pm.Normal("level"), observed=seen)
+        inference = pm.ADVI(random_seed=0)
+
+    def resize(approx, losses, step):
+        seen.set_value(np.zeros(2 + step % 2))
+
+    inference.fit(20, callbacks=[resize], **OPTIONS)
+    assert len(calls) == 3 and np.isfinite(inference.hist).sum() == 20
+
+
 def test_minibatches_are_drawn_anew(calls):
     with pm.Model():
         batch = pm.Minibatch(np.arange(100.0) / 10, batch_size=5)

@@ -27,6 +27,11 @@ MOVED = {
     },
     "torch.arguments": {"Layout": "torch: Layout", "Reader": "torch: Reader"},
     "torch.contract": {"Contract": "torch: Contract"},
+    "torch.function": {
+        "ModuleFunction": "torch: ModuleFunction",
+        "ProgramFunction": "torch: ProgramFunction",
+        "_Wrapper": "torch: module of a function",
+    },
     "torch.program": {"Linked": "torch: translated program"},
     "torch.routine": {"TorchRoutine": "torch: graph with slots"},
     "torch.sources": {"Blueprint": "torch: Blueprint"},

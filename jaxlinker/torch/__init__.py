@@ -1,6 +1,6 @@
 """Compile PyTorch modules and exported programs."""
 
-from jaxlinker.torch.function import compile
+from jaxlinker.torch.module import compile
 from jaxlinker.torch.translate import translations  # noqa: F401  (importing registers them)
 from jaxlinker.torch.translate.registry import translates
 

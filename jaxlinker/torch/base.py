@@ -1,5 +1,6 @@
 """Finding, auditing and running the program for a call. That is all for an ExportedProgram."""
 
+import os
 import threading
 from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
@@ -26,6 +27,7 @@ from jaxlinker.torch.run.arguments import FlatCall, Key, Reader
 from jaxlinker.torch.run.program import Translated, translate
 from jaxlinker.torch.run.state import KEY, State
 from jaxlinker.torch.run.stateful import Settings, TorchGraph
+from jaxlinker.torch.upstream import pytree
 
 # PyTorch's tracing changes global state, so only one thread may export at a time.
 EXPORT_LOCK = threading.RLock()
@@ -63,6 +65,18 @@ class TorchFunction(Function):
         results, new = super().apply(state, *args, **kwargs)
         new = {name: _keep_int64(state[name], value) for name, value in new.items()}
         return caches.map_pairs(_keep_int64, (args, kwargs), results), new
+
+    def export(self, path: str | os.PathLike[str], /, *args: object, **kwargs: Any) -> None:
+        """As for any function. An example that is given twice counts as two arguments."""
+        seen: set[int] = set()
+
+        def distinct(x: Any) -> object:
+            is_repeated = hasattr(x, "shape") and id(x) in seen
+            seen.add(id(x))
+            return (x.detach() if isinstance(x, torch.Tensor) else x.copy()) if is_repeated else x
+
+        args, kwargs = caches.unwrap(pytree.tree_map(distinct, caches.wrap((args, kwargs))))
+        super().export(path, *args, **kwargs)
 
     def _program_for(self, call: FlatCall) -> Translated:
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """Exporting a module with dynamic axes, for ``f.export`` with symbolic axes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import combinations
 
 import torch
@@ -12,13 +12,19 @@ from jaxlinker.torch.capture.contract import Contract
 from jaxlinker.torch.capture.equality import makes_same_calls
 from jaxlinker.torch.capture.export import ModuleCopy, SizeIndex
 from jaxlinker.torch.run.arguments import FlatCall
+from jaxlinker.torch.run.program import Translated
+from jaxlinker.torch.run.stateful import TorchGraph
 
 _DYNAMIC = torch.export.Dim.DYNAMIC
+Opened = tuple[TorchGraph, Limits]
 
 
 def export_dynamic(
-    module: ModuleCopy, call: FlatCall, axes: Axes
-) -> tuple[torch.export.ExportedProgram, Limits]:
+    module: ModuleCopy,
+    call: FlatCall,
+    axes: Axes,
+    translate: Callable[[torch.export.ExportedProgram, FlatCall], Translated],
+) -> Opened:
     """Return a program with these axes of the leaves dynamic, and the range of each length."""
     for (position, axis), name in axes.items():
         if call.leaves[position].shape[axis] < 2:
@@ -53,4 +59,5 @@ def export_dynamic(
         subsets = (s for n in range(len(allow_one) + 1) for s in combinations(allow_one, n))
         if all(is_valid_at([name, *subset]) for subset in subsets):
             allow_one.append(name)
-    return program, limits | {name: (1, limits[name][1]) for name in allow_one}
+    limits |= {name: (1, limits[name][1]) for name in allow_one}
+    return translate(program, call).stateful, limits

@@ -1,6 +1,6 @@
 """Parameters, buffers and the random key, by name."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import jax
 import numpy as np
@@ -77,6 +77,10 @@ class State(Portable):
     def has(self, name: str, tensor: torch.Tensor) -> bool:
         """Whether there is an entry of this name, with the tensor's shape and dtype."""
         return name in self.names and self.slots[self.names[name]].type == type_of(tensor)
+
+    def by_entry(self, values: Mapping[str, object]) -> dict[str, object]:
+        """Return values under the names of their entries, which tied tensors share."""
+        return {self.names.get(name, name): value for name, value in values.items()}
 
     def seed(self, seed: int) -> None:
         """Restart the random draws, those of programs that are linked later included."""

@@ -16,17 +16,16 @@ from torch.export import ExportedProgram
 
 from jaxlinker import released
 from jaxlinker.errors import AuditWarning, RecompileWarning, warn
-from jaxlinker.linker.export.axes import Axes, Limits
+from jaxlinker.linker.export.axes import Axes
 from jaxlinker.linker.function import Function
 from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.linker.run.history import WARN_AFTER, History
-from jaxlinker.pickles import Portable
 from jaxlinker.torch.audit.eager import ModuleReference, Reference
 from jaxlinker.torch.audit.first import Examples
 from jaxlinker.torch.base import EXPORT_LOCK, ProgramFunction, TorchFunction, audit_error
-from jaxlinker.torch.capture import caches
-from jaxlinker.torch.capture.dynamic_export import export_dynamic
+from jaxlinker.torch.capture.dynamic_export import Opened, export_dynamic
 from jaxlinker.torch.capture.export import ModuleCopy, SizeIndex, copy_with, export, tensors_by_name
+from jaxlinker.torch.capture.methods import as_module
 from jaxlinker.torch.capture.modes import Args, Func, Kwargs, ordinary
 from jaxlinker.torch.capture.ranges import ExportGroup, ExportGroups
 from jaxlinker.torch.capture.versions import VersionTracker
@@ -35,7 +34,6 @@ from jaxlinker.torch.run.program import Translated, translate
 from jaxlinker.torch.run.state import State
 from jaxlinker.torch.run.stateful import Settings, TorchGraph
 from jaxlinker.torch.translate.types import SYMBOLIC
-from jaxlinker.torch.upstream import pytree
 
 
 class ModuleFunction(TorchFunction):
@@ -76,6 +74,7 @@ class ModuleFunction(TorchFunction):
         self._tracker = VersionTracker(module_copy, self._state, version)
 
     def _assign(self, values: Mapping[str, object]) -> None:
+        values = self._state.by_entry(values)
         Function.state.fset(self, values)  # type: ignore[attr-defined]
         with EXPORT_LOCK:
             self._tracker.record_assigned(values)
@@ -88,15 +87,6 @@ class ModuleFunction(TorchFunction):
         return super()._with_current_state(*args, **kwargs)
 
     def export(self, path: str | os.PathLike[str], /, *args: object, **kwargs: Any) -> None:
-        """As for any function. An example that is given twice counts as two arguments."""
-        seen: set[int] = set()
-
-        def distinct(x: Any) -> object:
-            is_repeated = hasattr(x, "shape") and id(x) in seen
-            seen.add(id(x))
-            return (x.detach() if isinstance(x, torch.Tensor) else x.copy()) if is_repeated else x
-
-        args, kwargs = caches.unwrap(pytree.tree_map(distinct, caches.wrap((args, kwargs))))
         self._follow_module()
         self._require_current_weights()
         super().export(path, *args, **kwargs)
@@ -272,14 +262,16 @@ class ModuleFunction(TorchFunction):
                 RecompileWarning,
             )
 
-    def _with_open_axes(self, args: Args, kwargs: Kwargs, axes: Axes) -> tuple[TorchGraph, Limits]:
+    def _with_open_axes(self, args: Args, kwargs: Kwargs, axes: Axes) -> Opened:
         call, axes = self._axes_by_leaf(args, kwargs, axes)
         with EXPORT_LOCK:
-            program, limits = export_dynamic(self._tracker.module, call, axes)
-            translated = replace(self._translate(program), is_open=True)
-            if (difference := self._audit(translated, call)) is not None:
-                raise audit_error(f"with open axes, {difference}")
-        return translated.stateful, limits
+            return export_dynamic(self._tracker.module, call, axes, self._translate_audited)
+
+    def _translate_audited(self, program: ExportedProgram, call: FlatCall) -> Translated:
+        translated = replace(self._translate(program), is_open=True)
+        if (difference := self._audit(translated, call)) is not None:
+            raise audit_error(f"with open axes, {difference}")
+        return translated
 
     def _history(self, stateful: TorchGraph) -> History:  # type: ignore[override]
         """Return the exports, together with the compilations of this graph for other sizes."""
@@ -288,20 +280,6 @@ class ModuleFunction(TorchFunction):
         merged.reasons.extend(own.reasons)
         merged.padded, merged.unpadded = own.padded, own.unpadded or merged.unpadded
         return merged
-
-
-class _Wrapper(Portable, torch.nn.Module):
-    pickled_as = "module of a function"
-
-    def __init__(self, function: Func) -> None:
-        super().__init__()
-        self.function = function
-
-    def __deepcopy__(self, memo: object) -> _Wrapper:
-        return _Wrapper(self.function)  # A bound method must stay bound to the user's object.
-
-    def forward(self, *args: object, **kwargs: object) -> object:
-        return self.function(*args, **kwargs)
 
 
 def compile(
@@ -348,5 +326,4 @@ def compile(
             raise TypeError(f"expected a module, an ExportedProgram or a path, got a {found}")
         if not has_examples:
             raise TypeError("a module needs example_args, a tuple of what it will be called with")
-        module = module if isinstance(module, torch.nn.Module) else _Wrapper(module)
-        return ModuleFunction(module, Reader().read(args, kwargs), options, audit)
+        return ModuleFunction(as_module(module), Reader().read(args, kwargs), options, audit)

@@ -3,6 +3,7 @@
 python examples/finetune.py
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,9 @@ import torch
 from torch import nn
 
 import jaxlinker.torch
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+State = dict[str, jax.Array]
 
 
 def spirals(count: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -23,6 +27,40 @@ def spirals(count: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 def accuracy(module: nn.Module, points: torch.Tensor, labels: torch.Tensor) -> float:
     return (module.eval()(points).argmax(1) == labels).float().mean().item()
+
+
+def finetune(
+    module: nn.Module, batches: Sequence[Batch], loss: Callable[..., jax.Array], rate: float
+) -> None:
+    """Train a module in JAX. `loss` takes the module's results for a batch, and the labels."""
+    f = jaxlinker.torch.compile(module.train(), (batches[0][0],))
+    # The buffers are what a call changes: batch-norm statistics, and the key for dropout.
+    weights, frozen, buffers = jaxlinker.torch.split_state(module, f.state)
+    optimizer = optax.adam(rate)
+
+    def objective(weights: State, frozen: State, buffers: State, x: Any, labels: Any) -> Any:
+        results, state = f.apply(weights | frozen | buffers, x)
+        return loss(results, labels), {name: state[name] for name in buffers}
+
+    @jax.jit
+    def step(weights: State, frozen: State, buffers: State, moments: Any, *batch: Any) -> Any:
+        differentiate = jax.value_and_grad(objective, has_aux=True)
+        (value, buffers), gradients = differentiate(weights, frozen, buffers, *batch)
+        updates, moments = optimizer.update(gradients, moments)
+        return optax.apply_updates(weights, updates), buffers, moments, value
+
+    moments = optimizer.init(weights)
+    for number, (x, labels) in enumerate(batches):
+        batch = x.numpy(), labels.numpy()
+        weights, buffers, moments, value = step(weights, frozen, buffers, moments, *batch)
+        if number % 50 == 0:
+            print(f"step {number:3}  loss {value:.3f}")
+
+    jaxlinker.torch.write_state(module, weights | buffers)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
 def main() -> tuple[float, float]:
@@ -38,33 +76,7 @@ def main() -> tuple[float, float]:
     )
     held_out = spirals(1000)
     before = accuracy(module, *held_out)
-
-    f = jaxlinker.torch.compile(module.train(), (spirals(128)[0],))
-    # The rest of the state is batch-norm statistics and the key for dropout.
-    rest = f.state
-    weights = {name: rest.pop(name) for name, _ in module.named_parameters()}
-    optimizer = optax.adam(1e-2)
-
-    def loss(weights: Any, rest: Any, points: Any, labels: Any) -> tuple[jax.Array, Any]:
-        logits, state = f.apply(weights | rest, points)
-        value = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-        return value, {name: state[name] for name in rest}
-
-    @jax.jit
-    def step(weights: Any, rest: Any, moments: Any, *batch: Any) -> tuple[Any, ...]:
-        (value, rest), gradients = jax.value_and_grad(loss, has_aux=True)(weights, rest, *batch)
-        updates, moments = optimizer.update(gradients, moments)
-        return optax.apply_updates(weights, updates), rest, moments, value
-
-    moments = optimizer.init(weights)
-    for number in range(201):
-        points, labels = spirals(128)
-        weights, rest, moments, value = step(weights, rest, moments, points.numpy(), labels.numpy())
-        if number % 50 == 0:
-            print(f"step {number:3}  loss {value:.3f}")
-
-    state = weights | rest
-    module.load_state_dict({name: torch.from_dlpack(state[name]) for name in module.state_dict()})
+    finetune(module, [spirals(128) for _ in range(201)], cross_entropy, 1e-2)
     after = accuracy(module, *held_out)
     print(f"accuracy in PyTorch: {before:.0%} before, {after:.0%} after")
     return before, after

@@ -19,6 +19,7 @@ def coerce(value: object, declared: TensorType, label: str) -> Any:
     if is_masked(value):
         raise TypeError(f"{label} is a masked array, whose mask would be lost: use .filled()")
     if isinstance(value, jax.Array):
+        value = _words(value, declared, label) if is_key(value) else value
         array = _cast_on_device(value, dtype, label)
     else:
         array = _cast_on_host(value, np.dtype(declared.dtype), dtype, label)
@@ -44,6 +45,22 @@ def is_masked(value: object) -> bool:
     if not isinstance(value, list | tuple):
         return isinstance(value, np.ma.MaskedArray)
     return not set(map(type, value)) <= {bool, int, float} and any(map(is_masked, value))
+
+
+def is_key(value: object) -> bool:
+    """Whether `value` is a typed key, as ``jax.random.key`` makes."""
+    is_extended = isinstance(value, jax.Array) and not isinstance(value.dtype, np.dtype)
+    return is_extended and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)  # type: ignore[attr-defined]
+
+
+def _words(key: jax.Array, declared: TensorType, label: str) -> jax.Array:
+    words = jax.random.key_data(key)
+    if declared.dtype != "uint32" or declared.shape[-1:] not in (words.shape, (None,)):
+        raise TypeError(
+            f"{label} is a {key.dtype} of shape {key.shape}, whose uint32 words have shape "
+            f"{words.shape}, but {declared} is expected"
+        )
+    return words
 
 
 def _lossy(label: str, found: np.dtype, dtype: np.dtype) -> TypeError:

@@ -3,5 +3,6 @@
 from jaxlinker.torch.module import compile
 from jaxlinker.torch.translate import translations  # noqa: F401  (importing registers them)
 from jaxlinker.torch.translate.registry import translates
+from jaxlinker.torch.weights import split_state, write_state
 
-__all__ = ["compile", "translates"]
+__all__ = ["compile", "split_state", "translates", "write_state"]

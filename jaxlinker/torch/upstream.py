@@ -183,6 +183,12 @@ def parts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], T
     return module._modules, module._parameters, module._buffers
 
 
+def share_parts(module: torch.nn.Module, owner: torch.nn.Module) -> None:
+    """Give a module the very dicts of another's `parts_of`, into which export puts its tensors."""
+    for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(module)[name] = getattr(owner, name)
+
+
 def without_buffer_hooks() -> AbstractContextManager[None]:
     """Hide assignments to buffers from export.
 

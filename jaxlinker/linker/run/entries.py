@@ -1,11 +1,37 @@
 """The entries of a state that is passed to `Function.apply`."""
 
+from collections.abc import Mapping
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlinker.graph import TensorType
 from jaxlinker.lowering.values import Value, canonical
-from jaxlinker.ops.arguments import coerce, require_shape
+from jaxlinker.ops.arguments import coerce, is_key, require_shape
+
+
+def is_donated(value: object) -> bool:
+    """Whether an array's memory is gone, as after a call with ``donate_argnums``."""
+    is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_concrete and value.is_deleted()  # type: ignore[attr-defined]
+
+
+def require_alive(state: Mapping[str, Value]) -> None:
+    """Raise if the memory of an entry is gone."""
+    for name, value in state.items():
+        if is_donated(value):
+            raise RuntimeError(
+                f"The state's {name!r} was donated or deleted, and f.state shares its arrays with "
+                "f. Go on with the state that the donating call returned: f.state = state"
+            ) from None
+
+
+def as_given(old: Value, new: Value) -> Value:
+    """Return an entry's new value as a typed key if the old one was, as a loop's carry must be."""
+    if not is_key(old) or is_key(new):
+        return new
+    return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
 
 
 def checked_entry(name: str, value: Value, declared: TensorType, widened_from: int = 32) -> Value:

@@ -15,7 +15,7 @@ from jaxlinker.linker.compile.signature import LastSignature, Signature, signatu
 from jaxlinker.linker.plan.dialect import NATIVE, Dialect
 from jaxlinker.linker.plan.lower import Chunked, Options
 from jaxlinker.linker.run.checkable import checkable
-from jaxlinker.linker.run.entries import checked_entry
+from jaxlinker.linker.run.entries import as_given, checked_entry, require_alive
 from jaxlinker.linker.run.linked import link
 from jaxlinker.linker.trace.settings import are_strict, lenient, standard
 from jaxlinker.linker.upstream import restore_x64, swap_x64
@@ -106,10 +106,14 @@ class StatefulGraph(Portable):
         """Compute the outputs from the stored state, which changes only if all goes well."""
         state = {name: cell.get_value() for name, cell in self.cells.items()}
         key = None
-        if len(state) >= _MANY_CELLS and not self.writes:
-            with jax.enable_x64(True):
-                key = signature(arguments) + self._weights.of([*state.values()])
-        outputs = self.run([*arguments, *state.values()], key=key)
+        try:
+            if len(state) >= _MANY_CELLS and not self.writes:
+                with jax.enable_x64(True):
+                    key = signature(arguments) + self._weights.of([*state.values()])
+            outputs = self.run([*arguments, *state.values()], key=key)
+        except (RuntimeError, ValueError):
+            require_alive(state)
+            raise
         store(self.cells, dict(zip(self.writes, outputs[self.n_outputs :])), state)
         return outputs[: self.n_outputs]
 
@@ -158,9 +162,10 @@ class StatefulGraph(Portable):
         """Like `trace`, with explicit state. Return the outputs and the new state."""
         if missing := [name for name in self.cells if name not in state]:
             raise KeyError(f"the state lacks {missing}: start from f.state")
+        require_alive({name: state[name] for name in self.cells})
         entries = zip(self.cells, self.graph.inputs[len(arguments) :])
         outputs = self.trace([*arguments, *(self._entry(k, state[k], v) for k, v in entries)])
-        written = dict(zip(self.writes, outputs[self.n_outputs :]))
+        written = {k: as_given(state[k], y) for k, y in zip(self.writes, outputs[self.n_outputs :])}
         return outputs[: self.n_outputs], {**state, **written}
 
     def _entry(self, name: str, value: Value, variable: Port) -> Value:

@@ -1,17 +1,19 @@
 """Parameters, buffers and the random key, by name."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 
 import jax
 import numpy as np
 import torch
 
 from jaxlinker.graph import TensorType
+from jaxlinker.linker.run.entries import require_alive
+from jaxlinker.lowering.values import is_traced
 from jaxlinker.ops.arguments import coerce
 from jaxlinker.ops.base import Shared
 from jaxlinker.pickles import Portable
 from jaxlinker.torch.capture.graphs import inputs_of
-from jaxlinker.torch.run.tensors import on_host, own
+from jaxlinker.torch.run.tensors import on_host, own, to_numpy
 from jaxlinker.torch.translate.tuning import stored_order
 from jaxlinker.torch.translate.types import type_of
 
@@ -37,6 +39,7 @@ class Slot(Portable):
 
     def view(self) -> torch.Tensor:
         """Return the value as a tensor. It may share the memory, so nothing may write to it."""
+        require_alive({str(self.stored.name): self.stored.value})
         tensor = on_host(self.stored.value)
         return tensor if self.order is None else tensor.permute(np.argsort(self.order).tolist())
 
@@ -49,9 +52,42 @@ class Slot(Portable):
 
 def _identity(tensor: torch.Tensor) -> Hashable:
     """Return what tied tensors have in common, even after a program is saved and loaded."""
-    if tensor.numel() == 0:
+    if tensor.numel() == 0 or tensor.is_meta:
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def first_names(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Map each name to the first that its tensor has, which is that of the state's entry."""
+    first: dict[Hashable, str] = {}
+    return {name: first.setdefault(_identity(x), name) for name, x in tensors.items()}
+
+
+def key_name(taken: Container[str]) -> str:
+    """Return the name of the random key, beside tensors with these names."""
+    name = KEY
+    while name in taken:
+        name += "_"
+    return name
+
+
+def by_entry(names: Mapping[str, str], values: Mapping[str, object]) -> dict[str, object]:
+    """Return values under the names of their entries, which tied tensors share."""
+    given: dict[str, str] = {}
+    for name, value in values.items():
+        other = given.setdefault(names.get(name, name), name)
+        if value is values[other]:
+            continue
+        if is_traced((value, values[other])):
+            raise ValueError(f"{other!r} and {name!r} are tied, and traced apart: pass only one")
+        if not _are_same(value, values[other]):
+            raise ValueError(f"{other!r} and {name!r} are tied, but are given different values")
+    return {entry: values[name] for entry, name in given.items()}
+
+
+def _are_same(*pair: object) -> bool:
+    a, b = (to_numpy(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in pair)
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 class State(Portable):
@@ -60,18 +96,14 @@ class State(Portable):
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         nodes = {spec.target: node for spec, node in inputs_of(program)}
         self.slots: dict[str, Slot] = {}
-        self.names: dict[str, str] = {}
         tensors = dict([*program.named_parameters(), *program.named_buffers()])
-        ties: dict[Hashable, list[str]] = {}
-        for name, tensor in tensors.items():
-            ties.setdefault(_identity(tensor), []).append(name)
-        for tied in ties.values():
-            self.names.update(dict.fromkeys(tied, tied[0]))
-            order = stored_order([nodes[name] for name in tied])
-            self.slots[tied[0]] = Slot(tied[0], tensors[tied[0]], order)
-        self.key_name = KEY
-        while self.key_name in self.names:
-            self.key_name += "_"
+        self.names = first_names(tensors)
+        ties: dict[str, list[torch.fx.Node]] = {}
+        for name, first in self.names.items():
+            ties.setdefault(first, []).append(nodes[name])
+        for name, tied in ties.items():
+            self.slots[name] = Slot(name, tensors[name], stored_order(tied))
+        self.key_name = key_name(self.names)
         self._seed: int | None = None
 
     def has(self, name: str, tensor: torch.Tensor) -> bool:
@@ -80,7 +112,7 @@ class State(Portable):
 
     def by_entry(self, values: Mapping[str, object]) -> dict[str, object]:
         """Return values under the names of their entries, which tied tensors share."""
-        return {self.names.get(name, name): value for name, value in values.items()}
+        return by_entry(self.names, values)
 
     def seed(self, seed: int) -> None:
         """Restart the random draws, those of programs that are linked later included."""

@@ -229,3 +229,61 @@ def test_images_are_saved_with_their_channels_last_unless_the_caller_gets_them()
     (hidden,) = (y for y in saved if y.shape == (2, 4, 3, 3))
     assert shown.is_contiguous() and hidden.is_contiguous(memory_format=torch.channels_last)
     assert_same(torch.autograd.grad(total, x), torch.autograd.grad(module(x)[1], x))
+
+
+@pytest.fixture
+def compilations():
+    """A list that each of XLA's compilations adds to."""
+    events = []
+
+    def listener(name, *_, **__):
+        if "backend_compile" in name:
+            events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@torch.no_grad()
+def test_a_symbolic_graph_is_compiled_once_for_independent_sizes(compilations):
+    def fn(x, memory, n):
+        return (x @ memory).softmax(1).sum(0) + torch.arange(n).sum()
+
+    compiled = torch.compile(fn, backend="jaxlinker")
+    for call, (rows, columns, n) in enumerate(
+        [(5, 6, 7), (11, 13, 17), (19, 37, 23), (43, 29, 47)]
+    ):
+        compilations.clear()
+        arguments = randn(rows, 3), randn(columns, 3).t(), n
+        assert_same(compiled(*arguments), fn(*arguments))
+        assert call < 2 or not compilations
+
+
+@torch.no_grad()
+def test_sizes_that_decide_the_shape_of_a_later_stage():
+    def fn(x):
+        return x.nonzero().float().cumsum(0) * x.shape[1]
+
+    compiled = torch.compile(fn, backend="jaxlinker", dynamic=True, fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for shape in [(3, 5), (4, 9)]:
+            x = randn(shape).relu()
+            assert_same(compiled(x), fn(x))
+
+
+@pytest.mark.slow
+def test_generation_compiles_nothing_from_the_third_shape_on(compilations):
+    hf = pytest.importorskip("transformers")
+    widths = {"vocab_size": 99, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2}
+    config = hf.T5Config(num_layers=1, decoder_start_token_id=0, **widths)
+    model = hf.T5ForConditionalGeneration(config).eval()
+    compiled = copy.copy(model)
+    compiled.forward = torch.compile(model.forward, backend="jaxlinker")
+    settings = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    for call, shape in enumerate([(5, 12), (7, 19), (11, 23), (13, 41), (11, 37)]):
+        compilations.clear()
+        ids = torch.randint(3, 99, shape)
+        found, expected = (f.generate(ids, **settings).logits for f in (compiled, model))
+        assert_same(found, expected, 1e-4)
+        assert call < 2 or not compilations

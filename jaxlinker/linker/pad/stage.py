@@ -69,6 +69,18 @@ class StageCall(NamedTuple):
                 key[position] = tuple(next(rest) for _ in entry[0]), *entry[1:]
         return tuple(key), elements
 
+    def names(self, given: Sequence[Sequence[str | None]]) -> list[str | None]:
+        """Return a name for each number of `split`, from those that each input has, if any."""
+        names: list[str | None] = []
+        for position, (entry, own) in enumerate(zip(self.key, given, strict=True)):
+            if position in self.keyed:
+                count = math.prod(entry[0]) if self._is_sizes(position) else 0
+                names += own if own and entry[0] == () and count else [None] * count
+            elif isinstance(entry[0], tuple):
+                axes = zip(entry[0], own or [None] * len(entry[0]))
+                names += [name if n > 1 else None for n, name in axes]
+        return names
+
 
 class SymbolicStage:
     """A stage's `Template`. `seen` holds the numbers of earlier calls, and last those of `call`."""

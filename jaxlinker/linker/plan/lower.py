@@ -1,6 +1,6 @@
 """From a graph to a program: each node finds its lowering."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,6 +35,18 @@ class Chunked:
     """
 
     changing: int | None = None
+
+
+@dataclass(frozen=True)
+class Varying:
+    """How to pad a graph whose sizes are known to vary: from the first call on, in wide buckets.
+
+    `names` has a name for each axis of an input, or for the value of a scalar. Sizes of one name
+    are equal, and None is fixed. Each call reads `weights` elements, whatever the sizes.
+    """
+
+    names: Mapping[Port, Sequence[str | None]]
+    weights: int
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from jaxlinker.linker.compile.process import collector_paused
-from jaxlinker.linker.pad.buckets import Bucket, Sizes
+from jaxlinker.linker.pad.buckets import SLACK, Bucket, ShapeSpec, Sizes
 from jaxlinker.linker.pad.constraints import Numbers
 from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.linker.pad.history import SizeHistory
 from jaxlinker.linker.pad.stage import PaddedStage, StageCall, SymbolicStage
-from jaxlinker.linker.plan.lower import Chunked, Options
+from jaxlinker.linker.plan.lower import Chunked, Options, Varying
 from jaxlinker.linker.plan.stages import Stage
 from jaxlinker.linker.run.history import History
 from jaxlinker.lowering.values import Value
@@ -31,6 +31,8 @@ STREAK = 200
 # so on get a new trace, so little time is lost if those keep failing or hold for too few sizes.
 TRACED_MISSES = 16
 MAX_PROGRAMS = 32
+# A size that is known to vary is padded up to this, as far as that is cheap.
+WIDE = 128
 
 
 class SizeDispatcher:
@@ -40,6 +42,9 @@ class SizeDispatcher:
         self.stage, self.to_numpy, self.history = stage, to_numpy, history
         self.checks = options.checks
         self._chunked = options.pad if isinstance(options.pad, Chunked) else None
+        self._varying = options.pad if isinstance(options.pad, Varying) else None
+        # Calls that were never made, in each of which one of the `Varying` sizes differs.
+        self._variants: list[Numbers] = []
         self.latest: PaddedRunner | None = None
         self.streak_needed = STREAK if self._chunked is None else math.inf
         self._sizes = SizeHistory[int]()
@@ -55,6 +60,7 @@ class SizeDispatcher:
         """Return the runner for a call of new sizes. ``exact(is_new)`` compiles for those alone."""
         with self._lock:
             self._foresee(numbers)
+            self._vary(call, numbers)
             is_miss = numbers not in self._examples and self._trace_for(numbers) is None
             misses = self._misses + is_miss
             padded, refusal = None, None
@@ -80,13 +86,26 @@ class SizeDispatcher:
         if length in numbers and not self._examples:
             self._examples.append(tuple(n + (n == length) for n in numbers))
 
+    def _vary(self, call: StageCall, numbers: Numbers) -> None:
+        """Before the first call, make the variants of it that show which sizes are independent."""
+        if self._varying is None or self._examples:
+            return
+        known = [self._varying.names.get(variable, ()) for variable in self.stage.program.inputs]
+        names = call.names([known[slot] if slot < len(known) else () for slot in self.stage.inputs])
+        self._variants = [
+            tuple(n + (own == name) for n, own in zip(numbers, names, strict=True))
+            for name in dict.fromkeys(filter(None, names))
+        ]
+
     def _is_exact(self, numbers: Numbers) -> bool:
+        if self._variants:
+            return False
         if self._chunked is None:
             return self._sizes.is_exact(dict(enumerate(numbers)))
         return all(seen == numbers for seen in self._examples)
 
     def _add_trace(self, call: StageCall, numbers: Numbers) -> None:
-        seen = [*self._examples, numbers]
+        seen = [*self._variants, *self._examples, numbers]
         with collector_paused():
             self._traces.append(SymbolicStage(self.stage, self.checks, call, seen))
 
@@ -105,7 +124,10 @@ class SizeDispatcher:
             return None
         symbolic, sizes = found
         compiled = [bucket for owner, bucket in self._programs if owner is symbolic]
-        bucket = symbolic.spec.bucket(sizes, compiled)
+        if self._varying is None:
+            bucket = symbolic.spec.bucket(sizes, compiled)
+        else:
+            bucket = _wide_bucket(symbolic.spec, sizes, compiled, SLACK + self._varying.weights)
         program = self._programs.pop((symbolic, bucket), None)
         if program is None:
             try:
@@ -120,6 +142,31 @@ class SizeDispatcher:
         if len(self._programs) > MAX_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         return partial(program.run_padded, program.regions(sizes))
+
+
+def _wide_bucket(spec: ShapeSpec, sizes: Sizes, compiled: list[Bucket], slack: int) -> Bucket:
+    """Return one of `compiled` that will do, or else a bucket with room for sizes to grow.
+
+    The size that is cheapest to double is doubled, for as long as `slack` pays for it.
+    """
+    if (found := spec.bucket(sizes, compiled, slack)) in compiled:
+        return found
+    bucket = spec.bucket(sizes)
+    most = spec.work(bucket) + slack
+
+    def holding(larger: Sizes) -> Bucket:
+        return tuple(map(max, bucket, spec.measure(larger))) if spec.admits(larger) else bucket
+
+    while True:
+        doubled = [
+            [*sizes[:i], 1 << n.bit_length(), *sizes[i + 1 :]]
+            for i, n in enumerate(sizes)
+            if 0 < n < WIDE
+        ]
+        cheapest = min(doubled, key=lambda larger: spec.work(holding(larger)), default=None)
+        if cheapest is None or spec.work(holding(cheapest)) > most:
+            return bucket
+        sizes, bucket = cheapest, holding(cheapest)
 
 
 class PaddedRunner:

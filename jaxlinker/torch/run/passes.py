@@ -1,5 +1,6 @@
 """A forward or backward pass of AOTAutograd, as a function of tensors and Python numbers."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from jaxlinker import ops
-from jaxlinker.graph import Graph
+from jaxlinker.graph import Graph, Port
+from jaxlinker.linker.plan.lower import Varying
 from jaxlinker.lowering.values import Array
 from jaxlinker.ops import Tensor
 from jaxlinker.torch.capture.graphs import arg, placeholders
@@ -101,6 +103,26 @@ def _arguments(
     return new | {node: i for i, node in enumerate(nodes)}
 
 
+def _varying(nodes: list[Node], inputs: list[Tensor], orders: list[list[int] | None]) -> Varying:
+    """Name the sizes that Dynamo has seen change, and count the weights that a call reads whole."""
+    names: dict[Port, list[str | None]] = {}
+    weights = 0
+    for node, variable, order in zip(nodes, inputs, orders):
+        example = node.meta["val"]
+        is_tensor = isinstance(example, torch.Tensor)
+        sizes = [example.shape[i] for i in order or range(example.ndim)] if is_tensor else [example]
+        own = [str(n.node.expr) if _is_open(n) else None for n in sizes]
+        if any(own):
+            names[variable] = own
+        elif is_tensor and any(user.target is not aten.embedding.default for user in node.users):
+            weights += math.prod(map(int, sizes))
+    return Varying(names, weights)
+
+
+def _is_open(size: object) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
+
+
 class Pass:
     """A compiled pass. Arguments and results keep their strides, which later views rely on."""
 
@@ -133,11 +155,16 @@ class Pass:
             _view_of(node, nodes, unchanged) or _maker(result, node, outputs, i < count)
             for i, (result, node) in enumerate(zip(results, arg(end)))
         ]
+        pad: bool | Varying = options.pad
+        # The batches of a training loop mostly have two sizes, which deserve exact programs.
+        if pad and USER_OUTPUTS not in meta:
+            varying = _varying(nodes, inputs, self._orders)
+            pad = varying if varying.names else pad
         self._draws = bool(effects.draws)
         if self._draws:
             inputs.append(effects.key)
         graph = Graph(inputs, effects.with_assertions(outputs or [ops.constant(0)]))
-        self._stateful = TorchGraph(graph, dialect=Layers(), checks=options.checks, pad=options.pad)
+        self._stateful = TorchGraph(graph, dialect=Layers(), checks=options.checks, pad=pad)  # type: ignore[arg-type]
 
     def __call__(self, *arguments: object) -> list[object]:
         values = list(map(_as_array, arguments, self._orders))

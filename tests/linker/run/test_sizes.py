@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 import jaxlinker as jl
+from jaxlinker.graph import Graph
+from jaxlinker.linker.plan.lower import Varying
 from jaxlinker.linker.run import sizes
+from jaxlinker.linker.run.stateful import StatefulGraph
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlinker.RecompileWarning")
 x, y = jl.tensor("x", "float64", (None,)), jl.tensor("y", "float64", (None,))
@@ -77,3 +80,14 @@ def test_padding_starts_late_if_the_first_traces_fail(monkeypatch):
     for n in range(10, 30):
         f(np.ones(n))
     assert programs(f) == (7, 1)
+
+
+@pytest.mark.parametrize(("weights", "count"), [(0, 3), (2**24, 1)])
+def test_a_size_known_to_vary_gets_the_room_that_the_weights_pay_for(weights, count):
+    rows = jl.tensor("rows", "float32", (None, 2**16))
+    pad = Varying({rows: ["batch", None]}, weights)
+    graph = StatefulGraph(Graph([rows], [(rows + 1).max(axis=1)]), pad=pad)
+    for n in (5, 41, 101):
+        [found] = graph.run([np.ones((n, 2**16), "float32")])
+        assert found.tolist() == [2] * n
+    assert graph.history.count == graph.history.padded == count

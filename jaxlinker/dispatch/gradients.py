@@ -10,6 +10,7 @@ from jaxlinker.lowering.control import with_inner_graphs
 from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import Scope, current_scope, entering
 from jaxlinker.lowering.values import Value, cast, is_known, to_device
+from jaxlinker.numerics import varying
 from jaxlinker.ops import gradients as ops
 
 _Arrays = list[jax.Array]
@@ -45,7 +46,10 @@ _keep_gradient.defjvp(lambda x, dx: (_keep_gradient(*x), cast(dx[1], x[0].dtype)
 
 @jax_funcify.register(ops.KeepGradient)
 def lower_keep_gradient(op: ops.KeepGradient) -> Lowering:
-    return broadcasting(lambda new, old: _keep_gradient(jax.lax.stop_gradient(new), old))
+    def keep(new: jax.Array, old: jax.Array) -> jax.Array:
+        return _keep_gradient(*varying.alike((jax.lax.stop_gradient(new), old)))
+
+    return broadcasting(keep)
 
 
 @jax_funcify.register(ops.CustomGradient)
@@ -56,6 +60,7 @@ def lower_custom_gradient(op: ops.CustomGradient, link: Link) -> Lowering:
     def custom_gradient(*inputs: Value) -> Value:
         if not _may_be_differentiated():
             return pack(inputs[: op.n_results])
+        inputs = varying.alike(inputs)
         results, primals = to_device([[*inputs[: op.n_results]], [*inputs[op.n_results : split]]])
         known = [x if is_known(x) else None for x in inputs[split:]]
         dtypes = [x.dtype for x in primals]
@@ -70,7 +75,8 @@ def lower_custom_gradient(op: ops.CustomGradient, link: Link) -> Lowering:
             read = [old if new is None else new for old, new in zip(known, saved[1])]
             with entering(Scope()):
                 found = graph(*map(jnp.conj, cotangents), *saved[0], *read)
-            return None, [jnp.conj(cast(g, dtype)) for g, dtype in zip(found, dtypes)], None
+            gradients = [jnp.conj(cast(g, dtype)) for g, dtype in zip(found, dtypes)]
+            return None, varying.alike((gradients, cotangents))[0], None
 
         attach = jax.custom_vjp(lambda results, primals, traced: results)
         attach.defvjp(forward, backward)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
 from jaxlinker.lowering.values import as_new_shape, as_shape, cast
-from jaxlinker.numerics.nn import convolution, dense, experts, grids, pooling, resize
+from jaxlinker.numerics.nn import convolution, ctc, dense, experts, grids, pooling, resize
 from jaxlinker.numerics.nn.attention import attention
 from jaxlinker.ops import nn
 from jaxlinker.ops.base import Op
@@ -26,6 +26,7 @@ _FUNCTIONS: dict[type, Callable[..., _Outputs]] = {
     nn.MaxPool: pooling.maximum,
     nn.FractionalMaxPool: pooling.fractional_maximum,
     nn.GridSample: grids.sample,
+    nn.CtcLoss: ctc.ctc,
 }
 # The same, for Ops whose inputs are an array and new lengths.
 _SIZED_FUNCTIONS: dict[type, Callable[..., _Outputs]] = {

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.lowering.values import cast
-from jaxlinker.numerics import ordering
+from jaxlinker.numerics import ordering, varying
 from jaxlinker.numerics.torch_elementwise import logaddexp
 from jaxlinker.ops import ordering as ops
 
@@ -87,7 +87,7 @@ def lower_running_logsumexp(op: ops.RunningLogSumExp) -> Lowering:
         # The branch of each logarithm depends on the order in which the terms are added.
         terms = jnp.moveaxis(x, op.axis, 0)
         start = jnp.full(terms.shape[1:], -jnp.inf, x.dtype)
-        totals = lax.scan(lambda total, term: (logaddexp(term, total),) * 2, start, terms)[1]
+        totals = varying.scan(lambda total, term: (logaddexp(term, total),) * 2, start, terms)[1]
         return jnp.moveaxis(totals, 0, op.axis)
 
     return Lowering(running)

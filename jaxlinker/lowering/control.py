@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxlinker.errors import TracedValueError
@@ -25,7 +24,7 @@ from jaxlinker.lowering.scope import (
     entering,
 )
 from jaxlinker.lowering.values import Array, Operand, Value, cast, is_traced
-from jaxlinker.numerics import bounded
+from jaxlinker.numerics import bounded, varying
 
 T = TypeVar("T")
 Carry = TypeVar("Carry")
@@ -39,7 +38,11 @@ def with_inner_graphs(
     """Return the lowering of a node whose inputs, from `offset` on, are those of inner graphs."""
     wanted = {offset + position for graph in inner for position in graph.wanted}
     eager = any(graph.eager for graph in inner)
-    return Lowering(fn, static=static, peek=EVERY_INPUT, wanted=wanted, eager=eager)
+
+    def on_alike(*inputs: Value) -> Value:
+        return fn(*varying.alike(inputs))
+
+    return Lowering(on_alike, static=static, peek=EVERY_INPUT, wanted=wanted, eager=eager)
 
 
 class Branch(Lowering):
@@ -137,7 +140,7 @@ def scan(
     # JAX takes a symbolic length only from the sequences, so add a dummy one.
     is_symbolic = jax.export.is_symbolic_dim(length)
     sequences = xs, jnp.zeros(length, bool) if is_symbolic else None
-    (carry, status), ys = lax.scan(
+    (carry, status), ys = varying.scan(
         checked_step, (init, checks.passed), sequences, None if is_symbolic else length, reverse
     )
     checks.report(status)
@@ -154,7 +157,8 @@ def while_loop(
 
     With `max_steps` it ends there at the latest, and ``jax.grad`` can differentiate it.
     """
-    loop = lax.while_loop if max_steps is None else partial(bounded.while_loop, max_steps=max_steps)
+    limited = partial(bounded.while_loop, max_steps=max_steps or 0)
+    loop = varying.while_loop if max_steps is None else limited
     checks = _BodyChecks()
 
     def advance(carry: Carry) -> tuple[Carry, Array]:
@@ -208,7 +212,7 @@ def cond(predicate: Array, if_true: Callable[[], T], if_false: Callable[[], T]) 
         result, status = checks.call(traced[taken])
         return jax.tree.map(lambda x, dtype: jnp.asarray(x, dtype), result, dtypes), status
 
-    result, status = lax.cond(predicate, partial(run, True), partial(run, False))
+    result, status = varying.cond(predicate, partial(run, True), partial(run, False))
     checks.report(status)
     return result
 

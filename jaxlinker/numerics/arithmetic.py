@@ -12,7 +12,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxlinker.numerics import subnormal
+from jaxlinker.numerics import subnormal, varying
 from jaxlinker.numerics.cpu.device import is_long, tunable
 from jaxlinker.numerics.cpu.power import real_power
 from jaxlinker.numerics.cpu.totals import broadcast_for_sum
@@ -82,8 +82,8 @@ def power(x: ArrayLike, y: ArrayLike) -> Array:
         result, square, rest = state
         return jnp.where(rest & 1, result * square, result), square * square, rest >> 1
 
-    start = jnp.ones_like(base), base, exponent
-    return jax.lax.fori_loop(0, 8 * dtype.itemsize, one_bit, start)[0]
+    start: tuple[Array, ...] = jnp.ones_like(base), base, exponent
+    return varying.fori_loop(0, 8 * dtype.itemsize, one_bit, start)[0]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=[0])

@@ -7,9 +7,11 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
+
+from jaxlinker.numerics import varying
 
 # Reverse mode stores this many steps at a time. A longer loop is cut into chunks, which are skipped
 # once the loop has ended, and recomputed in the backward pass.
@@ -30,6 +32,7 @@ def while_loop(
     It is a plain while loop until it is differentiated. Then it is a scan whose step sits behind
     a conditional: masking the step with ``where`` would give NaN gradients.
     """
+    body, init = varying.typed_loop(condition, body, init)
     traced = jax.make_jaxpr(body)(init)
     structure = jax.tree.structure(init)
 
@@ -55,7 +58,7 @@ def while_loop(
 
         return jax.jvp(scanned, ({i: primals[i] for i in perturbed},), (perturbed,))
 
-    function = jax.custom_jvp(lambda *operands: run(lax.while_loop, list(operands)))
+    function = jax.custom_jvp(lambda *operands: run(varying.while_loop, list(operands)))
     function.defjvp(derivative, symbolic_zeros=True)
     return jax.tree.unflatten(structure, function(*traced.consts, *jax.tree.leaves(init)))
 
@@ -76,9 +79,9 @@ def _guarded_scan(
             return _anywhere(continues(state))
 
     def step(state: _State, _: None) -> tuple[_State, None]:
-        return lax.cond(guard(state), piece, lambda same: same, state), None
+        return varying.cond(guard(state), piece, lambda same: same, state), None
 
-    return lax.scan(step if steps <= _CHUNK else jax.checkpoint(step), state, length=length)[0]
+    return varying.scan(step if steps <= _CHUNK else jax.checkpoint(step), state, length=length)[0]
 
 
 @jax.custom_batching.custom_vmap

@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlinker.numerics import varying
+
 
 def _places(x: Array) -> Array:
     return lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
@@ -63,4 +65,4 @@ def bisect(rows: Array, values: Array, right: bool) -> Array:
         return jnp.where(stays, low, middle + 1), jnp.where(stays, middle, high)
 
     low = jnp.zeros(values.shape, np.int32)
-    return lax.fori_loop(0, n.bit_length(), halve, (low, low + n))[0] if n else low
+    return varying.fori_loop(0, n.bit_length(), halve, (low, low + n))[0] if n else low

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlinker.numerics import varying
+
 Step = Callable[[Array, Array, Array, Array], Array]
 
 
@@ -27,7 +29,7 @@ def _family(first: Callable[[Array], Array], step: Step) -> Callable[[Array, Arr
             return k + 1, q, jnp.where(unfinished(state), step(x, k.astype(x.dtype), p, q), q)
 
         start: tuple[Array, ...] = jnp.ones((), int), jnp.ones_like(x), first(x)
-        last = lax.while_loop(lambda state: unfinished(state).any(), advance, start)[2]
+        last = varying.while_loop(lambda state: unfinished(state).any(), advance, start)[2]
         return jnp.where(n > 0, last, n == 0)
 
     return polynomial

@@ -12,6 +12,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.sharding import ManualAxisType, PartitionSpec
 
 
 def define(
@@ -29,7 +30,12 @@ def define(
     primitive = Primitive(f"jaxlinker_{name}")
 
     def abstract_eval(*operands: ShapedArray, **params: object) -> ShapedArray:
-        return ShapedArray(shape(*operands, **params), operands[0].dtype)
+        axes = frozenset().union(*(x.manual_axis_type.varying for x in operands))
+        result = ShapedArray(shape(*operands, **params), operands[0].dtype)
+        if not axes:
+            return result
+        sharding = operands[0].sharding.update(spec=PartitionSpec())  # Inside ``jax.shard_map``.
+        return result.update(sharding=sharding, manual_axis_type=ManualAxisType(varying=axes))
 
     @partial(jax.jit, static_argnums=0)
     def compiled(params: tuple[tuple[str, object], ...], *operands: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import signal
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.cpu.device import on_cpu
 
 _Offset = tuple[Array | np.ndarray, ...]
@@ -57,7 +58,7 @@ def _full(x: Array, kernel: Array) -> Array:
         return lax.dynamic_update_slice(total, window, offset, allow_negative_indices=False), None
 
     zeros = jnp.zeros([n + k - 1 for n, k in zip(x.shape, kernel.shape)], x.dtype)
-    return lax.scan(add, zeros, (_offsets(kernel.shape), kernel.ravel()))[0]
+    return varying.scan(add, zeros, (_offsets(kernel.shape), kernel.ravel()))[0]
 
 
 def _valid(x: Array, weights: Array) -> Array:
@@ -75,4 +76,4 @@ def _valid(x: Array, weights: Array) -> Array:
     if math.prod(shape) < weights.size:
         return lax.map(entry, _offsets(shape)).reshape(shape)
     taps = _offsets(weights.shape), weights.ravel()
-    return lax.scan(lambda y, tap: (y + term(*tap), None), jnp.zeros(shape, x.dtype), taps)[0]
+    return varying.scan(lambda y, tap: (y + term(*tap), None), jnp.zeros(shape, x.dtype), taps)[0]

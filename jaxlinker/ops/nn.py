@@ -136,5 +136,13 @@ class GridSample(Op):
 
 
 @dataclass(frozen=True)
+class CtcLoss(Op):
+    """``ctc_loss`` of each sequence. Inputs: log probabilities, targets, and their lengths."""
+
+    blank: int
+    zero_infinity: bool
+
+
+@dataclass(frozen=True)
 class Pad(Op):
     """Inputs: an array, the value, then the widths before and after each axis, perhaps negative."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import product
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -65,6 +66,14 @@ SINCE_2_14 = torch.__version__ >= "2.14"
 
 # What export raises for Python code that reads the values of a tensor.
 DATA_DEPENDENT = GuardOnDataDependentSymNode, DataDependentOutputException
+
+# The code with which a transformer compares its mask with the causal one, for a hint to its layers.
+CAUSAL_HINT = torch.nn.modules.transformer._detect_is_causal_mask.__code__
+
+# The results of `nn.AdaptiveLogSoftmaxWithLoss`.
+AdaptiveOutput = torch.nn.modules.adaptive._ASMoutput
+# The documented way to check a tensor without reading it in Python, though its name is private.
+assert_in_graph = torch._assert_async
 
 _LIBRARIES = {"torch", "sympy", "jaxlinker", *sys.stdlib_module_names}
 Tensors = dict[str, torch.Tensor | None]
@@ -235,6 +244,29 @@ def reads_memory(operator: object) -> bool:
 def is_transformed() -> bool:
     """Whether this runs inside ``torch.func.grad``, ``torch.vmap`` or the like."""
     return bool(torch._C._are_functorch_transforms_active())
+
+
+def undispatched(function: Any) -> _Func:
+    """Return a function of ``torch.nn.functional`` that runs its body under the active modes.
+
+    The original hands its whole call to each mode in turn, so none sees what it does inside.
+    """
+    scope = function.__globals__ | {"has_torch_function_variadic": lambda *_: False}
+    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+
+def replacing_adaptive_softmax(forward: _Func) -> AbstractContextManager[None]:
+    """Give this thread's `nn.AdaptiveLogSoftmaxWithLoss` another forward pass.
+
+    Its own branches on data many times, and no mode sees the call of a module.
+    """
+    cls, thread = torch.nn.AdaptiveLogSoftmaxWithLoss, threading.get_ident()
+    original: _Func = cls.forward
+
+    def chosen(*args: object, **kwargs: object) -> object:
+        return (forward if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    return _patched(cls, "forward", chosen)
 
 
 def is_internal(function: type) -> bool:

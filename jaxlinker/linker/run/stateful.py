@@ -20,6 +20,7 @@ from jaxlinker.linker.run.linked import link
 from jaxlinker.linker.trace.settings import are_strict, lenient, standard
 from jaxlinker.linker.upstream import restore_x64, swap_x64
 from jaxlinker.lowering import bounds
+from jaxlinker.lowering.meshes import on_automatic_axes
 from jaxlinker.lowering.scope import NeedsValue, Scope, entering
 from jaxlinker.lowering.values import Value, is_traced, to_device, to_host
 from jaxlinker.pickles import Portable
@@ -143,6 +144,11 @@ class StatefulGraph(Portable):
         return self.run([_widened(x, dtype) for x, dtype in zip(values, dtypes)])
 
     def _trace(self, values: Sequence[Value]) -> list[Value]:
+        places = {name: i for i, name in enumerate(self.cells, len(values) - len(self.cells))}
+        updates = {i: places[name] for i, name in enumerate(self.writes, self.n_outputs)}
+        return on_automatic_axes(self._trace_steps, values, updates)
+
+    def _trace_steps(self, values: Sequence[Value]) -> list[Value]:
         try:
             with collector_paused(), standard():
                 with suppress(NeedsValue):

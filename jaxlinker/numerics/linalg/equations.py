@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.linalg.general import inv, solve
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import adjoint, check_square, promote
@@ -24,6 +25,7 @@ def solve_sylvester(a: Array, b: Array, c: Array) -> Array:
     if c.size <= MAX_DENSE_UNKNOWNS:
         rows, columns = (jnp.eye(size, dtype=c.dtype) for size in c.shape)
         return solve(jnp.kron(a, columns) + jnp.kron(rows, b.T), c.ravel()).reshape(c.shape)
+    a, b, c = varying.alike((a, b, c))
     left, right = _complex_schur(a), _complex_schur(b)
     return lax.custom_linear_solve(
         lambda x: matmul(a, x) + matmul(x, b),
@@ -48,7 +50,7 @@ def _bartels_stewart(left: tuple[Array, Array], right: tuple[Array, Array], c: A
         column = solve_triangular(r + s[k, k] * identity, rest, lower=False)
         return lax.dynamic_update_index_in_dim(y, column, k, 1)
 
-    y = lax.fori_loop(0, len(s), solve_column, jnp.zeros_like(f))
+    y = varying.fori_loop(0, len(s), solve_column, jnp.zeros_like(f))
     x = matmul(matmul(u, y), adjoint(v))
     return x if jnp.iscomplexobj(c) else x.real
 

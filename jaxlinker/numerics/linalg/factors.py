@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.linalg import positive
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import (
@@ -46,7 +47,7 @@ def _pivots_without_swaps(a: Array) -> Array:
         below = jnp.where(jnp.arange(a.shape[-1]) > k, column, 0)
         return a - (below / column[..., k, None])[..., :, None] * below[..., None, :].conj()
 
-    return diagonal(lax.fori_loop(0, a.shape[-1], eliminate, a)).real
+    return diagonal(varying.fori_loop(0, a.shape[-1], eliminate, a)).real
 
 
 def cholesky(a: Array, upper: bool) -> tuple[Array, Array]:
@@ -62,7 +63,7 @@ def cholesky(a: Array, upper: bool) -> tuple[Array, Array]:
         return jnp.where(failed, jnp.where(found == 0, a.shape[-1], found), 0)
 
     # JAX drops LAPACK's status, so after a failure find the bad pivot again.
-    status = lax.cond(
+    status = varying.cond(
         failed.any(), diagnose, lambda _: jnp.zeros_like(failed, np.int32), lax.stop_gradient(a)
     )
     return factor, status
@@ -158,7 +159,7 @@ def reflect(packed: Array, scales: Array, b: Array, adjoined: bool) -> Array:
         return b - (scale.conj() if adjoined else scale) * v * matmul(adjoint(v), b), None
 
     reflections = jnp.moveaxis(vectors, -1, 0), jnp.moveaxis(scales, -1, 0)
-    return lax.scan(step, broadcast_batches(b, packed)[0], reflections, reverse=not adjoined)[0]
+    return varying.scan(step, broadcast_batches(b, packed)[0], reflections, reverse=not adjoined)[0]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=[3])

@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.scipy import linalg
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.cpu.deferred import deferred
 from jaxlinker.numerics.linalg.equations import solve_sylvester
 from jaxlinker.numerics.linalg.general import solve
@@ -59,7 +60,7 @@ def _expm(a: Array) -> Array:
     def square(done: Array, x: Array) -> Array:
         return jnp.where(done < squarings, matmul(x, x), x)
 
-    return lax.fori_loop(
+    return varying.fori_loop(
         np.int32(0), squarings.max(initial=0), square, solve(even - odd, even + odd)
     )
 

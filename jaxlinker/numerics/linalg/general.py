@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlinker.numerics import subnormal
+from jaxlinker.numerics import subnormal, varying
 from jaxlinker.numerics.cpu import small_matrices
 from jaxlinker.numerics.cpu.device import tunable
 from jaxlinker.numerics.linalg.products import matmul
@@ -40,6 +40,7 @@ def inv(a: Array) -> Array:
 
 
 def _solve(a: Array, b: Array) -> Array:
+    a, b = varying.alike((a, b))
     fixed = lax.stop_gradient(a)
     if tunable(a, b) and a.shape[-1] <= _MAX_SIZE and b.shape[-1] <= _MAX_COLUMNS:
         return lax.custom_linear_solve(

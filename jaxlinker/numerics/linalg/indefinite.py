@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import mirror
 
@@ -68,7 +69,7 @@ def _factor(a: Array, hermitian: bool) -> tuple[Array, Array, Array]:
     zero = jnp.zeros_like(order[0])
     padded = jnp.pad(mirror(a, lower=True, conjugate=hermitian), (0, 1))
     start: tuple[Array, ...] = zero, padded, jnp.zeros_like(order), zero
-    _, a, pivots, status = lax.while_loop(lambda s: s[0] < n, eliminate, start) if n else start
+    _, a, pivots, status = varying.while_loop(lambda s: s[0] < n, eliminate, start) if n else start
     return jnp.tril(a[:n, :n]), pivots[:n].astype(np.int32), status.astype(np.int32)
 
 
@@ -98,8 +99,8 @@ def _solve(packed: Array, pivots: Array, b: Array, hermitian: bool) -> Array:
         return k, x[_swapped(n + 1, end - 1, abs(pivots[k]) - 1)]
 
     start = jnp.zeros((), int), jnp.pad(b, [(0, 1), (0, 0)])
-    middle = lax.while_loop(lambda state: state[0] < n, forward, start)
-    return lax.while_loop(lambda state: state[0] > 0, backward, middle)[1][:n]
+    middle = varying.while_loop(lambda state: state[0] < n, forward, start)
+    return varying.while_loop(lambda state: state[0] > 0, backward, middle)[1][:n]
 
 
 def ldl_solve(packed: Array, pivots: Array, b: Array, hermitian: bool) -> Array:

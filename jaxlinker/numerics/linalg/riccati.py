@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.linalg.equations import solve_discrete_lyapunov
 from jaxlinker.numerics.linalg.general import solve
 from jaxlinker.numerics.linalg.products import matmul
@@ -98,6 +99,8 @@ def _from_stable_subspace(left: Array, right: Array) -> Array:
         return matmul(rows[:, :n], left), matmul(rows[:, n:], right), size, moving, count + 1
 
     start: tuple[Any, ...] = left, right, jnp.zeros_like(left.real), np.True_, 0
-    left, *_ = lax.while_loop(lambda state: state[3] & (state[4] < _MAX_SQUARINGS), square, start)
+    left, *_ = varying.while_loop(
+        lambda state: state[3] & (state[4] < _MAX_SQUARINGS), square, start
+    )
     basis, triangle = jnp.linalg.qr(left[:, n // 2 :])
     return -solve_triangular(triangle, matmul(adjoint(basis), left[:, : n // 2]), lower=False)

@@ -15,6 +15,7 @@ from itertools import pairwise
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.linalg.positive import cholesky
 from jaxlinker.numerics.linalg.products import matmul
 from jaxlinker.numerics.linalg.stacks import diagonal
@@ -44,7 +45,7 @@ def sweep(a: Array, b: Array) -> tuple[Array, Array, Array, Array]:
     if padded > n:
         upper += jnp.diag(jnp.arange(padded) >= n).astype(a.dtype)
     bands = [jnp.hstack([upper[i:j, i:], b[i:j]]) for i, j in pairwise(edges)]
-    bands, terms = lax.scan(
+    bands, terms = varying.scan(
         lambda bands, start: _step(edges, size, bands, start), bands, jnp.arange(0, padded, size)
     )
     logs, squares = terms

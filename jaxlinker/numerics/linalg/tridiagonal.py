@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+
+from jaxlinker.numerics import varying
 
 
 class Factors(NamedTuple):
@@ -32,7 +34,7 @@ def factor(lower: Array, main: Array, upper: Array) -> Factors:
         return jnp.pad((rest - multiplier * top)[1:], (0, 1)), [multiplier, top, exchange]
 
     rows = jnp.stack([jnp.pad(lower, (1, 0)), main, jnp.pad(upper, (0, 1))], -1)
-    last, steps = lax.scan(step, jnp.roll(rows[0], -1), rows[1:])
+    last, steps = varying.scan(step, jnp.roll(rows[0], -1), rows[1:])
     multipliers, tops, exchanged = steps
     pivots = jnp.arange(1, n + 1, dtype=np.int32) + jnp.pad(exchanged, (0, 1))
     return Factors(multipliers, jnp.append(tops[:, 0], last[0]), tops[:, 1], tops[:-1, 2], pivots)
@@ -62,9 +64,9 @@ def solve(factors: Factors, b: Array, *, transposed: bool = False) -> Array:
 
     if transposed:
         y = _substitute(main, first, second, b, reverse=False)
-        start, rest = lax.scan(eliminate_transposed, y[-1], (*steps, y[:-1]), reverse=True)
+        start, rest = varying.scan(eliminate_transposed, y[-1], (*steps, y[:-1]), reverse=True)
         return jnp.concatenate([start[None], rest])
-    end, rest = lax.scan(eliminate, b[0], (*steps, b[1:]))
+    end, rest = varying.scan(eliminate, b[0], (*steps, b[1:]))
     return _substitute(main, first, second, jnp.concatenate([rest, end[None]]), reverse=True)
 
 
@@ -82,4 +84,4 @@ def _substitute(main: Array, first: Array, second: Array, b: Array, *, reverse: 
 
     zero = jnp.zeros_like(b[0])
     rows = main, padded(first), padded(second), b
-    return lax.scan(step, (zero, zero), rows, reverse=reverse)[1]
+    return varying.scan(step, (zero, zero), rows, reverse=reverse)[1]

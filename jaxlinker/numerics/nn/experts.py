@@ -11,6 +11,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.nn.bilinear import Shapes, bilinear
 from jaxlinker.numerics.nn.dense import product, working_dtype
 
@@ -31,7 +32,7 @@ def grouped(a: Array, b: Array, ends: Array, *, transposed: bool, tf32: bool) ->
         wanted, shapes = 2, (a.shape, b.shape, (a.shape[0], b.shape[2]))
     if any(n == 0 for shape in shapes for n in shape):
         return jnp.zeros(shapes[wanted], a.dtype)
-    return _grouped.bind(a, b, ends, wanted=wanted, shapes=shapes, tf32=tf32)
+    return _grouped.bind(*varying.alike((a, b, ends)), wanted=wanted, shapes=shapes, tf32=tf32)
 
 
 def _tile_height(shapes: Shapes) -> int:
@@ -57,7 +58,7 @@ def _over_tiles(
         inside = first + jnp.arange(height, dtype="int32") < ends[group]
         return step(result, group, first, inside[:, None])
 
-    return lax.fori_loop(jnp.int32(0), passed[-1], tile, start)
+    return varying.fori_loop(jnp.int32(0), passed[-1], tile, start)
 
 
 def _tiles_of(x: Array, height: int) -> Callable[[Array], Array]:

@@ -15,6 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlinker.numerics import varying
+
 Shape = tuple[int, ...]
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -76,7 +78,7 @@ def seeded(seed: Array) -> Array:
     seed = seed.astype(widest(np.uint64))
     halves = (seed >> 16 >> 16).astype(np.uint32), seed.astype(np.uint32)
     start = jnp.zeros(2, np.uint32)
-    return lax.scan(lambda key, pair: (jnp.stack(threefry(key, *pair)), None), start, halves)[0]
+    return varying.scan(lambda key, pair: (jnp.stack(threefry(key, *pair)), None), start, halves)[0]
 
 
 def positions(shape: Shape) -> Array:

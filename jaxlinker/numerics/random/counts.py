@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.random.bits import (
     Shape,
     computed_once,
@@ -75,7 +76,7 @@ def _invert(uniform: Array, first: Array, ratio: Callable[[Array, Array], Array]
 
     ks = jnp.asarray(np.arange(1, _TERMS_PER_PASS + 1), first.dtype)
     state = ks, first, jnp.where(uniform > first, uniform - first, 0)
-    return abs(lax.while_loop(lambda state: state[2].max(initial=0) > 0, add_terms, state)[2])
+    return abs(varying.while_loop(lambda state: state[2].max(initial=0) > 0, add_terms, state)[2])
 
 
 def _transformed(u: Array, a: Array, b: Array) -> _Pair:
@@ -213,5 +214,5 @@ def multinomial(key: Array, n: Array, p: Array, shape: Shape) -> Array:
 
     shares = jnp.moveaxis(p[..., :-1], -1, 0)
     start = jnp.broadcast_to(n, shape), jnp.ones(p.shape[:-1], p.dtype)
-    (last, _), counts = lax.scan(step, start, (split(key, len(shares)), shares))
+    (last, _), counts = varying.scan(step, start, (split(key, len(shares)), shares))
     return jnp.moveaxis(jnp.concatenate([counts, last[None]]), 0, -1)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.numerics import subnormal
+from jaxlinker.numerics import subnormal, varying
 from jaxlinker.numerics.random.bits import Shape, exponentials, to_normal
 from jaxlinker.numerics.random.interface import sampler
 from jaxlinker.numerics.random.rejection import SPARE_STREAM, sample_by_rejection
@@ -41,7 +41,7 @@ def _factors(key: Array, alpha: Array, shape: Shape) -> tuple[Array, Callable[[]
     small = alpha < 1
     raised = jnp.where(small, alpha + 1, alpha)
     fixed = lax.stop_gradient(raised)
-    draw = lax.cond(
+    draw = varying.cond(
         jnp.all(alpha == 1),
         lambda: exponentials(key, shape),
         lambda: sample_by_rejection(key, _propose, [fixed], shape),
@@ -93,4 +93,4 @@ def dirichlet(key: Array, alpha: Array, shape: Shape) -> Array:
         # The difference alone would not do: as a fused multiply-add it is not zero at the largest.
         return normalised(mantissa * subnormal.exp(jnp.where(logs == largest, 0, logs - largest)))
 
-    return lax.cond(jnp.any(alpha < 1), with_small_alphas, lambda: normalised(mantissa))
+    return varying.cond(jnp.any(alpha < 1), with_small_alphas, lambda: normalised(mantissa))

@@ -12,8 +12,9 @@ which are found by thinning gamma(1/2) jumps.
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.random.bits import Shape, exponentials, normals, split, uniforms
 from jaxlinker.numerics.random.continuous import wald
 from jaxlinker.numerics.random.gammas import gamma
@@ -43,7 +44,7 @@ def _sum_jumps(key: Array, expected: Array, rate: Array, shape: Shape) -> Array:
         return stream + 3, clock + exponentials(key, shape, stream + 2), total + kept * x
 
     start = jnp.uint32(1), exponentials(key, shape), jnp.zeros(shape, rate.dtype)
-    return lax.while_loop(lambda state: jnp.any(state[1] < expected), jump, start)[-1]
+    return varying.while_loop(lambda state: jnp.any(state[1] < expected), jump, start)[-1]
 
 
 @sampler()

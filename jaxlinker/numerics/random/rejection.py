@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.cpu.device import on_cpu
 from jaxlinker.numerics.random.bits import Shape, computed_once, positions, uniform_at, widest
 
@@ -70,7 +71,7 @@ def sample_by_rejection(
         return draws, jnp.where(running & (position_of(after) < end), after, _FINISHED)
 
     start = jnp.where(jnp.any(needed) & (positions((lanes,)) < end), np.uint32(0), _FINISHED)
-    state = lax.while_loop(lambda state: state[1].min() < _FINISHED, attempt, (draws, start))
+    state = varying.while_loop(lambda state: state[1].min() < _FINISHED, attempt, (draws, start))
     return state[0].reshape(shape)
 
 

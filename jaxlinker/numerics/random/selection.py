@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.random.bits import (
     Shape,
     computed_once,
@@ -82,7 +83,7 @@ def subset(key: Array, n: int | np.ndarray, count: int, shape: Shape = ()) -> Ar
         return chosen + ((order > j) & (chosen >= rank[..., None])), None
 
     draws = jnp.asarray(order), jnp.moveaxis(ranks, -1, 0)
-    return lax.scan(put_back, ranks, draws, reverse=True)[0]
+    return varying.scan(put_back, ranks, draws, reverse=True)[0]
 
 
 @sampler(int, core_ndims=[1])

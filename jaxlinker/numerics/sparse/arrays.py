@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.cpu.constant_matrix import ConstantMatrix
 from jaxlinker.numerics.cpu.device import tunable
 
@@ -106,7 +107,7 @@ def stable_order(keys: Any) -> Array:
     # XLA's sort is slow, and most matrices are in order already.
     positions = jnp.arange(len(keys), dtype=np.int32)
     in_order = jnp.all(keys[1:] >= keys[:-1])
-    return lax.cond(in_order, lambda: positions, lambda: lax.sort_key_val(keys, positions)[1])
+    return varying.cond(in_order, lambda: positions, lambda: lax.sort_key_val(keys, positions)[1])
 
 
 def _most_repeats(keys: Array) -> int:

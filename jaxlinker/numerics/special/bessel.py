@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.special.calculus import widened, with_partials
 from jaxlinker.numerics.special.debye import debye_sums
 from jaxlinker.numerics.special.elementary import is_whole, parity, sincospi
@@ -105,7 +106,7 @@ def jv(v: Array, x: Array, *, varied: frozenset[int]) -> Array:
         return k - 1, jnp.where(k <= steps, below, here), jnp.where(k <= steps, here, above)
 
     start = _debye(jnp.stack([order + steps, order + steps + 1]), size)
-    recurred = lax.while_loop(lambda c: c[0] > 0, down, (steps.max(initial=0), *start))[1]
+    recurred = varying.while_loop(lambda c: c[0] > 0, down, (steps.max(initial=0), *start))[1]
     value = cases(
         (jnp.isnan(v + size) | jnp.isinf(x) | (v == -jnp.inf) | ~feasible, jnp.nan),
         (x == 0, at_origin(order)),

@@ -8,9 +8,10 @@ from functools import cache
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpy.polynomial import Polynomial
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.special.loops import Arrays, polynomial
 
 SMALLEST_RADIUS = 25
@@ -39,4 +40,4 @@ def debye_sums(p_squared: Array, r: Array, sign: Array | int = 1) -> Arrays:
         even, odd = sums
         return polynomial(table[k], p_squared) + sign * inverse * odd, inverse * even
 
-    return lax.fori_loop(0, len(table), step, (jnp.zeros_like(p_squared),) * 2)
+    return varying.fori_loop(0, len(table), step, (jnp.zeros_like(p_squared),) * 2)

@@ -7,9 +7,9 @@ which keep XLA from fusing them and from compiling the loop around them into one
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxlinker.numerics import subnormal
+from jaxlinker.numerics import subnormal, varying
 from jaxlinker.numerics.cpu.fusion import rarely
 from jaxlinker.numerics.special.calculus import elementwise, forward, widened, with_partials
 from jaxlinker.numerics.special.elementary import is_pole, is_whole, parity, sincospi, sinpi_reduced
@@ -123,7 +123,7 @@ def gamma(x: Array) -> Array:
     """The gamma function; exact at the whole numbers up to 23."""
     size = abs(x)
     whole = jnp.round(size)
-    product = lax.fori_loop(
+    product = varying.fori_loop(
         1, 23, lambda k, p: jnp.where(k < whole - 1, p * (size - k), p), jnp.ones_like(x)
     )
     below = cases((whole == 0, size * (1 + size)), (whole == 1, size), otherwise=jnp.ones_like(x))
@@ -175,7 +175,7 @@ def log_rising(x: Array, a: Array) -> Array:
 def _hurwitz(s: Array, q: Array) -> Array:
     """The Euler-Maclaurin sum for s > 1 and q > 0."""
     zero = jnp.zeros_like(s * q)
-    head = lax.fori_loop(0, _SHIFT, lambda k, total: total + (q + k) ** -s, zero)
+    head = varying.fori_loop(0, _SHIFT, lambda k, total: total + (q + k) ** -s, zero)
     end = q + _SHIFT
     tail = zero
     for k in range(len(_BERNOULLI), 0, -1):

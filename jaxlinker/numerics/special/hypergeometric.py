@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlinker.numerics import varying
 from jaxlinker.numerics.special.calculus import widened, with_partials
 from jaxlinker.numerics.special.elementary import is_pole, is_whole, parity
 from jaxlinker.numerics.special.gamma_family import gammaln, gammasgn
@@ -89,7 +90,7 @@ def _integrate_ode(a: Array, b: Array, c: Array, end: Array, gap: Array, active:
 
     zero = jnp.zeros_like(end)
     origin = _Point(zero, zero + 1, zero + 1, a * b / c, zero, zero, zero + jnp.inf)
-    _, unfinished, _, point = lax.while_loop(
+    _, unfinished, _, point = varying.while_loop(
         lambda carry: carry[1].any() & (carry[0] < _MOST_STRIDES),
         stride,
         (0, active, zero + 0.75, origin),
@@ -128,7 +129,7 @@ def _in_unit_interval(
         point = _integrate_ode(a, b, c, end, gap, active)
         return active & (~is_first | (connects & (point.growth > 6))), point
 
-    tried, points = lax.scan(solve, active, (jnp.arange(3) == 0, problems))
+    tried, points = varying.scan(solve, active, (jnp.arange(3) == 0, problems))
     weights = jnp.stack([jnp.zeros_like(a), logs[0], logs[1] + excess * jnp.log(gap)])
     weights += points.power * _LOG_2 + log_factor
     top = lax.stop_gradient(weights[1:].max(0))
@@ -156,7 +157,7 @@ def _polynomial(n: Array, b: Array, c: Array, z: Array) -> Array:
 
     ones, degree = jnp.stack([one] * 3), n.max(initial=0)
     start: Arrays = (jnp.zeros((), z.dtype), ones, ones, ones, one, jnp.zeros_like(z))
-    _, totals, abs_sums, _, recurred, _ = lax.while_loop(lambda c: c[0] < degree, step, start)
+    _, totals, abs_sums, _, recurred, _ = varying.while_loop(lambda c: c[0] < degree, step, start)
     total, abs_sum = totals[0], abs_sums[0]
     for k in (1, 2):
         better = abs_sums[k] < abs_sum

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
+
+from jaxlinker.numerics import varying
 
 Arrays = tuple[Array, ...]
 # What a step of `converge` returns: the next state, and pairs of a change and the size to compare
@@ -60,7 +62,7 @@ def _converge(step: Step, state: Arrays, parameters: Arrays, active: Array) -> A
         state = tuple(jnp.where(active, new, old) for new, old in zip(moved, state))
         return count + 1, state, active & unsettled
 
-    _, state, active = lax.while_loop(
+    _, state, active = varying.while_loop(
         lambda carry: carry[2].any() & (carry[0] < _MAX_STEPS),
         body,
         (jnp.ones((), dtype), state, active),
@@ -95,7 +97,7 @@ def integrate(integrand: Callable[[Array], Array], points: int, needed: Array) -
     like = jax.eval_shape(integrand, 0.5)
     nodes, weights = np.polynomial.legendre.leggauss(points)
     rule = jnp.asarray([(nodes + 1) / 2, weights / 2], like.dtype)
-    return lax.fori_loop(
+    return varying.fori_loop(
         0,
         jnp.where(needed.any(), points, 0),
         lambda i, total: total + rule[1, i] * integrand(rule[0, i]),

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlinker.numerics import subnormal
+from jaxlinker.numerics import subnormal, varying
 from jaxlinker.numerics.special.bessel import (
     at_origin,
     extend_to_negative,
@@ -100,7 +100,7 @@ def _second_kind(v: Array, x: Array, scaled: bool) -> Array:
         return k - 1, total + jnp.where(k <= count, jnp.where(t == 0, 0.5, 1) * height, 0)
 
     start = count.max(initial=0), jnp.zeros_like(r)
-    total = lax.while_loop(lambda c: c[0] >= 0, add_node, start)[1]
+    total = varying.while_loop(lambda c: c[0] >= 0, add_node, start)[1]
     value = _times_exp(jnp.where(resolved, total * spacing / 2, 1), peak, 0 if scaled else -x)
     return cases(
         (jnp.isnan(v) | ~(x >= 0), jnp.nan),

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtri as _ndtri
 
-from jaxlinker.numerics import subnormal
+from jaxlinker.numerics import subnormal, varying
 from jaxlinker.numerics.cpu.fusion import rarely
 from jaxlinker.numerics.special.calculus import elementwise, forward, widened, with_partials
 from jaxlinker.numerics.special.elementary import exp_square
@@ -76,7 +76,9 @@ def _far_erfcinv(y: Array) -> Array:
         scaled = _erfcx_positive(x)
         return x - (x * x + y - jnp.log(scaled / 2)) * (_ROOT_PI / 2) * scaled
 
-    return lax.fori_loop(0, 3, newton, jnp.sqrt(-y - 0.5 * jnp.log(-y) - math.log(2 * _ROOT_PI)))
+    return varying.fori_loop(
+        0, 3, newton, jnp.sqrt(-y - 0.5 * jnp.log(-y) - math.log(2 * _ROOT_PI))
+    )
 
 
 def _quantile(x: Array, factor: float) -> Array:

@@ -7,9 +7,9 @@ from it. Their inverses solve for that logarithm, so that no probability is too 
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxlinker.numerics import subnormal
+from jaxlinker.numerics import subnormal, varying
 from jaxlinker.numerics.special.elementary import log1mexp, log1p_deficit
 from jaxlinker.numerics.special.loops import Arrays, Stepped
 
@@ -67,4 +67,4 @@ def newton(residual: Callable[[Array], tuple[Array, Array]], start: Array, activ
         return count + 1, jnp.where(active, moved, u), active & unsettled
 
     carry: Arrays = (jnp.array(0), start, active)
-    return lax.while_loop(lambda carry: carry[2].any() & (carry[0] < 100), body, carry)[1]
+    return varying.while_loop(lambda carry: carry[2].any() & (carry[0] < 100), body, carry)[1]

@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.nn import Module, Parameter
 
 from jaxlinker.torch import upstream
-from jaxlinker.torch.capture import caches, generators, modes
+from jaxlinker.torch.capture import caches, generators, mappings, modes
 from jaxlinker.torch.capture.export import ModuleCopy, tensors_by_name
 from jaxlinker.torch.capture.marks import Notes
 from jaxlinker.torch.capture.modes import (
@@ -238,7 +238,7 @@ class ModuleReference(NamedTuple):
         self, module: Module, call: FlatCall, run: EagerRun, start: dict[str, bytes], is_last: bool
     ) -> Outcome:
         leaves = run.arguments(call, self.module_copy.device)
-        args, kwargs = caches.unwrap(call.spec.unflatten(leaves))
+        args, kwargs = mappings.unwrap(caches.unwrap(call.spec.unflatten(leaves)))
         with run.active():
             results = _leaves(module(*args, **kwargs))
         state = {

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from jaxlinker.torch import upstream
-from jaxlinker.torch.capture import graphs
+from jaxlinker.torch.capture import fused, graphs
 from jaxlinker.torch.capture.dropouts import WAS_DROPOUT, replace_inactive_dropouts
 from jaxlinker.torch.capture.graphs import Edits, call_with
 from jaxlinker.torch.capture.modes import Func, is_differentiable
@@ -84,8 +84,8 @@ def functional(program: ExportedProgram, names: Mapping[str, str]) -> ExportedPr
 
 
 def expand(node: Node) -> tuple[GraphModule, list[Node]] | None:
-    """Return the decomposition of one call and the nodes that it reads, if PyTorch has one."""
-    rule = upstream.decomposition_of(node.target)
+    """Return the decomposition of one call and the nodes that it reads, if there is one."""
+    rule = fused.DECOMPOSITIONS.get(node.target) or upstream.decomposition_of(node.target)
     if rule is None:
         return None
     read = node.all_input_nodes

@@ -11,9 +11,10 @@ from torch.fx.traceback import preserve_node_meta
 
 from jaxlinker.errors import with_context
 from jaxlinker.torch import upstream
-from jaxlinker.torch.capture import caches
+from jaxlinker.torch.capture import caches, mappings
 from jaxlinker.torch.capture.backward import AutogradMode, hooks_of
 from jaxlinker.torch.capture.data_attribute import RebindingMode
+from jaxlinker.torch.capture.layers import LayersMode
 from jaxlinker.torch.capture.marks import NOTES, Notes
 from jaxlinker.torch.capture.modes import (
     Args,
@@ -103,13 +104,13 @@ def _run(
     forward: Func,
     given: tuple[Args, Kwargs],
 ) -> object:
-    args, kwargs = caches.unwrap(given)
+    args, kwargs = mappings.unwrap(caches.unwrap(given))
     rebinding, layouts = RebindingMode(), LayoutsMode()
     tensors = tensors_of(given)
     before = set(map(id, tensors))
-    containers = [x for x in (*args, *kwargs.values()) if isinstance(x, list | dict)]
+    containers = [x for x in (*args, *kwargs.values()) if isinstance(x, list | Mapping)]
     with SymbolicPoolingMode(), ValidationMode(), lengths, seeds, autograd.active(rebinding):
-        with rebinding, layouts, InferenceTensorsMode():
+        with rebinding, layouts, LayersMode().active(), InferenceTensorsMode():
             outputs = forward(*args, **kwargs)
             results = caches.wrap(outputs)
     notes.reads_layout |= layouts.depends_on_layout()
@@ -119,7 +120,8 @@ def _run(
     if passed and after - before - returned:
         raise caches.not_returned(type(passed[0]).__name__)
     for x in containers:
-        if not before.issuperset(map(id, tensors_of(x))) and not _is_among(outputs, x):
+        held = tensors_of(mappings.wrap(x))
+        if not before.issuperset(map(id, held)) and not _is_among(outputs, x):
             raise NotImplementedError(
                 f"The module puts a tensor into a {type(x).__name__} that it is given, which a "
                 "compiled call leaves as it is. Return that argument too, change a copy of it, or "

@@ -74,6 +74,12 @@ undecided = _define("undecided", "(Tensor x) -> Tensor", torch.empty_like)
 spoiled = _define("spoiled", "(Tensor x) -> Tensor", torch.empty_like)
 # The rule's random draws and the generator's next state. `like` has their shapes and dtypes.
 drawn = _define("drawn", "(Tensor[] like, Tensor[] inputs, int rule) -> Tensor[]", _like)
+# ``ctc_loss`` of each sequence. PyTorch's operator has a second result whose shape depends on data.
+ctc_losses = _define(
+    "ctc_losses",
+    "(Tensor x, Tensor targets, Tensor steps, Tensor counts, int blank, bool finite) -> Tensor",
+    lambda x, *_: x.new_empty(x.shape[1]),
+)
 # A length that depends on data.
 measured = _define("measured", "(Tensor x, int dim) -> ()", lambda x, dim: None)
 torch.fx.node.has_side_effect(measured)

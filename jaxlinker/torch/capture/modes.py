@@ -20,6 +20,7 @@ Args = tuple[object, ...]
 Kwargs = dict[str, object]
 Tree = TypeVar("Tree")
 
+_OWN = ("jaxlinker.", "torch.")
 _READS_LAYOUT = ("stride", "is_contiguous", "storage_offset", "dim_order", "data_ptr", "is_set_to")
 _ADDRESSES_MEMORY = ("as_strided", "resize")
 # The layout decides whether these give a view or a copy.
@@ -140,8 +141,8 @@ class ValidationMode(Mode):
 def validation_message() -> str | None:
     """Return the error message for the check of a `Distribution` that is running, if one is."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals["__name__"].startswith(("jaxlinker.", "torch.")):
-        if frame.f_globals["__name__"] == torch.distributions.Distribution.__module__:
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith(_OWN):
+        if module == torch.distributions.Distribution.__module__:
             name = frame.f_locals.get("param")
             what = f"parameter {name}" if name else "value"
             owner = type(frame.f_locals["self"]).__name__

@@ -14,7 +14,7 @@ from jaxlinker.lowering.values import canonical, cast
 from jaxlinker.ops.arguments import coerce
 from jaxlinker.ops.base import dtype_name
 from jaxlinker.pickles import Portable, pickled_as, portably
-from jaxlinker.torch.capture import caches
+from jaxlinker.torch.capture import caches, mappings
 from jaxlinker.torch.capture.modes import Args, Kwargs
 from jaxlinker.torch.translate.types import NUMBERS, name_of
 from jaxlinker.torch.upstream import pytree
@@ -96,6 +96,9 @@ class Reader(Portable):
     def read(self, args: Args, kwargs: Kwargs, any_order: bool = False) -> FlatCall:
         """Flatten a call. With `any_order`, dicts are read in the order of the example's keys."""
         leaves, spec = pytree.tree_flatten((args, kwargs), caches.is_cache)
+        if any(map(mappings.is_mapping, leaves)):
+            args, kwargs = mappings.wrap((args, kwargs), as_dicts=any_order)
+            leaves, spec = pytree.tree_flatten((args, kwargs), caches.is_cache)
         if any(map(caches.is_cache, leaves)):
             # An ExportedProgram has its caches in the form that their library registered.
             args, kwargs = (args, kwargs) if any_order else caches.wrap((args, kwargs))

@@ -54,7 +54,8 @@ def borrow(tensor: torch.Tensor) -> Array:
     if not _shares_device(tensor):
         return to_numpy(tensor)
     tensor = _dense(tensor).contiguous().view(-1).view(tensor.shape)  # Plain strides throughout.
-    with jax.enable_x64(True):
+    # PyTorch hands out a tensor through DLPack only while its GPU is the current one.
+    with jax.enable_x64(True), torch.cuda.device(tensor.get_device()):
         # XLA's kernels need the alignment of an allocation, which a view may lack.
         return jnp.from_dlpack(tensor.clone() if tensor.data_ptr() % 256 else tensor)
 

@@ -1,7 +1,9 @@
-"""The losses whose decompositions in PyTorch lack a check or a gradient of eager's."""
+"""The losses that PyTorch does not decompose, or not with eager's checks and gradients."""
 
 from jaxlinker import ops
 from jaxlinker.ops import Tensor
+from jaxlinker.ops.nn import CtcLoss
+from jaxlinker.torch.capture import marks
 from jaxlinker.torch.translate import types
 from jaxlinker.torch.translate.effects import assert_that
 from jaxlinker.torch.translate.operands import torch_fn, wide
@@ -22,6 +24,23 @@ def binary_cross_entropy(
         assert_that((x >= 0) & (x <= 1), f"all elements of {name} should be between 0 and 1")
     losses = torch_fn("binary_cross_entropy", wide(p), wide(target))
     return _reduced(losses if weight is None else losses * wide(weight), reduction)
+
+
+@translates(marks.ctc_losses)
+def ctc_losses(
+    x: Tensor, targets: Tensor, steps: Tensor, counts: Tensor, blank: int, zero_infinity: bool
+) -> Tensor:
+    assert_that((steps >= 0) & (counts >= 0), "input_lengths and target_lengths must be at least 0")
+    assert_that(steps <= types.size(x, 0), "input_lengths must be at most len(log_probs)")
+    width = types.size(targets, -1)
+    is_valid = (targets >= 0) & (targets < types.size(x, 2))
+    if types.ndim(targets) == 1:
+        assert_that(counts.sum() == width, "target_lengths must add up to len(targets)")
+    else:
+        assert_that(counts <= width, "target_lengths must be at most the width of targets")
+        is_valid = is_valid | (ops.arange(width) >= counts[:, None])
+    assert_that(is_valid, "a label in targets is not among the classes of log_probs")
+    return CtcLoss(blank, zero_infinity)(x, targets, steps, counts)
 
 
 @translates(aten.nll_loss_forward, aten.nll_loss2d_forward)

@@ -75,6 +75,13 @@ AdaptiveOutput = torch.nn.modules.adaptive._ASMoutput
 # The documented way to check a tensor without reading it in Python, though its name is private.
 assert_in_graph = torch._assert_async
 
+# What ``torch.nn.functional`` calls for that loss, and its operator.
+MULTILABEL_MARGIN_LOSSES = (
+    torch._C._nn.multilabel_margin_loss,  # type: ignore[attr-defined]
+    torch.ops.aten.multilabel_margin_loss,
+    torch.ops.aten.multilabel_margin_loss.default,
+)
+
 _LIBRARIES = {"torch", "sympy", "jaxlinker", *sys.stdlib_module_names}
 Tensors = dict[str, torch.Tensor | None]
 _Func = Callable[..., object]
@@ -267,6 +274,13 @@ def replacing_adaptive_softmax(forward: _Func) -> AbstractContextManager[None]:
         return (forward if threading.get_ident() == thread else original)(*args, **kwargs)
 
     return _patched(cls, "forward", chosen)
+
+
+def reduction_number(size_average: Any = None, reduce: Any = None, reduction: Any = "mean") -> int:
+    """Return the number that operators take for the last arguments of a loss function."""
+    names = torch.nn._reduction
+    is_legacy = size_average is not None or reduce is not None
+    return names.legacy_get_enum(size_average, reduce) if is_legacy else names.get_enum(reduction)
 
 
 def is_internal(function: type) -> bool:

@@ -14,6 +14,7 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import fused, graphs
 from jaxlinker.torch.capture.dropouts import WAS_DROPOUT, replace_inactive_dropouts
 from jaxlinker.torch.capture.graphs import Edits, call_with
+from jaxlinker.torch.capture.margins import multilabel_margin_loss
 from jaxlinker.torch.capture.modes import Func, is_differentiable
 from jaxlinker.torch.capture.unused import keep_unused_checks
 from jaxlinker.torch.capture.writes import mark_unrecorded_writes
@@ -27,6 +28,7 @@ _DETACH = aten.detach.default
 def decompositions() -> dict[upstream.OperatorBase, Func]:
     """Return the table that decomposes a program into core ATen and translated operators."""
     table = upstream.default_decompositions()
+    table[aten.multilabel_margin_loss.default] = multilabel_margin_loss
     return {operator: rule for operator, rule in table.items() if operator not in TRANSLATIONS}
 
 

@@ -172,6 +172,18 @@ def test_adaptive_softmax():
         f(x, targets[1:])
 
 
+LABELS = torch.tensor([[3, 0, -1, 1], [1, -1, 0, 0], [2, 2, 1, 3], [-1, 0, 0, 0]])
+
+
+@pytest.mark.parametrize("reduction", ["mean", pytest.param("none", marks=slow)])
+def test_multilabel_margin_loss_ends_at_the_first_negative_label(reduction):
+    module, x = nn.MultiLabelMarginLoss(reduction=reduction), randn(4, 4)
+    f = agree_with_gradients(module, x, LABELS)
+    assert_same(f(x[0], LABELS[0]), module(x[0], LABELS[0]))
+    with pytest.raises(RuntimeError, match="out of range"):
+        f(x, LABELS + 1)
+
+
 TARGETS = torch.tensor([[1, 1, 2], [3, 2, -7], [9, 9, 9], [2, 2, 2]])
 STEPS, COUNTS = torch.tensor([6, 4, 2, 6]), torch.tensor([3, 2, 0, 3])
 JOINED = torch.tensor([1, 1, 2, 3, 2, 2, 2, 2], dtype=torch.int32)

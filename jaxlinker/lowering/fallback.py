@@ -32,6 +32,7 @@ from jaxlinker.lowering.values import (
     to_device,
     to_host,
 )
+from jaxlinker.numerics import varying
 
 # Takes the list of a node's inputs, and returns the list of its outputs.
 Compute = Callable[[list[Value]], list[Value]]
@@ -217,7 +218,7 @@ def _call_back(
         cpu=buffer_callback(in_place, expected, vmap_method="sequential"),
         default=partial(jax.pure_callback, on_host, expected, vmap_method="sequential"),
     )
-    return [*jax.tree.map(_device_from_words, outputs, layouts), ticket]
+    return varying.results_of(arrays, [*jax.tree.map(_device_from_words, outputs, layouts), ticket])
 
 
 def with_pullback(compute: Compute, pullback: Pullback, inputs: list[Value]) -> list[Value]:
@@ -248,7 +249,7 @@ def with_pullback(compute: Compute, pullback: Pullback, inputs: list[Value]) -> 
 
     function = jax.custom_vjp(lambda *values: compute(merge(values)))
     function.defvjp(forward, backward, symbolic_zeros=True)
-    return function(*arrays)
+    return function(*varying.alike(arrays))
 
 
 def with_checked_pullback(compute: Compute, pullback: Pullback, inputs: list[Value]) -> list[Value]:

@@ -50,6 +50,12 @@ def alike(tree: T) -> T:
     return jax.tree.map(cast, tree)
 
 
+def results_of(operands: object, results: T) -> T:
+    """Let the results of a call that JAX cannot see into vary as its operands do."""
+    axes = axes_of(operands)
+    return jax.tree.map(lambda y: _cast(y, axes), results) if axes else results
+
+
 def _axes_noted(run: Callable[[Callable[[object], None]], object]) -> list[Axes]:
     """Trace ``run(note)``, and return the axes of each leaf of the pytree that it gives `note`."""
     found: list[Axes] = []

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from jaxlinker.torch.capture.caches import is_cache
 from jaxlinker.torch.capture.modes import Tree
 from jaxlinker.torch.upstream import pytree
 
@@ -38,7 +39,7 @@ pytree.register_pytree_node(
 
 def is_mapping(leaf: object) -> bool:
     """Whether a leaf of a pytree is to be wrapped."""
-    return isinstance(leaf, Mapping)
+    return isinstance(leaf, Mapping) and not is_cache(leaf)
 
 
 def wrap(tree: Tree, as_dicts: bool = False) -> Tree:
@@ -54,7 +55,7 @@ def wrap(tree: Tree, as_dicts: bool = False) -> Tree:
         plain = tuple((name, value) for name, value in attributes if type(value) in _PLAIN)
         return dict(items) if as_dicts else Items(items, (cls, plain))
 
-    return pytree.tree_map_only(is_mapping, wrapped, tree)
+    return pytree.tree_map_only(is_mapping, wrapped, tree, is_cache)
 
 
 def unwrap(tree: Tree) -> Tree:

@@ -38,6 +38,21 @@ def ctc(layer, x):
     return F.ctc_loss(layer(x).transpose(0, 1), ones[:, None], 3 * ones, ones, reduction="none")
 
 
+def branching(layer, x):
+    return torch.cond(x[0, 0, 0] > 0, lambda x, b: x * b, lambda x, b: x + b, (x, layer.bias))
+
+
+@torch.library.custom_op("jaxlinker_tests::scaled_on_a_mesh", mutates_args=())
+def scaled(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x * weight
+
+
+scaled.register_fake(lambda x, weight: torch.empty_like(x))
+scaled.register_autograd(
+    Scale.backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
+
+
 def linear():
     return nn.Linear(4, 4)
 
@@ -49,6 +64,10 @@ LAYERS = {
     "checkpoint": lambda: Fn(lambda m, x: checkpoint(m, x, use_reentrant=False), linear()),
     "attention": lambda: Fn(lambda m, x: attend(m(x)), nn.LayerNorm(4)),
     "images": lambda: nn.Sequential(nn.Conv1d(3, 2, 2), nn.GroupNorm(1, 2), nn.MaxPool1d(2)),
+    "cond": lambda: Fn(
+        lambda m, x: torch.cat([branching(m, half) for half in x.split(2)]), linear()
+    ),
+    "callback": lambda: Fn(lambda m, x: scaled(x, m.bias), linear()),
     "ctc": lambda: Fn(ctc, linear()),
     "special": lambda: Fn(lambda m, x: m(x).exp().digamma() + torch.special.i1(m(x)), linear()),
     "solve": lambda: Fn(lambda m, x: torch.linalg.solve(m.weight + torch.eye(4), x.mT), linear()),
@@ -83,6 +102,20 @@ def test_shard_map(name):
 
     y = module(x)
     assert_same(jax.jit(step)(f.state, x.numpy()), (gradients(module, y), y), 2e-4)
+
+
+@pytest.mark.slow
+def test_dropout_with_a_key_for_each_shard():
+    x = np.ones((2, 64), "float32")
+    f, key = compile(nn.Dropout(), (x[:1],)), jax.random.key(0)
+
+    def dropped(x, number):
+        return f.apply({"random_key": jax.random.fold_in(key, number)}, x)[0]
+
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    found = jax.jit(mapped(lambda x: dropped(x, jax.lax.axis_index("data"))))(x)
+    np.testing.assert_array_equal(found, np.concatenate([dropped(x[:1], i) for i in (0, 1)]))
 
 
 def placed(f, x):

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxlinker.lowering.registry import Lowering
 from jaxlinker.lowering.scope import NeedsValue, Scope, current_scope, entering, require
-from jaxlinker.lowering.values import Value, as_operand, cast, is_traced
+from jaxlinker.lowering.values import Value, as_operand, cast, eagerly, is_traced
 
 # Test values for the scalars behind a slice's bounds, to see whether its length is constant.
 _TRIALS = 0.3, 2.7, 9.1, 41.5, 1234.5, 987654.3
@@ -102,7 +102,7 @@ class Bounds:
                 found[id(x)] = jnp.full(x.shape, trial * (1 + len(found) / 3)).astype(x.dtype)
             return found[id(x)]
 
-        with jax.core.eval_context(), entering(Scope(concrete=True)):
+        with eagerly(), entering(Scope(concrete=True)):
             return int(value(entry.start)), int(value(entry.stop))
 
 

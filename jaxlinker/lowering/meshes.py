@@ -25,10 +25,10 @@ def on_automatic_axes(
     Such an output is sharded as that input is, and any other as `_spec_for` says.
     """
     arrays = [x for x in jax.tree.leaves(list(values)) if isinstance(x, jax.Array)]
-    sharded = next((x for x in arrays if any(_spec(x))), None)
-    if sharded is None:
+    # Under ``jax.vmap`` the sharded axis may be hidden, so the mesh alone decides.
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    if (mesh := next((m for m in meshes if m.explicit_axes), None)) is None:
         return compute(values)
-    mesh = jax.typeof(sharded).sharding.mesh
     automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
     statuses = current_scope().statuses
     earlier = len(statuses)

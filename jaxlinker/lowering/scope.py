@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxlinker.lowering.checks import FailedCheck, lesser, passed, renumbered, status_of
-from jaxlinker.lowering.values import Array, Operand, Value, is_known, is_traced, to_device
+from jaxlinker.lowering.values import Array, Operand, Value, eagerly, is_known, is_traced, to_device
 
 
 class Signal(Exception):
@@ -195,7 +195,7 @@ def read_size(measure: Callable[..., Array], *arrays: Value) -> int:
         return step.sizes.pop(0)
     if is_traced(arrays):
         raise NeedsValue() if step.sizes is None else NeedsSize(measure(*to_device(arrays)))
-    with jax.core.eval_context():
+    with eagerly():
         size = int(measure(*to_device(arrays)))
     if step.measuring:
         raise NeedsSize(np.int64(size))

@@ -1,12 +1,14 @@
 """Telling values that are known at compile time from those that live on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 from numpy.typing import DTypeLike
 
 # What is known at compile time, what may be traced, and either. A Python number is weakly typed.
@@ -32,6 +34,15 @@ def is_known(value: object) -> bool:
 def is_traced(value: object) -> bool:
     """Whether `value`, which may be a pytree, holds a tracer."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Compute on concrete arrays during a trace. JAX cannot on the mesh of a ``shard_map``."""
+    is_mapped = get_abstract_mesh().manual_axes
+    no_mesh = use_abstract_mesh(AbstractMesh((), ())) if is_mapped else nullcontext()
+    with jax.core.eval_context(), no_mesh:
+        yield
 
 
 def to_host(value: Value) -> Value:

@@ -48,6 +48,15 @@ def test_values_and_gradients_inside_shard_map(name):
     np.testing.assert_allclose(jax.jit(jax.value_and_grad(mapped))(W, X), expected, rtol=1e-6)
 
 
+def test_vmap_of_a_loop_over_an_explicit_axis():
+    start = jl.constant(np.float32([1, 2]))
+    f = jl.function([x], jl.scan(lambda c, x: (c * x, x), start, x)[0])
+    rows = spread(X.reshape(2, 2), "rows", kind=AxisType.Explicit)
+    with jax.set_mesh(rows.sharding.mesh):
+        found = jax.jit(jax.vmap(f.jax_fn))(rows)
+    assert found.tolist() == [[0.5, 1], [12, 24]] and found.sharding.spec[0] == "rows"
+
+
 def test_explicit_axes_keep_the_states_sharding_and_the_checks():
     labels, count = jl.tensor("labels", "int32", (None,)), jl.scalar("count", "int32")
     table = jl.shared(np.arange(4, dtype="float32"), "table")

@@ -1,6 +1,7 @@
 """The audit: comparing one call of a program with the same call in eager PyTorch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -72,10 +73,15 @@ def compare(
 def _run_compiled(translated: Translated, state: State, call: FlatCall) -> Outcome:
     stateful = translated.stateful
     before = {name: state.slots[name].stored.value for name in stateful.writes}
+    arguments = translated.arguments(call)
+
+    def run() -> list[torch.Tensor]:
+        with jax.enable_x64(True), lenient(search=False):
+            return list(map(on_host, stateful.call(arguments)))
+
     try:
-        # An operator that runs in PyTorch may draw there.
-        with jax.core.eval_context(), jax.enable_x64(True), lenient(search=False), forked_rng():
-            outputs = list(map(on_host, stateful.call(translated.arguments(call))))
+        with forked_rng():  # An operator that runs in PyTorch may draw there.
+            outputs = _outside_of_traces(run)
             new = {name: slot.view() for name, slot in state.slots.items()}
     finally:
         for name, value in before.items():
@@ -85,6 +91,17 @@ def _run_compiled(translated: Translated, state: State, call: FlatCall) -> Outco
     tensors = ((i, x) for i, x in enumerate(call.leaves) if isinstance(x, torch.Tensor))
     others = {i: x.detach() for i, x in tensors if id(x) not in changed}
     return found._replace(arguments={**others, **found.arguments})
+
+
+def _outside_of_traces(run: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
+    """Return ``run()``. Only another thread gets out of a ``shard_map`` or a named ``vmap``."""
+    with jax.core.eval_context():
+        try:
+            jax.sharding.get_mesh()  # A direct call asks this, which JAX refuses in those.
+        except ValueError:
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(jax.default_device(jax.default_device.value)(run)).result()
+        return run()
 
 
 def _outcome(

@@ -1,6 +1,7 @@
 """Data-parallel training steps: inside ``jax.shard_map``, and on a mesh with explicit axes."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from torch import nn, randn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from jaxlinker import AuditError
 from jaxlinker.torch import compile, split_state
 from tests.torch_.agree import Fn, assert_same
 
@@ -116,6 +118,18 @@ def test_dropout_with_a_key_for_each_shard():
     mapped = jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"))
     found = jax.jit(mapped(lambda x: dropped(x, jax.lax.axis_index("data"))))(x)
     np.testing.assert_array_equal(found, np.concatenate([dropped(x[:1], i) for i in (0, 1)]))
+
+
+def test_a_first_call_under_a_named_axis_is_audited():
+    x = np.ones((2, 3), "float32")
+    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+    for transform, example in (
+        (jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data")), x[:1]),
+        (partial(jax.vmap, axis_name="data"), x[0]),
+    ):
+        f = compile(lambda x: x + torch.compiler.is_exporting(), (example,))
+        with pytest.raises(AuditError, match="result 0 is 2"):
+            jax.jit(transform(f.jax_fn))(x)
 
 
 def placed(f, x):

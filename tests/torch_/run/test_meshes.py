@@ -120,6 +120,7 @@ def test_dropout_with_a_key_for_each_shard():
     np.testing.assert_array_equal(found, np.concatenate([dropped(x[:1], i) for i in (0, 1)]))
 
 
+@pytest.mark.slow
 def test_a_first_call_under_a_named_axis_is_audited():
     x = np.ones((2, 3), "float32")
     mesh = jax.sharding.Mesh(jax.devices(), ("data",))

@@ -18,8 +18,8 @@ from jaxlinker.linker.compile import process
 from jaxlinker.linker.compile.signature import Signature, array_signature
 from jaxlinker.linker.explain.explanation import Explanation
 from jaxlinker.linker.explain.survey import survey
-from jaxlinker.linker.export.axes import Axes, GivenArguments, Limits, open_axes
-from jaxlinker.linker.export.save import ExampleCall, save
+from jaxlinker.linker.export.axes import Axes, GivenArguments, open_axes
+from jaxlinker.linker.export.save import Opened, Variant, save
 from jaxlinker.linker.export.trees import numbered
 from jaxlinker.linker.run.edits import edits_at_once
 from jaxlinker.linker.run.history import History
@@ -75,9 +75,13 @@ class Function(Portable):
 
     def _with_open_axes(
         self, args: tuple[object, ...], kwargs: dict[str, object], axes: Axes
-    ) -> tuple[StatefulGraph, Limits]:
-        """For `export`: a graph in which these axes may have any length, within the limits."""
-        return self._bind(args, kwargs).stateful, dict.fromkeys(axes.values(), (1, None))
+    ) -> Opened:
+        """For `export`: the graphs with which these axes may have any length."""
+        stateful, arguments, _ = self._bind(args, kwargs)
+        results = partial(self._results_as_given, args, kwargs)
+        return Opened(
+            [Variant(stateful, arguments, results, dict.fromkeys(axes.values(), (1, None)))]
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
@@ -186,10 +190,12 @@ class Function(Portable):
             stateful, arguments, _ = self._bind(args, kwargs)
             given = self._arguments_as_given(args, kwargs, numbered(arguments))
             axes = open_axes(stateful, arguments, given, symbolic_batch, symbolic_axes or {})
-            stateful, limits = self._with_open_axes(args, kwargs, axes) if axes else (stateful, {})
-            results = partial(self._results_as_given, args, kwargs)
-            call = ExampleCall(arguments, given, results, axes, limits)
-            save(stateful, self._current_state(), call, Path(path), platforms)
+            if axes:
+                opened = self._with_open_axes(args, kwargs, axes)
+            else:
+                results = partial(self._results_as_given, args, kwargs)
+                opened = Opened([Variant(stateful, arguments, results, {})])
+            save(opened, self._current_state(), given, axes, Path(path), platforms)
 
 
 class GraphFunction(Function):

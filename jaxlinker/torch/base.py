@@ -12,7 +12,8 @@ from torch.export import ExportedProgram
 
 from jaxlinker.errors import AuditError, ExportError
 from jaxlinker.linker.compile import process
-from jaxlinker.linker.export.axes import Axes, Limits
+from jaxlinker.linker.export.axes import Axes
+from jaxlinker.linker.export.save import Opened
 from jaxlinker.linker.function import Bound, Function
 from jaxlinker.linker.run.history import History
 from jaxlinker.linker.run.linked import CACHED_STAGES
@@ -22,6 +23,7 @@ from jaxlinker.torch.audit.eager import ProgramReference, Reference, without_aut
 from jaxlinker.torch.audit.first import Examples, Inconclusive, compare
 from jaxlinker.torch.capture import caches, generators
 from jaxlinker.torch.capture.contract import Contract
+from jaxlinker.torch.capture.dynamic_export import stored_results, variant_of
 from jaxlinker.torch.capture.modes import Args, Kwargs
 from jaxlinker.torch.run.arguments import FlatCall, Key, Reader
 from jaxlinker.torch.run.program import Translated, translate
@@ -165,7 +167,10 @@ class TorchFunction(Function):
         _require_exportable(translated, call)
         given = dict(zip(translated.passed, flat))
         tree = call.spec.unflatten([given.get(i, x) for i, x in enumerate(call.leaves)])
-        return *caches.unwrap(tree), []
+        return *caches.for_a_file(tree), []
+
+    def _results_as_given(self, args: Args, kwargs: Kwargs, flat: list[Any]) -> object:
+        return stored_results(self._find(self._reader.read(args, kwargs, self._any_order)), flat)
 
 
 def _require_exportable(translated: Translated, call: FlatCall) -> None:
@@ -227,5 +232,6 @@ class ProgramFunction(TorchFunction):
     def _reference(self, translated: Translated) -> Reference | None:
         return self._graph
 
-    def _with_open_axes(self, args: Args, kwargs: Kwargs, axes: Axes) -> tuple[TorchGraph, Limits]:
-        return self._linked.stateful, self._contract.ranges(*self._axes_by_leaf(args, kwargs, axes))
+    def _with_open_axes(self, args: Args, kwargs: Kwargs, axes: Axes) -> Opened:
+        call, axes = self._axes_by_leaf(args, kwargs, axes)
+        return Opened([variant_of(self._linked, call, self._contract.ranges(call, axes))])

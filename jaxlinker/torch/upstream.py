@@ -5,6 +5,7 @@ If a name is gone, importing this raises. If an attribute is gone, the function 
 
 from __future__ import annotations
 
+import logging
 import sys
 import threading
 from collections import OrderedDict
@@ -101,6 +102,21 @@ def _patched(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, before[name])
         else:
             delattr(owner, name)
+
+
+@contextmanager
+def failing_quietly() -> Iterator[None]:
+    """Keep PyTorch from logging the traceback of each error that this thread's export raises."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.exc_info is None
+
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 def schema(operator: object) -> Any:

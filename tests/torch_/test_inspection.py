@@ -54,15 +54,6 @@ def test_export_keeps_structures_state_and_checks(f, tmp_path, rows):
         loaded({**batch, "ids": batch["ids"] + 3}, scale=2.0)
 
 
-@pytest.mark.parametrize("fn", [lambda x: x * (2 if x.shape[0] > 1 else 3), torch.squeeze])
-def test_a_symbolic_batch_starts_at_two_if_one_row_takes_another_path(fn, tmp_path):
-    f = jaxlinker.torch.compile(fn, (X,))
-    np.testing.assert_array_equal(f(X[:1]), fn(X[:1]).numpy(), strict=True)
-    f.export(tmp_path / "f", X, symbolic_batch=True)
-    with pytest.raises(ValueError, match="at least 2"):
-        jl.load(tmp_path / "f")(X[:1].numpy())
-
-
 def test_what_pytorch_assumed_of_the_batch_size_holds(tmp_path):
     f = jaxlinker.torch.compile(lambda x: x + 1 if x.shape[0] % 2 else x, (X,))
     with pytest.raises(jl.ExportError, match="cannot be symbolic"):

@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import jax
 
 from jaxlinker.errors import ExportError
 from jaxlinker.linker.export.trees import Leaf, numbered
+from jaxlinker.linker.pad.buckets import PREFIX
 from jaxlinker.linker.plan.describe import layout
 from jaxlinker.linker.plan.stages import is_small
 from jaxlinker.linker.run.stateful import StatefulGraph
@@ -20,10 +21,12 @@ Axes = dict[tuple[int, int], str]
 GivenArguments = tuple[tuple[object, ...], dict[str, object], Sequence[str | None]]
 # The least and the greatest length of each name.
 Limits = dict[str, tuple[int, int | None]]
+# Lengths for which a file has no program, and the reason.
+Gap = tuple[Limits, str]
 
 _BATCH = "batch"
-# The excluded names are those of JAX's functions of sizes, and of the sizes that stages compute.
-_NAME = re.compile(r"(?!(min|max|mod|floordiv|n\d+_\d+)$)[A-Za-z]\w*", re.ASCII)
+# The excluded names are those of the sizes that stages compute.
+_NAME = re.compile(r"(?!n\d+_\d+$)[A-Za-z]\w*", re.ASCII)
 
 
 def called(names: Sequence[str]) -> str:
@@ -32,6 +35,12 @@ def called(names: Sequence[str]) -> str:
 
 def refusal(names: Sequence[str], reason: str) -> ExportError:
     return ExportError(f"{called(names)} cannot be symbolic: {reason}")
+
+
+def with_names(text: str, names: Iterable[str]) -> str:
+    """Return a message of a symbolic trace with the user's `names` for its numbered symbols."""
+    by_symbol = {f"{PREFIX}{i}": name for i, name in enumerate(names)}
+    return re.sub(rf"\b{PREFIX}\d+", lambda found: by_symbol.get(found[0], found[0]), text)
 
 
 def open_axes(
@@ -82,15 +91,17 @@ def open_axes(
     return axes
 
 
-def open_lengths(header: dict[str, Any], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
-    """Return the value of each open length in a call of a loaded file, or refuse the shapes.
+def stored_shape(entry: dict[str, Any]) -> tuple[int | str, ...]:
+    """Return an input's fixed lengths, and names for the others. Older files have None for one."""
+    return tuple(_BATCH if n is None else n for n in entry["shape"])
 
-    If only the batch size is open, older files have None for it, and "batch" for "limits".
-    """
+
+def open_lengths(header: dict[str, Any], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """Return the value of each open length in a call of a loaded file, or refuse the shapes."""
     found = defaultdict[str, dict[str, int]](dict)
     for position, (entry, shape) in enumerate(zip(header["inputs"], shapes)):
         label = entry["name"] or f"input {position}"
-        stored = tuple(_BATCH if n is None else n for n in entry["shape"])
+        stored = stored_shape(entry)
         differs = any(type(m) is int and n != m for n, m in zip(shape, stored))
         if differs or len(shape) != len(stored):
             raise ValueError(f"{label} has shape {shape}, but was exported with shape {stored}")
@@ -98,8 +109,45 @@ def open_lengths(header: dict[str, Any], shapes: Sequence[tuple[int, ...]]) -> d
             if isinstance(name, str):
                 found[name][f"{label}, axis {axis}" if axis else label] = n
     for name, sizes in found.items():
-        low, high = header["limits"][name] if "limits" in header else header[_BATCH]
-        if len({*sizes.values()}) > 1 or not all(low <= n <= (high or n) for n in sizes.values()):
-            limits = f"at least {low}" + (f" and at most {high}" if high else "")
-            raise ValueError(f"{called([name])} must be one number, {limits}, got {sizes}")
+        if len({*sizes.values()}) > 1:
+            raise ValueError(f"{called([name])} must be one number, got {sizes}")
     return {name: next(iter(sizes.values())) for name, sizes in found.items()}
+
+
+def limits_of(header: dict[str, Any]) -> Limits:
+    """Return the lengths that a program of a file is for. Format 1 has only a batch size."""
+    if "limits" in header:
+        return header["limits"]
+    return {_BATCH: header[_BATCH]} if header.get(_BATCH) else {}
+
+
+def within(limits: Limits, lengths: Mapping[str, int]) -> bool:
+    """Whether each of the `lengths` is in its range."""
+    return all(
+        limits[name][0] <= n and (limits[name][1] is None or n <= cast(int, limits[name][1]))
+        for name, n in lengths.items()
+    )
+
+
+def described(limits: Limits) -> str:
+    """Return a range of lengths in words."""
+
+    def one(low: int, high: int | None) -> str:
+        return (
+            f"at least {low}" if high is None else str(low) if low == high else f"{low} to {high}"
+        )
+
+    return " and ".join(f"{called([name])} is {one(*span)}" for name, span in limits.items())
+
+
+def not_served(lengths: Mapping[str, int], served: Sequence[Limits], gaps: list[Gap]) -> ValueError:
+    """Return the error for lengths that are within none of the limits `served`."""
+    reason = "".join(f": {why}" for limits, why in gaps if within(limits, lengths))
+    for name, n in lengths.items():
+        lows, highs = zip(*(limits[name] for limits in served))
+        low, high = min(lows), None if None in highs else max(highs)
+        if not within({name: (low, high)}, {name: n}):
+            span = f"at least {low}" + ("" if high is None else f" and at most {high}")
+            return ValueError(f"{called([name])} must be one number, {span}, got {n}{reason}")
+    where = described({name: (n, n) for name, n in lengths.items()})
+    return ValueError(f"the file has no program where {where}{reason}")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from jaxlinker.errors import ExportError
 from jaxlinker.linker.cache.files import overwriting
 
-FORMAT = 2
+FORMAT = 3
 _MAGIC = b"JAXLINKR"
 _PREFIX = struct.Struct("<8sIQQ")  # Magic, format, the file's length, the header's length.
 _DIGEST_BYTES = 32
@@ -31,7 +31,7 @@ def from_blob(blob: memoryview, dtype: str, shape: Sequence[int]) -> np.ndarray:
     return np.frombuffer(blob, jnp.dtype(dtype)).reshape(shape)
 
 
-def write(path: Path, header: dict[str, object], blobs: Sequence[Blob]) -> None:
+def write(path: Path, header: Mapping[str, object], blobs: Sequence[Blob]) -> None:
     """Replace the file at `path` atomically."""
     text = json.dumps({**header, "blobs": [len(blob) for blob in blobs]}).encode()
     total = _PREFIX.size + len(text) + sum(map(len, blobs)) + _DIGEST_BYTES

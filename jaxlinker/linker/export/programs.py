@@ -4,14 +4,16 @@ import builtins
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import jax
-from jax.export import DisabledSafetyCheck
+from jax.export import DisabledSafetyCheck, Exported
 from jax.stages import Wrapped
 
 from jaxlinker.errors import ExportError
 from jaxlinker.linker.compile.stage import OutputInfo, Trace
+from jaxlinker.linker.export.padded import PaddedForm
 from jaxlinker.lowering.checks import FailedCheck, to_words
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -41,6 +43,18 @@ class Programs:
         linked.trace(*layouts)
         self._traced.append((linked, layouts))
         return len(self._traced) - 1, infos[-1]
+
+    def padded(self, number: int, exact: Exported, pad: bool) -> tuple[dict[str, object], bytes]:
+        """Describe the sizes of a program that has some, and return its padded form or nothing."""
+        function, layouts = self._traced[number]
+        form = PaddedForm(function.trace(*layouts).jaxpr)
+        entry: dict[str, object] = {"spec": asdict(form.spec)}
+        if not pad:
+            return entry | {"unpadded": "the function was exported with pad=False"}, b""
+        try:
+            return entry, bytes(form.export(exact).serialize())
+        except Exception as error:  # The exact program serves every size.
+            return entry | {"unpadded": str(error).partition("\n")[0]}, b""
 
     def export(self, platforms: str | Sequence[str] | None) -> list[jax.export.Exported]:
         """Lower for all of `platforms`, or else for JAX's own and, if possible, CPU and CUDA."""

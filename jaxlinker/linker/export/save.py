@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+from jax.errors import InconclusiveDimensionOperation
 from jax.tree_util import PyTreeDef
 
 from jaxlinker.errors import ExportError
 from jaxlinker.linker.compile.signature import Frozen
 from jaxlinker.linker.compile.stage import OutputInfo, trace_stage
 from jaxlinker.linker.export import container, trees
-from jaxlinker.linker.export.axes import Axes, GivenArguments, Limits, refusal
+from jaxlinker.linker.export.axes import Axes, Gap, GivenArguments, Limits, refusal, with_names
 from jaxlinker.linker.export.programs import Programs, stored_checks
 from jaxlinker.linker.export.staged import StageTree
 from jaxlinker.linker.export.trees import Leaf, numbered
+from jaxlinker.linker.pad.buckets import PREFIX
 from jaxlinker.linker.plan.describe import describe
 from jaxlinker.linker.plan.program import Program
 from jaxlinker.linker.plan.revise import with_revisions
@@ -26,18 +28,23 @@ from jaxlinker.lowering.scope import NeedsValue
 from jaxlinker.lowering.values import Value
 
 
-class ExampleCall(NamedTuple):
-    """The example call of an export.
+class Variant(NamedTuple):
+    """A graph for open lengths within `limits`, and flat `arguments` that have such lengths.
 
-    `results` gives flat outputs their structure. The `axes` of the flat `arguments` may have any
-    length within `limits`.
+    `results` gives its flat outputs their structure.
     """
 
+    stateful: StatefulGraph
     arguments: list[Value]
-    given: GivenArguments
     results: Callable[[list[Value]], object]
-    axes: Axes
     limits: Limits
+
+
+class Opened(NamedTuple):
+    """The graphs that between them serve the lengths of a function's open axes, except `gaps`."""
+
+    variants: Sequence[Variant]
+    gaps: Sequence[Gap] = ()
 
 
 class _Traced(NamedTuple):
@@ -50,61 +57,98 @@ class _Traced(NamedTuple):
 
 
 def save(
-    stateful: StatefulGraph,
+    opened: Opened,
     state: Mapping[str, Value],
-    call: ExampleCall,
+    given: GivenArguments,
+    axes: Axes,
     path: Path,
     platforms: str | Sequence[str] | None,
 ) -> None:
     """Do the work of `Function.export`. 64 bits must be on."""
-    if nodes := stateful.findings.fallbacks:
-        places = "\n".join(describe(stateful.options.dialect, node) for node in nodes[:5])
-        raise ExportError(
-            f"a file cannot hold Python callbacks: register a lowering for the Op\n{places}"
-        )
-    arguments = call.arguments
-    values = [*arguments, *(state[name] for name in stateful.cells)]
-    traced = _ExportTracer(stateful, values, call.axes, call.limits).trace()
-    exported = traced.programs.export(platforms)
-    structure = traced.structure
-    results = structure.unflatten(map(Leaf, range(structure.num_leaves)))
-    inputs = numbered(values)
-    names = _state_names(stateful, inputs[len(arguments) :])
-    header = {
-        "jax": jax.__version__,
-        "args": trees.describe(call.given[0]),
-        "kwargs": trees.describe(call.given[1]),
-        "names": call.given[2],
-        "results": trees.describe(call.results(results[: stateful.n_outputs])),
-        "n_results": structure.num_leaves,
-        "updates": _updates(stateful, inputs[len(arguments) :], results[stateful.n_outputs :]),
-        "limits": call.limits,
-        "pinned": traced.programs.pinned,
-        **traced.header,
-    }
-    if len(traced.stages) == 1:
-        program, header["no_gradient"] = _serialized(exported[0])
-        blobs: list[container.Blob] = [program]
-    else:
-        blobs = [program.serialize() for program in exported]
-        header["n_programs"] = len(exported)
-    users = {slot: stage.needed[slot] for stage in traced.stages for slot in stage.keyed_slots}
-    entries = []
-    for slot, tree in enumerate(inputs):
-        for leaf, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values[slot])):
-            entry = {
-                "name": names.get(leaf.position) or stateful.graph.inputs[slot].name,
-                "dtype": value.dtype.name,
-                "shape": [call.axes.get((slot, axis), n) for axis, n in enumerate(value.shape)],
-                "is_state": slot >= len(arguments),
-            }
-            if slot in users:
-                entry["fixed_for"] = stateful.options.dialect.name(users[slot].node)
-            if entry["is_state"] or "fixed_for" in entry:
-                entry["blob"] = len(blobs)
-                blobs.append(container.to_blob(value))
+    call = {"args": trees.describe(given[0]), "kwargs": trees.describe(given[1]), "names": given[2]}
+    writer = _Writer(state, axes, platforms)
+    variants = list(map(writer.add, opened.variants))
+    header = {"jax": jax.__version__, **call, "variants": variants, "gaps": opened.gaps}
+    container.write(path, header, writer.blobs)
+
+
+class _Writer:
+    """Collects the blobs of a file. Its variants share those of the state."""
+
+    def __init__(
+        self, state: Mapping[str, Value], axes: Axes, platforms: str | Sequence[str] | None
+    ) -> None:
+        self.state, self.axes, self.platforms = state, axes, platforms
+        self.blobs: list[container.Blob] = []
+        self._of_state: dict[str, int] = {}
+
+    def _blob(self, blob: container.Blob) -> int:
+        self.blobs.append(blob)
+        return len(self.blobs) - 1
+
+    def add(self, variant: Variant) -> dict[str, object]:
+        """Return the part of the header that describes a variant."""
+        stateful, count = variant.stateful, len(variant.arguments)
+        if nodes := stateful.findings.fallbacks:
+            places = "\n".join(describe(stateful.options.dialect, node) for node in nodes[:5])
+            raise ExportError(
+                f"a file cannot hold Python callbacks: register a lowering for the Op\n{places}"
+            )
+        values = [*variant.arguments, *(self.state[name] for name in stateful.cells)]
+        limits = {name: span for name, span in variant.limits.items() if span[0] != span[1]}
+        axes = {place: name for place, name in self.axes.items() if name in limits}
+        traced = _ExportTracer(stateful, values, axes, limits).trace()
+        structure = traced.structure
+        results = structure.unflatten(map(Leaf, range(structure.num_leaves)))
+        return {
+            **self._programs(traced, bool(stateful.options.pad)),
+            "results": trees.describe(variant.results(results[: stateful.n_outputs])),
+            "n_results": structure.num_leaves,
+            "updates": _updates(stateful, numbered(values)[count:], results[stateful.n_outputs :]),
+            "limits": variant.limits,
+            "inputs": self._inputs(stateful, values, traced.stages),
+            **traced.header,
+        }
+
+    def _programs(self, traced: _Traced, pad: bool) -> dict[str, object]:
+        entries, no_gradient = [], None
+        for number, exact in enumerate(traced.programs.export(self.platforms)):
+            if len(traced.stages) == 1:
+                code, no_gradient = _serialized(exact)
+            else:
+                code = exact.serialize()
+            entry: dict[str, object] = {"exact": self._blob(code)}
+            if any(jax.export.is_symbolic_dim(n) for x in exact.in_avals for n in x.shape):
+                sizes, padded = traced.programs.padded(number, exact, pad)
+                entry |= sizes | ({"padded": self._blob(padded)} if padded else {})
             entries.append(entry)
-    container.write(path, header | {"inputs": entries}, blobs)
+        return {"programs": entries, "no_gradient": no_gradient, "pinned": traced.programs.pinned}
+
+    def _inputs(
+        self, stateful: StatefulGraph, values: list[Value], stages: list[Stage]
+    ) -> list[dict[str, object]]:
+        inputs, count = numbered(values), len(values) - len(stateful.cells)
+        names = _state_names(stateful, inputs[count:])
+        users = {slot: stage.needed[slot] for stage in stages for slot in stage.keyed_slots}
+        entries = []
+        for slot, tree in enumerate(inputs):
+            for leaf, value in zip(jax.tree.leaves(tree), jax.tree.leaves(values[slot])):
+                entry = {
+                    "name": names.get(leaf.position) or stateful.graph.inputs[slot].name,
+                    "dtype": value.dtype.name,
+                    "shape": [self.axes.get((slot, axis), n) for axis, n in enumerate(value.shape)],
+                    "is_state": slot >= count,
+                }
+                if slot in users:
+                    entry["fixed_for"] = stateful.options.dialect.name(users[slot].node)
+                if slot >= count:
+                    if (name := names[leaf.position]) not in self._of_state:
+                        self._of_state[name] = self._blob(container.to_blob(value))
+                    entry["blob"] = self._of_state[name]
+                elif slot in users:
+                    entry["blob"] = self._blob(container.to_blob(value))
+                entries.append(entry)
+        return entries
 
 
 class _ExportTracer:
@@ -116,10 +160,14 @@ class _ExportTracer:
         self.stateful, self.values = stateful, values
         self.opened = {slot for slot, _ in axes}
         self.layouts = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), values)
-        bounds = [f"{name} >= {low}" for name, (low, _) in limits.items() if low > 1]
-        bounds += [f"{name} <= {high}" for name, (_, high) in limits.items() if high]
+        symbols = {name: f"{PREFIX}{i}" for i, name in enumerate(limits)}
+        bounds = [f"{symbols[name]} >= {low}" for name, (low, _) in limits.items() if low > 1]
+        bounds += [f"{symbols[name]} <= {high}" for name, (_, high) in limits.items() if high]
         self.scope = jax.export.SymbolicScope(bounds)
-        self.sizes = {name: jax.export.symbolic_shape(name, scope=self.scope)[0] for name in limits}
+        self.sizes = {
+            name: jax.export.symbolic_shape(symbol, scope=self.scope)[0]
+            for name, symbol in symbols.items()
+        }
         for (slot, axis), name in axes.items():
             variable, layout = stateful.graph.inputs[slot], self.layouts[slot]
             if (declared := variable.type.shape[axis]) is not None:
@@ -139,7 +187,7 @@ class _ExportTracer:
             reason = "\n".join([str(error), *getattr(error, "__notes__", ())])
             if isinstance(error, NeedsValue):
                 reason = f"a size does not follow from it by a formula{reason}"
-            raise refusal(list(self.sizes), reason) from error
+            raise refusal(list(self.sizes), with_names(reason, self.sizes)) from error
 
     def _attempt(self, program: Program) -> _Traced:
         small = [is_small(x) and i not in self.opened for i, x in enumerate(self.values)]
@@ -175,7 +223,7 @@ def _serialized(exported: jax.export.Exported) -> tuple[bytearray, str | None]:
     plain = exported.serialize()  # This says so if flatbuffers is not installed.
     try:
         return exported.serialize(vjp_order=1), None
-    except (NotImplementedError, TypeError, ValueError) as error:
+    except (NotImplementedError, TypeError, ValueError, InconclusiveDimensionOperation) as error:
         return plain, str(error).partition("\n")[0]
 
 

@@ -20,7 +20,9 @@ from jaxlinker.linker.compile.placement import placed
 from jaxlinker.linker.compile.signature import Frozen, signature
 from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, trace_stage, with_status
 from jaxlinker.linker.compile.subnormals import keeping_subnormals
+from jaxlinker.linker.export.axes import with_names
 from jaxlinker.linker.export.programs import Programs, stored_check, stored_checks
+from jaxlinker.linker.pad.buckets import PREFIX
 from jaxlinker.linker.plan.describe import describe
 from jaxlinker.linker.plan.program import Step, last_uses
 from jaxlinker.linker.plan.revise import Revise
@@ -108,7 +110,7 @@ class StageTree:
         tree = self._stage(0, start)
         warn(
             "The file holds only the sizes that the example computes, since the function cannot "
-            f"be traced for any: {reason or 'a node needs their values'}",
+            f"be traced for any: {with_names(str(reason or 'a node needs their values'), sizes)}",
             UserWarning,
         )
         return tree, self.programs
@@ -167,8 +169,10 @@ class StageTree:
             sizes = dict(path.sizes)
             formulas = {slot: x.copy() for slot, x in path.formulas.items()}
             for (slot, i), key in zip(unknown, keys):
-                if isinstance(n := chosen[key], str):
-                    sizes[n] = jax.export.symbolic_shape(n, scope=self.scope)[0]
+                if isinstance(n := chosen[key], str) and n not in sizes:
+                    [sizes[n]] = jax.export.symbolic_shape(
+                        f"{PREFIX}{len(sizes)}", scope=self.scope
+                    )
                 formulas[slot].flat[i] = sizes[n] + 1 if isinstance(n, str) else n
             following = replace(path, formulas=formulas, chosen=chosen, sizes=sizes)
             yield [chosen[key] for key in keys], following

@@ -1,13 +1,14 @@
 """The nesting of arguments and results, as JSON.
 
 A description is ``{"array": position}``, ``{"fixed": value}``, or a container with "kind", "items"
-and, if it has them, "keys" and a class's "name".
+and, if it has them, "keys", a class's "name" and a cache's "form".
 """
 
 import dataclasses
 import itertools
+import re
 from collections import namedtuple
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -43,6 +44,21 @@ jax.tree_util.register_pytree_node(
 )
 
 
+class Cache(Record):
+    """Replaces a model's cache by its arrays. `form` is the text of all else that it held."""
+
+    def __init__(self, arrays: Iterable[tuple[str, object]] = (), form: str = "") -> None:
+        super().__init__(arrays)
+        self.form = form
+
+
+jax.tree_util.register_pytree_node(
+    Cache,
+    lambda cache: (list(cache.values()), (tuple(cache), cache.form)),
+    lambda static, values: Cache(zip(static[0], values), static[1]),
+)
+
+
 def _fields(value: object) -> Mapping[str, object] | None:
     if isinstance(value, Mapping):
         return value
@@ -62,6 +78,8 @@ def describe(value: Value) -> dict[str, object]:
         head = {"kind": "sparse", "shape": value.shape, "format": value.format}
         head["index_dtypes"] = value.major.dtype, value.minor.dtype
         value = value.data, value.major, value.minor, value.kept
+    elif isinstance(value, Cache):
+        head, value = {"kind": "cache", "form": value.form, "keys": list(value)}, value.values()
     elif (fields := _fields(value)) is not None and all(type(key) in _PLAIN for key in fields):
         head = {"kind": "dict" if type(value) is dict else "record", "keys": list(fields)}
         value = fields.values()
@@ -80,7 +98,7 @@ def describe(value: Value) -> dict[str, object]:
 _named_tuple = lru_cache(namedtuple)
 
 
-def build(tree: dict[str, Any], arrays: Sequence[Value]) -> Value:
+def build(tree: dict[str, Any], arrays: Sequence[Value] | Mapping[int, Value]) -> Value:
     """Return the value that a description stands for."""
     if "items" not in tree:
         return arrays[tree["array"]] if "array" in tree else tree["fixed"]
@@ -92,9 +110,18 @@ def build(tree: dict[str, Any], arrays: Sequence[Value]) -> Value:
         return _to_scipy(matrix) if is_concrete else matrix
     if kind == "namedtuple":
         return _named_tuple(tree["name"], tuple(tree["keys"]), rename=True)(*items)
+    if kind == "cache":
+        return Cache(zip(tree["keys"], items), tree["form"])
     if kind in ("dict", "record"):
         return (dict if kind == "dict" else Record)(zip(tree["keys"], items))
     return tuple(items) if kind == "tuple" else items
+
+
+def positions(tree: dict[str, Any]) -> list[int]:
+    """Return the positions of the arrays in a description."""
+    if "array" in tree:
+        return [tree["array"]]
+    return [position for item in tree.get("items", ()) for position in positions(item)]
 
 
 def gather(tree: dict[str, Any], value: object, label: str, arrays: dict[int, object]) -> None:
@@ -107,7 +134,9 @@ def gather(tree: dict[str, Any], value: object, label: str, arrays: dict[int, ob
     elif tree["kind"] == "sparse":
         for item, part in zip(tree["items"], _from_scipy(tree, value, label)):
             gather(item, part, label, arrays)
-    elif tree["kind"] in ("dict", "record"):
+    elif tree["kind"] in ("dict", "record", "cache"):
+        if tree["kind"] == "cache":
+            _require_form(tree["form"], value, label)
         fields = _fields(value)
         if fields is None or set(fields) != set(tree["keys"]):
             found = f"a {type(value).__name__}" if fields is None else list(fields)
@@ -119,6 +148,22 @@ def gather(tree: dict[str, Any], value: object, label: str, arrays: dict[int, ob
     else:
         for i, item in enumerate(tree["items"]):
             gather(item, value[i], f"{label}[{i}]", arrays)
+
+
+def _require_form(form: str, value: object, label: str) -> None:
+    if not isinstance(value, Cache):
+        raise TypeError(
+            f"{label} must be a cache that a loaded function has returned, or one from its "
+            f"`zeros`, got a {type(value).__name__}"
+        )
+    if value.form != form:
+        found, stored = (re.findall(r"[^,{}]+", text) for text in (value.form, form))
+        pairs = itertools.zip_longest(found, stored, fillvalue="nothing")
+        new, old = next(((a, b) for a, b in pairs if a != b), (value.form, form))
+        raise ValueError(
+            f"{label} is a cache with {new.strip()}, but was exported with {old.strip()}: only "
+            "the arrays of a cache may change from call to call"
+        )
 
 
 def _to_scipy(matrix: SparseMatrix) -> object:

@@ -5,8 +5,18 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import max_dim
 
-from jaxlinker.linker.pad.context import Dims, Results, RuleContext, along, neutral, rule, varies
+from jaxlinker.linker.pad.context import (
+    Dims,
+    Results,
+    RuleContext,
+    along,
+    fitted_along,
+    neutral,
+    rule,
+    varies,
+)
 from jaxlinker.numerics.cpu.totals import total
 
 # The number of last axes that a primitive works across. The others hold a batch.
@@ -87,7 +97,11 @@ def _top(ctx: RuleContext, x: Array) -> Sequence[Array]:
     ctx.require_fixed(ctx["k"], what="the count")
     all_bits = np.array(-1, f"i{x.dtype.itemsize}").view(x.dtype)
     least = all_bits if jnp.issubdtype(x.dtype, jnp.floating) else neutral("max", x.dtype)
-    return ctx.bind(ctx.filled(x, [ctx.equation.params.get("axis", -1) % x.ndim], least))
+    axis = ctx.equation.params.get("axis", -1) % x.ndim
+    # This adds nothing, but tells JAX that a symbolic capacity is long enough.
+    return ctx.bind(
+        fitted_along(ctx.filled(x, [axis], least), axis, max_dim(x.shape[axis], ctx["k"]))
+    )
 
 
 @rule("fft " + " ".join(_CORE_AXES))
@@ -137,7 +151,7 @@ def _borders(
     borders = []
     for n, m, k, low, stride, spread, reach in zip(*axes, window, lows, strides, *dilations):
         needed = (ctx.padder.capacity(m) - 1) * stride + (k - 1) * reach
-        borders.append((low, max(needed - low - (ctx.padder.capacity(n) - 1) * spread, 0)))
+        borders.append((low, max_dim(needed - low - (ctx.padder.capacity(n) - 1) * spread, 0)))
     return tuple(new if varies(n) else old for n, new, old in zip(axes[0], borders, ctx["padding"]))
 
 

@@ -7,8 +7,10 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
+
+import jax
 
 from jaxlinker.pickles import Portable
 
@@ -19,6 +21,11 @@ Bucket = tuple[int, ...]
 # An axis is a fixed length, or the text of a formula.
 Shape = tuple[int | str, ...]
 
+
+def _extreme(of_sizes: Callable[..., Any], of_arrays: Callable[..., Any], *operands: Any) -> Any:
+    return (of_arrays if any(isinstance(x, jax.Array) for x in operands) else of_sizes)(*operands)
+
+
 _OPERATORS: dict[object, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -26,6 +33,8 @@ _OPERATORS: dict[object, Callable[[Any, Any], Any]] = {
     ast.Pow: operator.pow,
     "floordiv": operator.floordiv,
     "mod": operator.mod,
+    "min": partial(_extreme, jax.core.min_dim, jax.numpy.minimum),
+    "max": partial(_extreme, jax.core.max_dim, jax.numpy.maximum),
 }
 # From coarse to fine: the smallest step between buckets, and their number for each power of two.
 _SPACINGS = ((64, 1), (8, 1), (8, 2), (4, 4))
@@ -75,8 +84,8 @@ class ShapeSpec(Portable):
 
     `lengths` holds the formula of every axis that varies. The formulas in `not_negative` and
     `not_zero` are the guards. `terms` estimates the work as a polynomial: each is a coefficient,
-    and the positions of the lengths that it multiplies. After `template_for`, `sources` holds
-    the input and the axis from which to read each size.
+    and the positions of the lengths that it multiplies. After `template_for`, and in a file,
+    `sources` holds the input and the axis from which to read each size.
     """
 
     pickled_as = "Extent"
@@ -107,9 +116,13 @@ class ShapeSpec(Portable):
         """
         if [*map(len, shapes)] != [*map(len, self.inputs)]:
             return None
-        sizes = [shapes[position][axis] for position, axis in self.sources]
+        sizes = self.read(shapes)
         fits = self.admits(sizes) and self.shapes(self.inputs, sizes) == [*map(tuple, shapes)]
         return sizes if fits else None
+
+    def read(self, shapes: Sequence[Sequence[int]]) -> list[int]:
+        """Return the sizes that `sources` points to."""
+        return [shapes[position][axis] for position, axis in self.sources]
 
     def measure(self, sizes: Sizes) -> Bucket:
         """Return the true value of each length."""
@@ -157,7 +170,9 @@ class ShapeSpec(Portable):
     def in_numbers(self, text: str, sizes: Sizes) -> str:
         """Return a message of the trace with the true sizes in place of their formulas."""
         names = [f"{PREFIX}{i}" for i in range(len(sizes))]
-        for name in sorted([*self.lengths, *names], key=len, reverse=True):
-            whole = rf"(?<![\w*]){re.escape(name)}(?![\w*^])"
-            text = re.sub(name if name in names else whole, str(formula(name)(sizes)), text)
-        return text
+        patterns = [
+            name if name in names else rf"(?<![\w*]){re.escape(name)}(?![\w*^])"
+            for name in sorted([*self.lengths, *names], key=len, reverse=True)
+        ]
+        # In one pass, since `sizes` may be the symbols of another trace.
+        return re.sub("|".join(patterns), lambda found: str(formula(found[0])(sizes)), text)

@@ -44,10 +44,11 @@ def rule(names: str) -> Callable[[R], R]:
 class Padder:
     """Gives the padded and the true length of each axis in one program, and fills the padding.
 
-    `capacities` holds the padded lengths, and `sizes` the traced values of the symbols.
+    `capacities` holds the padded lengths, and `sizes` the traced values of the symbols. In a
+    program for a file the capacities are symbolic too, so a rule may not branch on their values.
     """
 
-    def __init__(self, capacities: Mapping[Dim, int], sizes: Sequence[Array]) -> None:
+    def __init__(self, capacities: Mapping[Dim, Any], sizes: Sequence[Array]) -> None:
         self._capacities, self._sizes = capacities, sizes
         self._lengths = {dim: formula(str(dim))(sizes) for dim in capacities}
         # By id, the arrays whose padding is known to be zero: filling a large one costs a copy.
@@ -137,6 +138,8 @@ def fitted(x: Array, shape: Sequence[int]) -> Array:
     """Return `x` cut or extended at the end of each axis."""
     if np.shape(x) == tuple(shape):
         return x
+    if any(map(varies, [*x.shape, *shape])):  # A negative width cuts.
+        return lax.pad(x, jnp.zeros((), x.dtype), [(0, n - m, 0) for n, m in zip(shape, x.shape)])
     x = lax.slice(x, [0] * x.ndim, list(map(min, x.shape, shape)))
     widths = [(0, n - m, 0) for n, m in zip(shape, x.shape)]
     return x if x.shape == tuple(shape) else lax.pad(x, jnp.zeros((), x.dtype), widths)

@@ -13,7 +13,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxlinker.linker import upstream
 from jaxlinker.linker.pad import arithmetic, control, moves  # noqa: F401  They register the rules.
+from jaxlinker.linker.pad.buckets import Shape, ShapeSpec
 from jaxlinker.linker.pad.context import RULES, Dims, Padder, RuleContext, fitted, shape_of, varies
+from jaxlinker.linker.pad.exported import ExportedCall
 from jaxlinker.linker.upstream import Dim
 
 # The cost of one multiplication in a matrix product, relative to one elementwise operation.
@@ -44,7 +46,20 @@ class SymbolicJaxpr:
         self.elements: defaultdict[tuple[Dim, ...], float] = defaultdict(float)
         self._varying: set[int] = set()
         self._expansions: dict[int, ClosedJaxpr] = {}
+        self._exported: dict[int, ExportedCall] = {}
         self._visit(closed)
+
+    def spec(self) -> ShapeSpec:
+        """Return the lengths, the shapes and the work, with no guards."""
+        place = {length: i for i, length in enumerate(self.lengths)}
+        return ShapeSpec(
+            tuple(map(str, self.lengths)),
+            (),
+            (),
+            tuple(map(_as_text, self.closed.jaxpr.invars)),
+            tuple(map(_as_text, self.closed.jaxpr.outvars)),
+            tuple((n, tuple(place[a] for a in axes)) for axes, n in self.elements.items()),
+        )
 
     def _note(self, variables: Iterable[Var | Literal]) -> bool:
         found = [n for variable in variables for n in shape_of(variable) if varies(n)]
@@ -69,7 +84,11 @@ class SymbolicJaxpr:
         if id(equation) in self._expansions:
             parts = [self._expansions[id(equation)]]
         nested = [self._visit(part) for part in parts if isinstance(part, Jaxpr | ClosedJaxpr)]
-        for shape, weight in () if nested else _work(equation):
+        work = () if nested else _work(equation)
+        if (call := ExportedCall.of(equation)) is not None:
+            self._exported[id(equation)], work = call, call.work()
+            self.lengths.update(dict.fromkeys(filter(varies, call.lengths)))
+        for shape, weight in work:
             if lengths := tuple(filter(varies, shape)):
                 self.elements[lengths] += weight * math.prod(n for n in shape if not varies(n))
         found = self._note([*equation.invars, *equation.outvars])
@@ -101,6 +120,8 @@ class SymbolicJaxpr:
         equation, name = ctx.equation, ctx.name
         if id(equation) in self._expansions:
             return ctx.run(self._expansions[id(equation)], *operands)
+        if id(equation) in self._exported:
+            return self._exported[id(equation)].padded(ctx, operands)
         # A call with a custom derivative cannot be bound from its parameters alone.
         if id(equation) not in self._varying and (name == "jit" or name not in control.CALLS):
             result = ctx.bind(*operands)
@@ -109,6 +130,10 @@ class SymbolicJaxpr:
         else:
             raise ctx.refusal("has no rule for padding")
         return result if equation.primitive.multiple_results else [result]
+
+
+def _as_text(variable: Var | Literal) -> Shape:
+    return tuple(str(n) if varies(n) else int(n) for n in shape_of(variable))
 
 
 def in_padded_shape(padder: Padder, x: Array, shape: Dims) -> Array:

@@ -1,11 +1,13 @@
 """Rules for the primitives that move elements: their positions follow from the true lengths."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import max_dim
 from jax.lax import GatherScatterMode as Mode
 
 from jaxlinker.linker.pad.context import (
@@ -30,7 +32,7 @@ def _window(
     """
     if isinstance(start, int):
         return lax.slice_in_dim(fitted_along(x, axis, start + capacity), start, None, axis=axis)
-    if may_overrun or capacity > x.shape[axis]:
+    if may_overrun or max_dim(capacity, x.shape[axis]) != x.shape[axis]:
         x = fitted_along(x, axis, x.shape[axis] + capacity)
     return lax.dynamic_slice_in_dim(x, start, capacity, axis, allow_negative_indices=False)
 
@@ -48,8 +50,8 @@ def _slice(ctx: RuleContext, x: Array) -> Array:
             offsets = padder.true(step) * jnp.arange(padder.capacity(n))
             x = _taken(x, axis, padder.true(start) + offsets)
         elif n != ctx.shape()[axis]:
-            span = max((padder.capacity(n) - 1) * step + 1, 0)
-            x = _window(x, axis, padder.true(start), int(span), varies(n))
+            span = max_dim((padder.capacity(n) - 1) * step + 1, 0)
+            x = _window(x, axis, padder.true(start), span, varies(n))
             x = x if step == 1 else lax.slice_in_dim(x, 0, None, step, axis)
     return x
 
@@ -92,7 +94,7 @@ def _with_margin(
     """Return `x` with space for padded windows, and the axes along which those hold padding."""
     partial = [i for i, (n, part) in enumerate(zip(shape, parts)) if varies(part) and part != n]
     margins = [capacities[i] if i in partial else 0 for i in range(x.ndim)]
-    return fitted(x, [n + margin for n, margin in zip(x.shape, margins)]), partial
+    return fitted(x, list(map(max_dim, map(operator.add, x.shape, margins), capacities))), partial
 
 
 def _joined(padder: Padder, parts: Sequence[Array], lengths: Dims, axis: int) -> Array:
@@ -138,10 +140,10 @@ def _pad(ctx: RuleContext, x: Array, value: Array) -> Array:
     for axis in changed:
         low, _, gap = config[axis]
         capacity = padder.capacity(ctx.result()[axis])
-        spread = max((x.shape[axis] - 1) * (gap + 1) + 1, 0)
+        spread = max_dim((x.shape[axis] - 1) * (gap + 1) + 1, 0)
         widths = [(0, 0, 0)] * x.ndim
         if not varies(low):
-            widths[axis] = low, max(capacity - low - spread, 0), gap
+            widths[axis] = low, max_dim(capacity - low - spread, 0), gap
             x = lax.pad(x, value, widths)
         else:
             widths[axis] = capacity, capacity, gap

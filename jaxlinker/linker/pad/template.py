@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxlinker.linker import upstream
-from jaxlinker.linker.pad.buckets import PREFIX, Bucket, Shape, ShapeSpec, Sizes
-from jaxlinker.linker.pad.context import Dims, Padder, Unpaddable, varies
+from jaxlinker.linker.pad.buckets import PREFIX, Bucket, Sizes
+from jaxlinker.linker.pad.context import Dims, Padder, Unpaddable
 from jaxlinker.linker.pad.evaluate import SymbolicJaxpr
 from jaxlinker.linker.pad.guards import Guards
 from jaxlinker.linker.plan.program import Step
@@ -75,14 +75,8 @@ class Template:
         if first.error is not None:
             raise first.error
         self.structure = jax.tree.structure(results)
-        place = {length: i for i, length in enumerate(jaxpr.lengths)}
-        self.spec = ShapeSpec(
-            tuple(map(str, jaxpr.lengths)),
-            tuple(guards.not_negative),
-            tuple(guards.not_zero),
-            tuple(map(_as_text, jax.tree.leaves(given))),
-            tuple(map(_as_text, jax.tree.leaves(results))),
-            tuple((n, tuple(place[a] for a in axes)) for axes, n in jaxpr.elements.items()),
+        self.spec = replace(
+            jaxpr.spec(), not_negative=tuple(guards.not_negative), not_zero=tuple(guards.not_zero)
         )
 
     def __call__(self, bucket: Bucket, sizes: Array, *arrays: Array) -> Any:
@@ -108,10 +102,6 @@ def _underivable(arrays: list[Array]) -> list[Array]:
 @_underivable.defjvp
 def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
     raise TypeError("padding would leak into this derivative: pad jax.grad(f), and not f")
-
-
-def _as_text(layout: jax.ShapeDtypeStruct) -> Shape:
-    return tuple(str(n) if varies(n) else int(n) for n in layout.shape)
 
 
 def _reason(error: Exception) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import torch
 
+from jaxlinker.linker.export.trees import Cache
 from jaxlinker.pickles import Portable
 from jaxlinker.torch.capture.modes import Tree
 from jaxlinker.torch.upstream import pytree
@@ -143,14 +144,35 @@ def wrap(tree: Tree) -> Tree:
     return pytree.tree_map(_wrapped, tree, is_leaf=is_cache) if caches_in(tree) else tree
 
 
-def unwrap(tree: Tree) -> Tree:
-    """The inverse of `wrap`. The caches are new objects."""
-
+def _replaced(tree: Tree, replace: Callable[[object], object]) -> Tree:
     def is_wrapped(x: object) -> bool:
         return isinstance(x, Held)
 
     has_caches = any(map(is_wrapped, pytree.tree_leaves(tree, is_wrapped)))
-    return pytree.tree_map(_unwrapped, tree, is_leaf=is_wrapped) if has_caches else tree
+    return pytree.tree_map(replace, tree, is_leaf=is_wrapped) if has_caches else tree
+
+
+def unwrap(tree: Tree) -> Tree:
+    """The inverse of `wrap`. The caches are new objects."""
+    return _replaced(tree, _unwrapped)
+
+
+def _stored(x: object) -> object:
+    if not isinstance(x, Held):
+        return x
+    arrays, forms = dict[str, object](), [x.form.text]
+    for name, child in zip(x.form.names, map(_stored, x.children)):
+        if isinstance(child, Cache):
+            arrays |= {f"{name}.{key}": array for key, array in child.items()}
+            forms.append(child.form)
+        else:
+            arrays[name] = child
+    return Cache(arrays.items(), ", ".join(forms))
+
+
+def for_a_file(tree: Tree) -> Tree:
+    """Return a tree with a `Cache`, which needs none of the model's classes, for each `Held`."""
+    return _replaced(tree, _stored)
 
 
 def positions_inside(spec: pytree.TreeSpec) -> dict[int, str]:

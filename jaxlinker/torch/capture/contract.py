@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_left
 from contextlib import suppress
 from typing import Any
 
@@ -90,15 +91,24 @@ class Contract(Portable):
             if not eval(guard, scope):
                 raise ValueError(f"the program holds only if {_readable(guard)}. {advice}")
 
-    def ranges(self, call: FlatCall, axes: Axes) -> Limits:
-        """Return the range of each named axis. Raise if anything else constrains one."""
+    def ranges(self, call: FlatCall, axes: Axes, region: Limits | None = None) -> Limits:
+        """Return a range of each named axis, around the call's length, that the program holds for.
+
+        Raise if anything else constrains one. The ranges lie in `region`, and only with that may
+        one be a single length.
+        """
         lengths = {(i, axis): self._expected[i][axis] for i, axis in axes}
-        names = {n: axes[place] for place, n in lengths.items()}
-        for place, n in lengths.items():
-            if not isinstance(n, sympy.Symbol):
-                raise refusal([axes[place]], f"PyTorch found that it is {n}")
-            if names[n] != axes[place]:
-                raise refusal([axes[place]], f"PyTorch found that it equals {names[n]}")
+        fixed = {axes[place]: int(n) for place, n in lengths.items() if sympy.sympify(n).is_number}
+        if fixed and region is None:
+            name, n = fixed.popitem()
+            raise refusal([name], f"PyTorch found that it is {n}")
+        axes = {place: name for place, name in axes.items() if name not in fixed}
+        names = {lengths[place]: name for place, name in axes.items()}
+        for place, name in axes.items():
+            if not isinstance(n := lengths[place], sympy.Symbol):
+                raise refusal([name], f"PyTorch found that it is {n}")
+            if names[n] != name:
+                raise refusal([name], f"PyTorch found that it equals {names[n]}")
         for position, shape in enumerate(self._expected):
             for axis, n in enumerate(shape if isinstance(shape, tuple) else [shape]):
                 tied = sorted(names[s] for s in getattr(n, "free_symbols", ()) if s in names)
@@ -107,26 +117,47 @@ class Contract(Portable):
                     raise refusal(tied, f"PyTorch found that a length of {where} follows from it")
         limits: Limits = {}
         for name in axes.values():
+            least, most = region[name] if region else (1, None)
             lows, highs = zip(*(self._range(n) for n in names if names[n] == name))
-            limits[name] = int(max(1, *lows)), None if min(highs) == math.inf else int(min(highs))
-        if (guard := self._unproven_guard(call, axes, limits)) is not None:
-            raise refusal(list(limits), f"PyTorch found that {_readable(guard)}")
-        return limits
+            high = min(most or math.inf, *highs)
+            limits[name] = int(max(least, *lows)), None if high == math.inf else int(high)
+        for guard in self._unproven(self._guards, call, axes, limits):
+            limits = {name: self._narrowed(guard, call, axes, name, limits) for name in limits}
+            is_single = region is None and any(low == high for low, high in limits.values())
+            if is_single or self._unproven([guard], call, axes, limits):
+                raise refusal(list(limits), f"PyTorch found that {_readable(guard)}")
+        return limits | {name: (n, n) for name, n in fixed.items()}
 
-    def _unproven_guard(self, call: FlatCall, axes: Axes, limits: Limits) -> str | None:
-        """Return a guard that does not follow from the `limits` alone, if there is one."""
-        sizes = ShapeEnv()
+    def _unproven(self, guards: list[str], call: FlatCall, axes: Axes, limits: Limits) -> list[str]:
+        """Return the guards that do not follow from `limits` and the call's other lengths."""
+        sizes, unproven = ShapeEnv(), list(guards)
         with upstream.FakeTensorMode(shape_env=sizes):
             symbols = {name: sizes.create_unbacked_symint() for name in limits}
             for name, (low, high) in limits.items():
                 constrain_range(symbols[name], min=low, max=high)
-            scope = self._scope(call, {place: symbols[name] for place, name in axes.items()})
-            for guard in self._guards:
+            scope = self._scope(call, {at: symbols[n] for at, n in axes.items() if n in symbols})
+            for guard in guards:
                 with suppress(*upstream.DATA_DEPENDENT):
                     if eval(guard, scope):
-                        continue
-                return guard
-        return None
+                        unproven.remove(guard)
+        return unproven
+
+    def _narrowed(
+        self, guard: str, call: FlatCall, axes: Axes, name: str, limits: Limits
+    ) -> tuple[int, int | None]:
+        """Return the part of one range where a guard holds, as ``n // 2 != 1`` does from 4 on."""
+        given = next(call.leaves[i].shape[axis] for (i, axis), n in axes.items() if n == name)
+
+        def holds(low: int, high: int | None) -> bool:
+            return not self._unproven([guard], call, axes, {name: (low, high)})
+
+        low, high = limits[name]
+        if holds(low, high):
+            return low, high
+        low += bisect_left(range(low, given), True, key=lambda n: holds(n, given))
+        if high is not None:
+            high -= bisect_left(range(high, given, -1), True, key=lambda n: holds(given, n))
+        return low, high
 
     def _fits(self, length: int, expected: int | sympy.Expr, symbols: _Values) -> bool:
         """Whether a length matches an expression. Add the value that it implies to `symbols`."""

@@ -26,9 +26,15 @@ def makes_same_calls(
     general: ExportedProgram, special: ExportedProgram, sizes: Mapping[SizeIndex, int | str]
 ) -> bool:
     """Whether two programs make the same calls, once numbers or names replace these sizes."""
-    constants = [list(program.constants.values()) for program in (general, special)]
     same = _Listing(general, sizes).rows == _Listing(special, sizes).rows
-    return same and all(a is b or torch.equal(a, b) for a, b in zip(*constants))
+    constants = zip(_constants(general), _constants(special))
+    return same and all(a is b or torch.equal(a, b) for a, b in constants)
+
+
+def _constants(program: ExportedProgram) -> list[Any]:
+    """Leave out the buffers that are not persistent: a copy of a module has no values for them."""
+    buffers = set(program.graph_signature.buffers)
+    return [x for name, x in program.constants.items() if name not in buffers]
 
 
 class _Listing:

@@ -149,6 +149,27 @@ def test_what_depends_on_the_batch_size_is_refused(reload, output, node):
         reload(jl.function([x], output), X, symbolic_batch=True)
 
 
+def test_a_gradient_that_needs_the_batch_size_is_left_out(reload):
+    class Product(jl.Op):
+        pass
+
+    jl.jax_funcify.register(Product)(lambda op: lambda a: a.prod())
+    f = reload(jl.function([x], Product()(x)), X, symbolic_batch=True)
+    assert float(f(X[1:2])) == 60
+    with jax.enable_x64(True), pytest.raises(jl.ExportError, match="no gradient could be"):
+        jax.grad(f.jax_fn)(X)
+
+
+def test_zeros_have_the_shape_of_an_argument(reload):
+    f = reload(jl.function([x, i], x[i]), X, 0, symbolic_batch=True)
+    np.testing.assert_array_equal(f.zeros("x", batch=2), np.zeros((2, 3)), strict=True)
+    np.testing.assert_array_equal(f.zeros(1), np.int64(0), strict=True)
+    with pytest.raises(TypeError, match=r"needs the lengths \['batch'\], got \['rows'\]"):
+        f.zeros("x", rows=2)
+    with pytest.raises(KeyError, match="no argument 'y'"):
+        f.zeros("y")
+
+
 def test_python_code_is_refused_by_name(reload):
     class Foreign(jl.Op):
         def perform(self, node, inputs, output_storage):
@@ -272,7 +293,7 @@ def test_writing_has_the_manners_of_open(tmp_path):
         (lambda data: data + b"\0", "altered"),
         (lambda data: data.replace(b"total", b"other"), "altered"),
         (lambda data: data[:-40] + b"\1" + data[-39:], "altered"),
-        (lambda data: data[:8] + b"\3" + data[9:], "format 3.*newer release"),
+        (lambda data: data[:8] + b"\4" + data[9:], "format 4.*newer release"),
         (lambda data: pickle.dumps(X), "not a file that Function.export wrote"),
     ],
 )
@@ -330,6 +351,19 @@ def test_a_file_of_format_2_still_opens():
     with pytest.raises(ValueError, match="batch size must be one number, at least 1"):
         f(X[:0], 0)
     assert float(f.state["total"]) == total
+
+
+def test_a_file_of_format_3_still_opens():
+    """It was written with jax 0.10.2, from a PyTorch function with another path for one row."""
+    f, weights = jl.load(Path(__file__).with_name("format3.jlx")), np.array([1, 2, 3], "float32")
+    for rows in (1, 2, 3, 4, 9):
+        data = np.resize(X, (rows, 3)).astype("float32")
+        y, cache = f(data, cache=f.zeros("cache"))
+        np.testing.assert_array_equal(y, (data @ weights).squeeze(), strict=True)
+        np.testing.assert_array_equal(cache.total, data.sum(0), strict=True)
+    assert f._stateful.history.padded == 1
+    with pytest.raises(ValueError, match="at most 50, got 51: the module raises ValueError: too"):
+        f(np.ones((51, 3), "float32"), cache=cache)
 
 
 def test_every_file_is_written_in_the_newest_format(path):

@@ -14,7 +14,6 @@ from torch import nn
 
 import jaxlinker as jl
 import jaxlinker.torch
-from jaxlinker.linker.export import container
 from tests.torch_.agree import Fn, assert_same
 from tests.torch_.capture.test_caches import RowCache, remember
 
@@ -86,14 +85,23 @@ def test_a_program_for_one_row_that_fails_its_audit_is_left_out(reload):
 
 
 @slow
-def test_convolutions_serve_the_short_lengths_that_pytorch_tells_apart(reload, tmp_path):
+def test_a_program_that_serves_one_row_too_is_audited_for_that(reload):
+    def forward(x):
+        return x * (2 if x.shape[0] > 1 or torch.compiler.is_exporting() else 3)
+
+    with pytest.warns(UserWarning, match="no program where the batch size is 1: AuditError"):
+        loaded = reload(forward, torch.ones(4), symbolic_batch=True)
+    assert_serves(loaded, forward, torch.ones(2))
+
+
+@slow
+def test_convolutions_serve_the_short_lengths_that_pytorch_tells_apart(reload):
     module = nn.Sequential(nn.Conv1d(2, 3, 5, 2), nn.ReLU(), nn.MaxPool1d(2))
     loaded = reload(module, torch.ones(3, 2, 22), symbolic_axes={0: {0: "batch", 2: "length"}})
     for batch, length in [(1, 7), (2, 8), (1, 10), (3, 11), (2, 30), (4, 31), (1, 12)]:
         assert_serves(loaded, module, torch.randn(batch, 2, length))
     with pytest.raises(ValueError, match="at least 7, got 6: the module raises RuntimeError"):
         loaded(np.ones((2, 2, 6), "float32"))
-    assert len(container.read(tmp_path / "f.jlx")[0]["variants"]) == 1
 
 
 @slow

@@ -95,9 +95,7 @@ class _Writer:
                 f"a file cannot hold Python callbacks: register a lowering for the Op\n{places}"
             )
         values = [*variant.arguments, *(self.state[name] for name in stateful.cells)]
-        limits = {name: span for name, span in variant.limits.items() if span[0] != span[1]}
-        axes = {place: name for place, name in self.axes.items() if name in limits}
-        traced = _ExportTracer(stateful, values, axes, limits).trace()
+        traced = _ExportTracer(stateful, values, self.axes, variant.limits).trace()
         structure = traced.structure
         results = structure.unflatten(map(Leaf, range(structure.num_leaves)))
         return {
@@ -157,7 +155,8 @@ class _ExportTracer:
     def __init__(
         self, stateful: StatefulGraph, values: list[Value], axes: Axes, limits: Limits
     ) -> None:
-        self.stateful, self.values = stateful, values
+        self.stateful, self.values, self.names = stateful, values, list(limits)
+        limits = {name: (low, high) for name, (low, high) in limits.items() if low != high}
         self.opened = {slot for slot, _ in axes}
         self.layouts = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), values)
         symbols = {name: f"{PREFIX}{i}" for i, name in enumerate(limits)}
@@ -169,6 +168,8 @@ class _ExportTracer:
             for name, symbol in symbols.items()
         }
         for (slot, axis), name in axes.items():
+            if name not in limits:  # This variant is for one length, which `values` have.
+                continue
             variable, layout = stateful.graph.inputs[slot], self.layouts[slot]
             if (declared := variable.type.shape[axis]) is not None:
                 reason = f"axis {axis} of {variable} is declared to have length {declared}"
@@ -187,7 +188,7 @@ class _ExportTracer:
             reason = "\n".join([str(error), *getattr(error, "__notes__", ())])
             if isinstance(error, NeedsValue):
                 reason = f"a size does not follow from it by a formula{reason}"
-            raise refusal(list(self.sizes), with_names(reason, self.sizes)) from error
+            raise refusal(self.names, with_names(reason, self.sizes)) from error
 
     def _attempt(self, program: Program) -> _Traced:
         small = [is_small(x) and i not in self.opened for i, x in enumerate(self.values)]

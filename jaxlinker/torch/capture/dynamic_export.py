@@ -6,7 +6,7 @@ for lengths outside that range, until all are served or refused.
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -33,13 +33,17 @@ _LONGEST = 2048
 _FURTHER_EXPORTS = 16
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Export:
-    """A program, the lengths that it serves, and a call with such lengths."""
+    """A program, the lengths that it serves, and a call with such lengths.
+
+    If it stands for two exports, those `parts` take its place should it fail an audit.
+    """
 
     program: ExportedProgram
     limits: Limits
     call: FlatCall
+    parts: tuple["_Export", ...] = ()
 
 
 def export_dynamic(
@@ -50,15 +54,23 @@ def export_dynamic(
 ) -> Opened:
     """Return programs with these axes of the leaves dynamic. `translate` also audits one."""
     search = _Search(module, call, axes)
-    first, *others = _merged(search.exports(), axes)
-    variants = [variant_of(translate(first.program, first.call), first.call, first.limits)]
-    for found in others:
+    variants, pending = list[Variant](), _merged(search.exports(), axes)
+    while pending:
+        found = pending.pop(0)
         try:
+            if found.parts:
+                shortest = {name: low for name, (low, _) in found.limits.items()}
+                translate(found.program, _resized(call, axes, shortest))
             translated = translate(found.program, found.call)
-        except (AuditError, NotImplementedError) as error:
-            search.lost.append((found.limits, _summary(error)))
-        except Exception as error:  # The audit raises what only eager mode does.
-            search.refused.append((found.limits, f"the module raises {_summary(error)}"))
+        except Exception as error:
+            if found.parts:
+                pending[:0] = found.parts
+            elif not variants:
+                raise
+            elif isinstance(error, AuditError | NotImplementedError):
+                search.lost.append((found.limits, _summary(error)))
+            else:  # The audit raises what only eager mode does.
+                search.refused.append((found.limits, f"the module raises {_summary(error)}"))
         else:
             variants.append(variant_of(translated, found.call, found.limits))
     if search.lost:
@@ -187,8 +199,9 @@ def _merged(exports: list[_Export], axes: Axes) -> list[_Export]:
                 low, high = general.limits[name]
                 is_next = low == n + 1 and general.limits | {name: (n, n)} == single.limits
                 if is_next and low != high and _is_special_case(general, single, axes):
-                    general.limits = general.limits | {name: (n, high)}
-                    exports = [found for found in exports if found is not single]
+                    limits = general.limits | {name: (n, high)}
+                    both = replace(general, limits=limits, parts=(general, single))
+                    exports = [both if x is general else x for x in exports if x is not single]
     return exports
 
 

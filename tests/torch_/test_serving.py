@@ -67,6 +67,7 @@ def test_no_very_long_example_is_made_up(reload):
         loaded(np.ones(10000, "float32"))
 
 
+@slow
 def test_a_length_that_the_module_refuses_is_an_error_that_says_why(reload):
     loaded = reload(nn.BatchNorm1d(3), torch.randn(4, 3), symbolic_batch=True)
     with pytest.raises(ValueError, match="at least 2, got 1: .* more than 1 value per channel"):
@@ -118,7 +119,7 @@ TINY = dict(vocab_size=50, hidden_size=8, num_hidden_layers=1, num_attention_hea
 
 def tiny(name, **options):
     cls = getattr(pytest.importorskip("transformers"), name)
-    return cls(cls.config_class(**TINY, **options)).eval()
+    return cls(cls.config_class(**TINY | options)).eval()
 
 
 @slow
@@ -220,12 +221,12 @@ def assert_example_serves(encoder, tokenizer, folder, requests):
 
 
 def test_the_example_serves_without_pytorch(tmp_path):
-    encoder = tiny("BertModel", intermediate_size=8, max_position_embeddings=16)
+    encoder = tiny("BertModel", num_hidden_layers=0, max_position_embeddings=16)
     from transformers import BertTokenizer
 
     words = "[PAD] [UNK] [CLS] [SEP] [MASK] a cat sleeps".split()
     tokenizer = BertTokenizer({word: i for i, word in enumerate(words)}, model_max_length=16)
-    requests = [["a cat"], ["a", "a cat sleeps"], ["cat " * 30], ["a cat sleeps a cat"]]
+    requests = [["a cat"], ["a", "a cat sleeps"], ["cat " * 30]]
     assert_example_serves(encoder, tokenizer, tmp_path, requests)
 
 

@@ -107,6 +107,10 @@ class Held(Portable):
     form: _CacheSpec
     children: list[object]
 
+    def __getitem__(self, name: str) -> object:
+        """PyTorch's guards name a child in this way."""
+        return self.children[self.form.names.index(name)]
+
 
 pytree.register_pytree_node(
     Held,

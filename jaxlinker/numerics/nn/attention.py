@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxlinker.numerics.cpu.device import has_plain_shape, on_cpu, platform, tunable
 from jaxlinker.numerics.nn.dense import exponentials, product, thin_product, working_dtype
+from jaxlinker.numerics.random import bits
 
 # Scores in one block of queries: on a CPU for one head, to fit the cache; elsewhere for all heads.
 _CPU_BLOCK, _BLOCK = 1 << 20, 1 << 27
@@ -99,10 +100,17 @@ def _weigh(
         scores += mask.astype(scores.dtype)
     _, weights, total = exponentials(scores, -1, safe=True)
     if rng is not None:
-        random = jax.random.wrap_key_data(rng.ravel(), impl=_RNG_IMPL)
-        kept = jax.random.uniform(random, weights.shape, "float32") >= rate
+        kept = bits.computed_once(_uniform_like(weights, rng.ravel()) >= rate)
         weights = jnp.where(kept, weights * (1 / (1 - rate) if rate < 1 else 0), 0)
     return multiply(weights.astype(value.dtype), value, tf32), total
+
+
+def _uniform_like(x: Array, rng: Array) -> Array:
+    """Return JAX's uniform draws. On the CPU it loops, and stores two words for each."""
+    if not (tunable(x) and x.size < 2**31):
+        return jax.random.uniform(jax.random.wrap_key_data(rng, impl=_RNG_IMPL), x.shape, "float32")
+    high, low = bits.threefry(rng, np.uint32(0), bits.positions(x.shape))
+    return ((high ^ low) >> 9).astype("int32").astype("float32") * 2.0**-23
 
 
 def _heads(operands: _Operands) -> tuple[int, ...]:

@@ -106,3 +106,11 @@ def test_the_cpu_kernel_returns_its_normalisers(causal):
     options = {"is_causal": True} if causal else {"attn_mask": mask, "scale": 0.3}
     arrays = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 8)
     agree_with_gradients(lambda *arrays: kernel(*arrays, **options), *arrays)
+
+
+def test_the_dropout_mask_is_that_of_jaxs_own_draws():
+    rng, value = np.array([5, 9], "uint32"), np.eye(32, dtype="float32")[None]
+    query = np.zeros((3, 8, 32), "float32")
+    found = jax.jit(lambda x: attention.attention(query, x, x, None, False, 1, (0.4, rng), False))
+    draws = jax.random.uniform(jax.random.wrap_key_data(rng), query.shape, "float32")
+    np.testing.assert_array_equal(found(value) != 0, draws >= 0.4)

@@ -71,6 +71,17 @@ def test_the_backward_operators_of_other_layers():
     train_both_ways(Fn(fn, encoder, nn.GroupNorm(1, 2), nn.EmbeddingBag(3, 2)), randn(1, 2, 5, 4))
 
 
+@pytest.mark.slow
+def test_images_that_are_padded_and_permuted_as_their_size_changes():
+    def fn(depthwise, x):
+        y = depthwise(F.pad(depthwise(x), (0, x.shape[3] % 2, 2, -1), value=0.5))
+        pixels = y.permute(0, 2, 3, 1).tanh().permute(0, 3, 1, 2)
+        return pixels, F.pad(pixels.sin() + y, (1, 0, 0, 2, 1, 3)).exp()
+
+    module = Fn(fn, nn.Conv2d(4, 4, 3, padding=1, groups=4))
+    train_both_ways(module, randn(2, 4, 6, 7), randn(2, 4, 6, 9))
+
+
 def test_mutation_layouts_and_graph_breaks():
     def fn(x, i):
         x[i] = 0

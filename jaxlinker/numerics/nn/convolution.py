@@ -9,6 +9,7 @@ from jax import Array
 from jaxlinker.numerics.cpu import correlation
 from jaxlinker.numerics.cpu.correlation import Geometry
 from jaxlinker.numerics.cpu.device import on_cpu, tunable
+from jaxlinker.numerics.cpu.fusion import as_residual, pinned
 from jaxlinker.numerics.nn.bilinear import Shapes, bilinear
 from jaxlinker.numerics.nn.dense import working_dtype
 
@@ -42,6 +43,8 @@ def convolve(
         shapes = image.shape, kernel.shape, output.shape
         geometry = geometry.fitted(shapes)
         result = _convolution.bind(image, kernel, wanted=2, shapes=shapes, geometry=geometry)
+        # A depthwise one is a sum of shifted images, which XLA would repeat for each reader.
+        result = as_residual(result) if groups > 1 else result
     else:
         result = plain()
     return jnp.moveaxis(result + bias[0] if bias else result, -1, 1).astype(x.dtype)
@@ -64,7 +67,8 @@ def _image_gradient(kernel: Array, result: Array, shapes: Shapes, geometry: Geom
     back = geometry._replace(
         stride=geometry.lhs_dilation, padding=sides, lhs_dilation=geometry.stride
     )
-    return correlation.correlate(result, _adjoint(kernel, geometry.groups), back)
+    found = correlation.correlate(result, _adjoint(kernel, geometry.groups), back)
+    return pinned(found) if geometry.groups > 1 and jnp.isrealobj(found) else found
 
 
 def _kernel_gradient(image: Array, result: Array, shapes: Shapes, geometry: Geometry) -> Array:

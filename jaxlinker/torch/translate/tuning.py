@@ -54,9 +54,24 @@ def _is_batch_norm(node: Node) -> bool:
     return _name(node).startswith("_native_batch_norm_legit")
 
 
+def _is_padding(node: Node) -> bool:
+    return node.target is torch.ops.aten.constant_pad_nd.default and node.meta["val"].ndim >= 3
+
+
+def _moves_channels_first(node: Node) -> bool:
+    """Whether a call makes an image of pixels, as after a layer that works on the last axis."""
+    if node.target is not torch.ops.aten.permute.default or (rank := node.meta["val"].ndim) < 4:
+        return False
+    return [axis % rank for axis in cast(list[int], node.args[1])] == [
+        0,
+        rank - 1,
+        *range(1, rank - 1),
+    ]
+
+
 def _takes_either_layout(node: Node) -> bool:
     """Whether `with_channels_last` can run a call. Convolutions and pools transpose themselves."""
-    return _is_batch_norm(node) or _is_elementwise_or_cat(node)
+    return _is_batch_norm(node) or _is_padding(node) or _is_elementwise_or_cat(node)
 
 
 def _channels_last_nodes(graph: torch.fx.Graph) -> set[Node]:
@@ -64,7 +79,8 @@ def _channels_last_nodes(graph: torch.fx.Graph) -> set[Node]:
     last: set[Node] = set()
     for node in graph.nodes if on_cpu() else ():
         given = node.op == "placeholder" and CHANNELS_LAST in node.meta
-        if given or _name(node) in ("convolution", "convolution_backward"):
+        is_convolution = _name(node) in ("convolution", "convolution_backward")
+        if given or is_convolution or _moves_channels_first(node):
             last.add(node)
         elif not last.isdisjoint(node.all_input_nodes):
             is_first = (_name(node), *node.args[1:]) == ("getitem", 0)
@@ -133,5 +149,9 @@ def with_channels_last(
     if _name(node) == "cat":
         dim = args[1] if len(args) > 1 else 0
         args = [args[0], order.index(dim % rank)]
+    if _is_padding(node):  # The widths come in pairs, from the last axis to the first.
+        widths = [*args[1], *[0] * (2 * rank - len(args[1]))]
+        pairs = (widths[2 * (rank - 1 - axis) :][:2] for axis in reversed(order))
+        args = [args[0], [n for pair in pairs for n in pair], *args[2:]]
     result = translate(*jax.tree.map(moved, (args, kwargs)), out=permuted(out))
     return result if result is NotImplemented else ops.transpose(result, back)

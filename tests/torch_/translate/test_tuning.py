@@ -25,6 +25,18 @@ def test_channels_stay_last_through_broadcasts_joins_and_pools():
     assert_same(f(x, row), module(x, row))
 
 
+def padded_and_permuted(depthwise, x):
+    y = depthwise(F.pad(depthwise(x), (0, 1, 2, -1), value=0.5))
+    pixels = y.permute(0, 2, 3, 1).tanh().permute(0, -1, 1, 2)
+    return F.pad(pixels + y, (1, 0, 0, 2, 1, 3)), F.pad(y, (2, 1))
+
+
+def test_channels_stay_last_through_padding_and_after_a_layer_on_pixels():
+    torch.manual_seed(0)
+    module = Fn(padded_and_permuted, nn.Conv2d(4, 4, 3, padding=1, groups=4))
+    agree_with_gradients(module, randn(2, 4, 6, 7))
+
+
 class Products(nn.Module):
     def __init__(self):
         super().__init__()

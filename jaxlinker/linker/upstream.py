@@ -148,6 +148,23 @@ def with_types_of(lowered: Any, loaded: Any) -> Compiled:
     return Compiled(executable.load(), constants, lowered.args_info, lowered.out_tree)
 
 
+def with_fresh_types(loaded: Any) -> Compiled:
+    """As `with_types_of`, for arrays of NumPy's dtypes on one device, which need no lowering."""
+
+    def fresh(types: list[Any]) -> list[jax.core.ShapedArray]:
+        return [jax.core.ShapedArray(x.shape, np.dtype(x.dtype), x.weak_type) for x in types]
+
+    old = loaded._executable._unloaded_executable
+    executable = dataclasses.replace(
+        old,
+        input_avals=fresh(old.input_avals),
+        output_avals=fresh(old.output_avals),
+        all_args_info=old.all_args_info._replace(in_avals=fresh(old.all_args_info.in_avals)),
+    )
+    constants = loaded._params.const_args
+    return Compiled(executable.load(), constants, loaded.args_info, loaded.out_tree)
+
+
 def fix_precision_of_callbacks(lowered: Any) -> None:
     """Make the callbacks in a lowered function run with the precision that this thread has.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from jaxlinker.linker.cache import store
+from jaxlinker.linker.cache import folder, store
 
 # A key of strings alone means the same in every process. A graph with an Op of the user's own has
 # no digest, and stands in a key as the object that it is.
@@ -30,11 +30,11 @@ class FitCache:
 
     def load(self, key: Key) -> Any:
         """Return what was saved under `key`, or None."""
-        return store.load(store.digest(*key)) if _is_portable(key) else self._values.get(key)
+        return store.load(folder.digest_of(*key)) if _is_portable(key) else self._values.get(key)
 
     def save(self, key: Key, value: object) -> None:
         if _is_portable(key):
-            store.save(store.digest(*key), value)
+            store.save(folder.digest_of(*key), value)
         else:
             self._values[key] = value
 

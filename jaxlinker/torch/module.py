@@ -1,13 +1,12 @@
-"""`compile`, and the compiled module, which is exported again when it or its arguments change."""
+"""The compiled module, which is exported again when it or its arguments change."""
 
 from __future__ import annotations
 
 import copy
 import os
-import zipfile
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -15,19 +14,26 @@ import torch
 from torch.export import ExportedProgram
 
 from jaxlinker import released
-from jaxlinker.errors import AuditWarning, RecompileWarning, warn
+from jaxlinker.errors import AuditWarning, ExportError, RecompileWarning, warn
 from jaxlinker.linker.export.axes import Axes
 from jaxlinker.linker.function import Function
 from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.linker.run.history import WARN_AFTER, History
 from jaxlinker.torch.audit.eager import ModuleReference, Reference
 from jaxlinker.torch.audit.first import Examples
-from jaxlinker.torch.base import EXPORT_LOCK, ProgramFunction, TorchFunction, audit_error
+from jaxlinker.torch.base import EXPORT_LOCK, TorchFunction, audit_error
+from jaxlinker.torch.cache.programs import StoredExports
+from jaxlinker.torch.capture.declared import Declared, declared_in
 from jaxlinker.torch.capture.dynamic_export import Opened, export_dynamic
 from jaxlinker.torch.capture.export import ModuleCopy, SizeIndex, copy_with, export, tensors_by_name
-from jaxlinker.torch.capture.methods import as_module
-from jaxlinker.torch.capture.modes import Args, Func, Kwargs, ordinary
-from jaxlinker.torch.capture.ranges import ExportGroup, ExportGroups
+from jaxlinker.torch.capture.modes import Args, Kwargs, ordinary
+from jaxlinker.torch.capture.ranges import (
+    Export,
+    ExportGroup,
+    ExportGroups,
+    SizeRange,
+    export_range,
+)
 from jaxlinker.torch.capture.versions import VersionTracker
 from jaxlinker.torch.run.arguments import FlatCall, Key, Reader
 from jaxlinker.torch.run.program import Translated, translate
@@ -41,25 +47,37 @@ class ModuleFunction(TorchFunction):
 
     # Whether the strides of the arguments matter to any program.
     _is_strided = False
+    _declared = Declared()
 
     def __init__(
-        self, module: torch.nn.Module, call: FlatCall, options: Settings, audited: bool
+        self,
+        module: torch.nn.Module,
+        call: FlatCall,
+        options: Settings,
+        audited: bool,
+        declared: Declared,
     ) -> None:
         weights = tensors_by_name(module).values()
         devices = [x.device for x in [*weights, *call.leaves] if isinstance(x, torch.Tensor)]
         device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
         module_copy = ModuleCopy(module, device)
-        self._options = options
+        self._options, self._declared = options, declared
         self._changes = History(count=1)
         self._examples = Examples(call) if audited else None
         # Export needs weights that autograd can track.
         is_inference = any(x.is_inference() for x in weights)
         traced = copy_with(module, lambda _, x: ordinary(x)) if is_inference else module
-        program = export(traced, call, device)
-        super().__init__(State(program), Reader(call.spec, call.dtypes))
+        first = cache(lambda opened: export(traced, call, device, _dynamic(opened)))
+        opened = tuple(declared_in(call, declared))
+        stored = self._stored(module_copy, call, opened)
+        super().__init__(stored.state(lambda: State(first(opened))), Reader(call.spec, call.dtypes))
         self._tracker = VersionTracker(module_copy, self._state)
-        self._cache(self._translate(program), call)
-        self._group(call)
+        group, sizes = self._group(call)
+        make = partial(self._program, call, export=first, stored=stored)
+        try:
+            self._cache(group.extend(sizes, opened, make) or make(())[1], call)
+        except Unpaddable as error:
+            raise ExportError(f"the declared axes cannot be open: {error}") from error
 
     def __getstate__(self) -> dict[str, object]:
         with EXPORT_LOCK:
@@ -158,7 +176,7 @@ class ModuleFunction(TorchFunction):
         self._group(call)[0].give_up()
         self._programs = {key: t for key, t in self._programs.items() if t is not wrong}
         self._is_strided |= bool(call.strides())
-        exact = replace(self._export_exactly(call), is_last_resort=True)
+        exact = replace(self._translate(self._tracker.module.export(call)), is_last_resort=True)
         self._cache(exact, call)
         if (again := self._audit(exact, call)) is not None:
             raise audit_error(again)
@@ -172,14 +190,8 @@ class ModuleFunction(TorchFunction):
         return exact
 
     def _key(self, call: FlatCall) -> Key:
-        """Add the settings that an export bakes in. Pickles hold keys, so defaults add nothing."""
-        context: dict[str, Hashable] = {
-            name: torch.get_autocast_dtype(name)
-            for name in ("cpu", "cuda")
-            if torch.is_autocast_enabled(name)
-        }
-        if (dtype := torch.get_default_dtype()) is not torch.float32:
-            context["default dtype"] = dtype
+        """Add all else that an export bakes in. Pickles hold keys, so defaults add nothing."""
+        context = _settings()
         if repeats := call.repeats():
             context["repeats"] = repeats
         if self._is_strided and (strides := call.strides()):
@@ -190,14 +202,46 @@ class ModuleFunction(TorchFunction):
 
     def _translate(self, program: ExportedProgram, options: Settings | None = None) -> Translated:
         name_of = self._tracker.module.name_of
-        translated = translate(program, self._state, options or self._options, name_of)
+        return self._adopted(translate(program, self._state, options or self._options, name_of))
+
+    def _adopted(self, translated: Translated) -> Translated:
         self._is_strided |= translated.notes.reads_layout
         if translated.notes.scratch:
             self._tracker.accept(translated.notes.scratch)
         return translated
 
     def _export_exactly(self, call: FlatCall) -> Translated:
-        return self._translate(self._tracker.module.export(call))
+        return self._program(call, ())[1]
+
+    def _stored(
+        self, module: ModuleCopy, call: FlatCall, opened: tuple[SizeIndex, ...]
+    ) -> StoredExports:
+        """Without an audit, nothing may run the module, and so nothing is stored."""
+        context = (
+            None if self._examples is None else (self._options, _settings(), sorted(self._declared))
+        )
+        return StoredExports(module, call, opened, context)
+
+    def _program(
+        self,
+        call: FlatCall,
+        opened: tuple[SizeIndex, ...],
+        export: Export | None = None,
+        stored: StoredExports | None = None,
+    ) -> tuple[SizeRange, Translated]:
+        """Return a program in which the sizes `opened` may vary: a stored one, or else a new one."""
+        module = self._tracker.module
+        stored = stored or self._stored(module, call, opened)
+        if (found := stored.find(self._state)) is not None:
+            return found[0], self._adopted(found[1])
+        export = export or (lambda opened: module.export(call, _dynamic(opened)))
+        if opened:
+            declared = declared_in(call, self._declared)
+            found = export_range(export, call, opened, self._translate_dynamic, declared)
+        else:
+            found = SizeRange({}, "True"), self._translate(export(()))
+        stored.keep(self._state, *found)
+        return found
 
     @cached_property
     def _ranges(self) -> ExportGroups[Translated]:
@@ -220,12 +264,12 @@ class ModuleFunction(TorchFunction):
     def _program_for(self, call: FlatCall) -> Translated:
         group, sizes = self._group(call)
         translated = refusal = None
-        if self._options.pad and not (self._is_strided and call.strides()):
+        declared = declared_in(call, self._declared)
+        if (self._options.pad or declared) and not (self._is_strided and call.strides()):
             if (translated := group.find(sizes)) is not None:
                 return translated
             try:
-                module = self._tracker.module
-                translated = group.extend(module, call, sizes, self._translate_dynamic)
+                translated = group.extend(sizes, declared, partial(self._program, call))
             except Unpaddable as caught:
                 refusal = str(caught)
         if translated is None or (self._is_strided and call.strides()):
@@ -282,48 +326,17 @@ class ModuleFunction(TorchFunction):
         return merged
 
 
-def compile(
-    module: Func | ExportedProgram | str | os.PathLike[str],
-    example_args: Sequence[object] | None = None,
-    example_kwargs: Mapping[str, object] | None = None,
-    *,
-    checks: bool = True,
-    fallback: bool = True,
-    pad: bool = True,
-    audit: bool = True,
-) -> TorchFunction:
-    """Compile a module or a function of tensors, an ExportedProgram, or a ``.pt2`` file.
+def _settings() -> dict[str, Hashable]:
+    """Return those of PyTorch's settings that an export bakes in and that are not the default."""
+    settings: dict[str, Hashable] = {
+        name: torch.get_autocast_dtype(name)
+        for name in ("cpu", "cuda")
+        if torch.is_autocast_enabled(name)
+    }
+    if (dtype := torch.get_default_dtype()) is not torch.float32:
+        settings["default dtype"] = dtype
+    return settings
 
-    A module needs examples. It is exported for them, and again for each call that differs in a
-    dtype or a Python value. Its parameters and buffers are copied into ``f.state``.
 
-    Args:
-        checks: Keep the run-time checks, such as those of indices.
-        fallback: Run an operator without a translation in PyTorch, with a `FallbackWarning`.
-        pad: Once a size changes, serve a range of sizes by one export and a few padded programs.
-        audit: Compare each program's first call with eager PyTorch (see `AuditError`).
-    """
-    if not (example_args is None or isinstance(example_args, tuple | list)):
-        found = type(example_args).__name__
-        raise TypeError(f"example_args must be a tuple, such as (x,), got a {found}")
-    has_examples = example_args is not None or example_kwargs is not None
-    args, kwargs = tuple(example_args or ()), dict(example_kwargs or {})
-    options = Settings(checks, fallback, pad)
-    with EXPORT_LOCK:
-        if isinstance(module, str | os.PathLike):
-            with open(module, "rb") as file:
-                if not zipfile.is_zipfile(file):
-                    raise ValueError(f"{os.fspath(module)} is truncated, or is no .pt2 file")
-                file.seek(0)
-                module = torch.export.load(file)
-        if isinstance(module, ExportedProgram):
-            function = ProgramFunction(module, options, audit)
-            if has_examples:
-                function._program_for(function._reader.read(args, kwargs, any_order=True))
-            return function
-        if not callable(module):
-            found = type(module).__name__
-            raise TypeError(f"expected a module, an ExportedProgram or a path, got a {found}")
-        if not has_examples:
-            raise TypeError("a module needs example_args, a tuple of what it will be called with")
-        return ModuleFunction(as_module(module), Reader().read(args, kwargs), options, audit)
+def _dynamic(opened: tuple[SizeIndex, ...]) -> dict[SizeIndex, object]:
+    return dict.fromkeys(opened, torch.export.Dim.AUTO)

@@ -58,6 +58,11 @@ def require_own(status: os.stat_result) -> None:
         raise PermissionError("the cache belongs to another user")
 
 
+def digest_of(*parts: object) -> str:
+    """Hash the parts of a cache key, each of which must have a ``repr`` that identifies it."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
 def _path(root: Path, digest: str, kind: str) -> Path:
     return root / digest[0] / f"{digest}.v{FORMAT}.{kind}"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import pickle
 import threading
 from collections.abc import Hashable
@@ -17,11 +16,6 @@ _pickles: cachetools.LRUCache[str, bytes] = cachetools.LRUCache(
 )
 _objects: cachetools.LRUCache[Hashable, object] = cachetools.LRUCache(16)
 _lock = threading.Lock()
-
-
-def digest(*parts: object) -> str:
-    """Hash the parts of a cache key, each of which must have a ``repr`` that identifies it."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def load(key: str) -> Any:

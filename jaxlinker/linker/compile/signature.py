@@ -85,6 +85,9 @@ class Frozen:
             leaves, structure = jax.tree.flatten(self.value)
             self._key = structure, *((x.shape, x.dtype, x.tobytes()) for x in leaves)
 
+    def __repr__(self) -> str:
+        return f"Frozen{self._key}"
+
     def __hash__(self) -> int:
         return hash(self._key)
 

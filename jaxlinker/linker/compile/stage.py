@@ -11,6 +11,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxlinker.linker import upstream
 from jaxlinker.linker.compile import flushing
+from jaxlinker.linker.compile.labels import narrowed
 from jaxlinker.linker.compile.placement import (
     AutoMesh,
     ResultPlacement,
@@ -20,7 +21,7 @@ from jaxlinker.linker.compile.placement import (
 )
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.linker.compile.signature import Frozen, Signature, abstract, is_numpy
-from jaxlinker.linker.compile.stored import compile_lowered
+from jaxlinker.linker.compile.stored import compile_lowered, find_labelled
 from jaxlinker.linker.compile.subnormals import keeping_subnormals, to_own_device
 from jaxlinker.linker.compile.transfer import InputBuffer, Packing, input_buffers, is_cheap_to_copy
 from jaxlinker.linker.compile.waiting import announced
@@ -67,9 +68,17 @@ class CompiledStage:
 
     Where it can, it runs on the device of `upstream.inline_cpu`. Arguments get there in one of
     three ways: small ones are `buffered`, large ones `viewed` as NumPy's, and the others `moved`.
+    A `label` identifies `trace`, which is then not called if the disk has its code.
     """
 
-    def __init__(self, stage: Stage, trace: Trace, signature: Signature, to_numpy: bool) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        trace: Trace,
+        signature: Signature,
+        to_numpy: bool,
+        label: str | None = None,
+    ) -> None:
         layouts = list(map(abstract, signature))
         self.mesh = AutoMesh.of(layouts)
         self.packing = Packing() if to_numpy else None
@@ -98,8 +107,13 @@ class CompiledStage:
             options = upstream.cpu_options(awaited) | stage.program.dialect.cpu_options
         elif self.mesh is not None and self.mesh.auto.devices.flat[0].platform == "cpu":
             options = upstream.KEEP_SUBNORMALS
+        if self.mesh is not None or to_numpy:
+            label = None
+        self._label = label = narrowed(label, signature, inline, options)
+        device = self.sharding and min(self.sharding.device_set)
         with on_platform_of(layouts), announced(partial(summary, stage, layouts)):
-            self.compiled, info = self._compile(trace, layouts, options)
+            found = None if label is None else find_labelled(label, device)
+            self.compiled, info = found or self._compile(trace, layouts, options)
         self.launch = upstream.launcher(self.compiled)
         self.table, self.has_status = info.table, info.has_status
         flat = info.structure == jax.tree.structure([0] * len(stage.outputs))
@@ -130,7 +144,7 @@ class CompiledStage:
                 lowered = jit(linked).lower(*layouts)
             sound = None if xla_options is None else upstream.sound_options(lowered, xla_options)
             if sound == xla_options:
-                return compile_lowered(lowered), infos[-1]
+                return compile_lowered(lowered, self._label, infos[-1]), infos[-1]
         return self._compile(trace, layouts, sound)
 
     def _finished(self, arguments: list[Value]) -> list[Value]:

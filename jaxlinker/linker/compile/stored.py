@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import pickle
 import time
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,11 +18,20 @@ from jaxlinker.linker.compile.process import require_memory
 from jaxlinker.linker.compile.waiting import interruptibly
 
 
-def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """Return ``lowered.compile()``, from the disk if it is there."""
+def compile_lowered(
+    lowered: jax.stages.Lowered, label: str | None = None, notes: object = None
+) -> jax.stages.Compiled:
+    """Return ``lowered.compile()``, from the disk if it is there.
+
+    With a `label`, `find_labelled` can return it and the `notes`, if it is for one device.
+    """
     key, found = None, None
     with folder.harmless():
         key, devices = _key_and_devices(lowered)
+        if label and key and len(devices) == 1:
+            trees, where = (lowered.in_tree, lowered.out_tree), (devices[0].platform, devices[0].id)
+            folder.write(label, "xla", pickle.dumps((key, trees, where, notes)))
+    with folder.harmless():
         if key is not None and (code := folder.read(key, "xla")) is not None:
             loaded = serialize_executable.deserialize_and_load(
                 code, lowered.in_tree, lowered.out_tree, devices[0].client, devices
@@ -39,6 +50,23 @@ def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         with folder.harmless():
             folder.write(key, "xla", serialize_executable.serialize(compiled)[0])
     return compiled
+
+
+def find_labelled(label: str, device: jax.Device | None) -> tuple[jax.stages.Compiled, Any] | None:
+    """Return an executable and its notes. `device` is for one that JAX does not list."""
+    found = None
+    with folder.harmless():
+        if entry := folder.read(label, "xla"):
+            key, trees, (platform, number), notes = pickle.loads(entry)
+            device = device or next(d for d in jax.devices(platform) if d.id == number)
+            if (code := folder.read(key, "xla")) is not None:
+                loaded = serialize_executable.deserialize_and_load(
+                    code, *trees, device.client, [device]
+                )
+                found = upstream.with_fresh_types(loaded), notes
+    if found is not None:
+        require_memory(found[0])
+    return found
 
 
 def _key_and_devices(lowered: jax.stages.Lowered) -> tuple[str | None, list[jax.Device]]:

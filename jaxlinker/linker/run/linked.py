@@ -14,6 +14,7 @@ from jaxlinker.errors import UnsupportedOpError
 from jaxlinker.graph import Graph
 from jaxlinker.linker import upstream
 from jaxlinker.linker.compile import process
+from jaxlinker.linker.compile.labels import has_own_lowerings, label_of, narrowed
 from jaxlinker.linker.compile.placement import runs_on_cpu
 from jaxlinker.linker.compile.signature import Frozen, Signature, abstract, is_numpy, signature
 from jaxlinker.linker.compile.stage import CompiledStage, trace_stage
@@ -80,6 +81,10 @@ class LinkedGraph:
     @property
     def eager(self) -> bool:
         return any(step.eager for step in self.traced_program.steps)
+
+    def label_as(self, label: str) -> None:
+        """Let the disk cache find the code of direct calls by a label, as in compile/labels.py."""
+        self._revision.cache.label = label if has_own_lowerings() else None
 
     def stages(self, key: Signature) -> list[Stage]:
         """Return the stages of a direct call with this signature."""
@@ -177,6 +182,7 @@ class _StageCache:
         self._dispatcher = lru_cache(CACHED_STAGES)(self._new_dispatcher)
         self._stages: WeakValueDictionary[Hashable, Stage] = WeakValueDictionary()
         self._compilations = 0
+        self.label: str | None = None
 
     def plan(self, program: Program, small: Sequence[bool]) -> list[Stage]:
         """Cut a program into stages. Equal stages of different plans are the same object."""
@@ -207,7 +213,8 @@ class _StageCache:
         if self._compilations % (2 * CACHED_STAGES) == 0:  # JAX keeps traces of evicted shapes.
             upstream.forget_traces()
         trace = partial(trace_stage, stage, keyed, self.options.checks)
-        result = CompiledStage(stage, trace, key, to_numpy)
+        label = narrowed(label_of(self.label, stage), keyed)
+        result = CompiledStage(stage, trace, key, to_numpy, label)
         if (observer := observe.current.get()) is not None:
             observer.compiled(stage, result.compiled)
         elif is_new:

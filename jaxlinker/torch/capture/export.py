@@ -228,15 +228,19 @@ class ModuleCopy(Portable):
         """Return the user's submodules that are still alive, by path."""
         return {path: part for path, held in self._parts.items() if (part := held()) is not None}
 
-    def original_weights(self, state: State) -> dict[str, Tensor]:
-        """Return the weights that those submodules have now, if the state has entries for them."""
-        found = {
+    def user_weights(self) -> dict[str, Tensor]:
+        """Return the parameters and buffers that those submodules have now."""
+        return {
             f"{path}.{name}".lstrip("."): x
             for path, part in self.originals().items()
             for held in upstream.parts_of(part)[1:]
             for name, x in held.items()
+            if x is not None
         }
-        return {name: x for name, x in found.items() if x is not None and state.has(name, x)}
+
+    def original_weights(self, state: State) -> dict[str, Tensor]:
+        """Return those of `user_weights` that the state has entries for."""
+        return {name: x for name, x in self.user_weights().items() if state.has(name, x)}
 
     def snapshot(self, weights: Iterable[Tensor], ignored: Collection[str]) -> Snapshot | None:
         """Return what the module's code can read now, preferring the user's own submodules."""

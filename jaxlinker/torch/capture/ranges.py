@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
@@ -16,15 +16,17 @@ from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.linker.pad.history import SizeHistory
 from jaxlinker.pickles import Portable
 from jaxlinker.torch.capture.equality import makes_same_calls
-from jaxlinker.torch.capture.export import ModuleCopy, SizeIndex, lengths_at
+from jaxlinker.torch.capture.export import SizeIndex, lengths_at
 from jaxlinker.torch.capture.marks import NOTES
 from jaxlinker.torch.run.arguments import FlatCall, Key
 
 # How many groups a function keeps, and how many programs a group keeps.
-_GROUPS, _RANGES = 128, 8
+_GROUPS, RANGES = 128, 8
 # After so many failed exports with dynamic sizes, a group is exported for each size.
 _FAILURES = 2
 T = TypeVar("T")
+# Exports the module for one call, with some of its sizes open.
+Export = Callable[[tuple[SizeIndex, ...]], torch.export.ExportedProgram]
 _compiled: Callable[[str], CodeType] = lru_cache(_GROUPS)(lambda text: compile(text, "", "eval"))
 
 
@@ -67,6 +69,43 @@ class SizeRange(Portable):
             return False
 
 
+def export_range(
+    export: Export,
+    call: FlatCall,
+    opened: tuple[SizeIndex, ...],
+    translate: Callable[[torch.export.ExportedProgram], T],
+    required: Collection[SizeIndex] = (),
+) -> tuple[SizeRange, T]:
+    """Return a program for a call, in which the sizes `opened` may vary, and its range.
+
+    Raise `Unpaddable` if the module's code fixes them all, or one that is `required`.
+    """
+    sizes = split(call)[1]
+    try:
+        program = export(opened)
+        # Code may tell a number from a tensor by `type`, which a symbol would mislead.
+        asks_for_types = program.graph_module.meta[NOTES].asks_for_types
+        if asks_for_types or any(axis is None for _, axis in opened):
+            if not makes_same_calls(program, export(()), sizes):
+                raise Unpaddable("the module's code treats a symbolic integer differently")
+        symbols, translated = lengths_at(program, opened), translate(program)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise Unpaddable(f"the export with symbolic sizes fails ({reason})") from error
+    # The guards are read only now, since decomposing an operator may add some.
+    dynamic = {
+        index: n
+        for index, n in zip(opened, symbols)
+        if isinstance(n, torch.SymInt) and not n.node.expr.is_number
+    }
+    if needed := [i for i in opened if i not in dynamic and (i in required or not dynamic)]:
+        raise Unpaddable(f"the module's code needs the size of {call.label(needed[0][0])}")
+    environment = next(iter(dynamic.values())).node.shape_env
+    guard = environment.produce_guards_expression(symbols, ignore_static=False)
+    fixed = {index: n for index, n in sizes.items() if index not in opened}
+    return SizeRange(fixed, guard or "True"), translated
+
+
 class ExportGroup(Portable, Generic[T]):
     """The calls that differ only in their sizes, with the programs for ranges of those."""
 
@@ -75,7 +114,7 @@ class ExportGroup(Portable, Generic[T]):
     def __init__(self, first: dict[SizeIndex, int]) -> None:
         # The sizes of the first call and of each export. A call that fails is left out.
         self._accepted = [first]
-        self._programs: deque[tuple[SizeRange, T]] = deque(maxlen=_RANGES)
+        self._programs: deque[tuple[SizeRange, T]] = deque(maxlen=RANGES)
         self._exports = self._failures = 0
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -86,45 +125,27 @@ class ExportGroup(Portable, Generic[T]):
 
     def extend(
         self,
-        module: ModuleCopy,
-        call: FlatCall,
         sizes: dict[SizeIndex, int],
-        translate: Callable[[torch.export.ExportedProgram], T],
+        declared: Collection[SizeIndex],
+        make: Callable[[tuple[SizeIndex, ...]], tuple[SizeRange, T]],
     ) -> T | None:
-        """Return a new program for a call, in which every size that has ever varied is dynamic.
+        """Return ``make(opened)``'s program, with the sizes open that are declared or have varied.
 
-        Return None if none has, or if that has failed before. Raise `Unpaddable` if it fails now.
+        Return None if there are none, or if that has failed before. Raise `Unpaddable` if it fails now.
         """
         # An export takes seconds, so the second shape gets no exact one, whatever `is_exact` says.
         history = SizeHistory[SizeIndex]()
         for seen in (*self._accepted, sizes):
             history.record(seen)
-        varied = history.varied
-        if not varied or self._failures >= _FAILURES:
+        opened = tuple(index for index in sizes if index in history.varied or index in declared)
+        if not opened or self._failures >= _FAILURES:
             return None
-        if self._exports >= 2 * _RANGES:
+        if self._exports >= 2 * RANGES:
             raise Unpaddable("what the module's code assumes of its sizes holds for too few")
         self._exports += 1
-        indices = [index for index in sizes if index in varied]
-        try:
-            program = module.export(call, dict.fromkeys(indices, torch.export.Dim.AUTO))
-            # Code may tell a number from a tensor by `type`, which a symbol would mislead.
-            asks_for_types = program.graph_module.meta[NOTES].asks_for_types
-            if asks_for_types or any(axis is None for _, axis in indices):
-                if not makes_same_calls(program, module.export(call), sizes):
-                    raise Unpaddable("the module's code treats a symbolic integer differently")
-            symbols, translated = lengths_at(program, indices), translate(program)
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise Unpaddable(f"the export with symbolic sizes fails ({reason})") from error
-        # The guards are read only now, since decomposing an operator may add some.
-        dynamic = [n for n in symbols if isinstance(n, torch.SymInt) and not n.node.expr.is_number]
-        if not dynamic:
-            raise Unpaddable(f"the module's code needs the size of {call.label(indices[0][0])}")
-        guard = dynamic[0].node.shape_env.produce_guards_expression(symbols, ignore_static=False)
-        fixed = {index: n for index, n in sizes.items() if index not in varied}
+        valid, translated = make(opened)
         self._accepted.append(sizes)
-        self._programs.appendleft((SizeRange(fixed, guard or "True"), translated))
+        self._programs.appendleft((valid, translated))
         return translated
 
     def note_failure(self) -> None:

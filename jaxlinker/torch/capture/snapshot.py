@@ -101,6 +101,8 @@ class Snapshot:
         ignored: Collection[str] = (),
     ) -> None:
         self.found: dict[str, Entry] = {}
+        # The values whose fingerprints hold an address, and so mean nothing to another process.
+        self.opaque: dict[str, object] = {}
         self._weights, self._substitutes, self._ignored = weights, substitutes or {}, ignored
         # Parallel lists, for a fast check that ``holder[key] is value`` still holds.
         self._holders: list[Any] = []
@@ -164,6 +166,10 @@ class Snapshot:
         """Whether the code can read a list, a dict or a set with one of these ids."""
         return any(id(container) in ids for container in self._containers)
 
+    def names(self, name: str) -> bool:
+        """Whether the code has this name or string."""
+        return name in self._names
+
     def is_write_only(self, name: str) -> bool:
         """Whether the code does nothing with a name but assign to it, ``+=`` or ``append``."""
         uses = [use for code in self._codes for use in bytecode.write_only_uses(code, name)]
@@ -187,23 +193,26 @@ class Snapshot:
             first = self._seen[id(value)][0]
             if isinstance(value, torch.Tensor):
                 self.found[path] = Entry(value, name, (first, self.found[first].fingerprint), False)
+                if first in self.opaque:
+                    self.opaque[path] = first
             else:
                 self.found[path] = Entry(None, name, first, False)
             return
         self._seen[id(value)] = path, value
         if isinstance(value, torch.Tensor):
-            self.found[path] = Entry(value, name, self._tensor(value), False)
+            self.found[path] = Entry(value, name, self._tensor(value, path), False)
         elif (fingerprint := self._data(value, path, name)) is not None:
             self.found[path] = Entry(None, name, (type(value), fingerprint), True)
         else:
             self.found[path] = Entry(None, name, self._object(value, path, name), False)
 
-    def _tensor(self, x: torch.Tensor) -> object:
-        if upstream.is_fake(x) or x.layout is not torch.strided or x.is_nested or x.is_quantized:
-            return id(x)
-        if id(x) in self._weights:
+    def _tensor(self, x: torch.Tensor, path: str) -> object:
+        is_dense = x.layout is torch.strided and not (x.is_nested or x.is_quantized)
+        is_readable = is_dense and not upstream.is_fake(x)
+        if is_readable and id(x) in self._weights:
             return x.dtype, x.shape
-        if x.is_meta or torch.nn.parameter.is_lazy(x):
+        self.opaque[path] = x
+        if not is_readable or x.is_meta or torch.nn.parameter.is_lazy(x):
             return id(x)
         is_whole = x.is_cpu and x.numel() <= _COMPARED  # Then an equal one may take its place.
         probe = TensorProbe(x, _COMPARED if is_whole else _SAMPLED)
@@ -276,7 +285,7 @@ class Snapshot:
         is_searched = isinstance(value, torch.nn.Module | SimpleNamespace | argparse.Namespace)
         if is_searched or _package(type(value)) not in _FRAMEWORKS or _is_hook(value):
             return self._instance(value, path)
-        self._undo.append(lambda: value)  # Keeps it alive, so that its id is not reused.
+        self.opaque[path] = value  # This also keeps it alive, so that its id is not reused.
         return type(value), id(value)
 
     def _instance(self, value: object, path: str) -> object:
@@ -288,7 +297,7 @@ class Snapshot:
             slots = [n for n in slots if hasattr(value, n)]
             self._attributes(_Attributes(value), slots, prefix, True)
         if not isinstance(attributes := getattr(value, "__dict__", None), dict):
-            self._undo.append(lambda: value)
+            self.opaque[path] = value
             return cls, id(value)
         self._save_container(attributes)
         if not isinstance(value, torch.nn.Module):

@@ -55,6 +55,7 @@ class Translated(Portable):
     variants: dict[tuple[int, int], Translated] = field(default_factory=dict)
     is_open: bool = False  # It has dynamic sizes.
     is_last_resort: bool = False  # It replaces a program that failed its audit.
+    has_rules: bool = False  # Its markers refer to Python objects, as in `Notes.rules`.
     # The positions of the arguments that it writes to. Their new values are the last outputs.
     written: list[int] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
@@ -222,7 +223,8 @@ def translate(
     template = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     structure = Structure(program.call_spec.out_spec)
     parts = stateful, passed, template, structure, layouts, effects.lengths
-    return Translated(*parts, written=list(written), notes=replace(notes, rules=[]))
+    has_rules, notes = bool(notes.rules), replace(notes, rules=[])
+    return Translated(*parts, has_rules=has_rules, written=list(written), notes=notes)
 
 
 def _copied(node: Any) -> object:

@@ -74,6 +74,10 @@ class TorchGraph(StatefulGraph):
         with _as_in_pytorch():
             return self._on_stored.call(arguments)
 
+    def label_as(self, label: str) -> None:
+        """Name this graph for the disk cache. Only equal graphs may share a label."""
+        (self._on_stored or self).linked.label_as(label)
+
     @property
     def calls(self) -> History:
         """The compilations that `call` has made."""

@@ -6,6 +6,7 @@ import io
 import pickle
 import sys
 import uuid
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -163,6 +164,11 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, pickled: bytes, slot: Callable[[str, tuple[int, ...] | None], Slot]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._slot = slot
+
+    def load(self) -> Any:
+        with warnings.catch_warnings():  # PyTorch warns of a class that its own pickles hold.
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            return super().load()
 
     def persistent_load(self, stored: Any) -> Slot:
         return self._slot(*stored)

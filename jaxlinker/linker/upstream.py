@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -242,10 +243,13 @@ def _report_equality() -> None:
     """
     symbolic: Any = shape_poly._DimExpr
     is_equal = symbolic.__eq__
+    # JAX's table of shapes compares those whose hashes collide, by chance, and relies on nothing.
+    interning = getattr(jax.core.ShapedArray.__new__, "__code__", None)
 
     def reporting(self: shape_poly._DimExpr, other: object) -> bool:
         answer = is_equal(self, other)
-        if not answer and (recorder := getattr(self.scope._bounds_cache, "recorder", None)):
+        recorder = None if answer else getattr(self.scope._bounds_cache, "recorder", None)
+        if recorder and sys._getframe(1).f_code is not interning:
             if isinstance(other, float | np.floating) and float(other).is_integer():
                 other = int(other)
             is_integer = isinstance(other, int | np.integer | np.ndarray) and np.ndim(other) == 0

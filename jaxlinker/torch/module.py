@@ -200,9 +200,10 @@ class ModuleFunction(TorchFunction):
             context["version"] = version
         return *super()._key(call), *context.items()
 
-    def _translate(self, program: ExportedProgram, options: Settings | None = None) -> Translated:
+    def _translate(self, program: ExportedProgram, is_open: bool = False) -> Translated:
+        options = replace(self._options, fallback=False) if is_open else self._options
         name_of = self._tracker.module.name_of
-        return self._adopted(translate(program, self._state, options or self._options, name_of))
+        return self._adopted(translate(program, self._state, options, name_of, is_open))
 
     def _adopted(self, translated: Translated) -> Translated:
         self._is_strided |= translated.notes.reads_layout
@@ -229,7 +230,7 @@ class ModuleFunction(TorchFunction):
         export: Export | None = None,
         stored: StoredExports | None = None,
     ) -> tuple[SizeRange, Translated]:
-        """Return a program in which the sizes `opened` may vary: a stored one, or else a new one."""
+        """Return a stored or else a new program, in which the sizes `opened` may vary."""
         module = self._tracker.module
         stored = stored or self._stored(module, call, opened)
         if (found := stored.find(self._state)) is not None:
@@ -256,10 +257,10 @@ class ModuleFunction(TorchFunction):
         for node in program.graph.output_node().all_input_nodes:
             if type(size := node.meta.get("val")) in SYMBOLIC and size.node.has_hint():
                 raise NotImplementedError("the module returns a size")
-        translated = self._translate(program, replace(self._options, fallback=False))
+        translated = self._translate(program, is_open=True)
         if translated.layouts:
             raise NotImplementedError("as_strided reads the memory of an argument")
-        return replace(translated, is_open=True)
+        return translated
 
     def _program_for(self, call: FlatCall) -> Translated:
         group, sizes = self._group(call)

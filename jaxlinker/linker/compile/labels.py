@@ -3,6 +3,9 @@
 A front end that stores a graph gives it a label, and vouches for the graph and for our own code.
 """
 
+import pickle
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -39,3 +42,18 @@ def narrowed(label: str | None, *parts: object) -> str | None:
     return folder.digest_of(
         label, parts, sorted(jax.config.values.items()), devices, np.__version__
     )
+
+
+def remember(label: str | None, value: object) -> None:
+    """Store a value under a label."""
+    if label is not None:
+        with folder.harmless():
+            folder.write(label, "xla", pickle.dumps(value))
+
+
+def recall(label: str | None) -> Any:
+    """Return what was stored under a label, or None."""
+    with folder.harmless():
+        if label is not None and (data := folder.read(label, "xla")) is not None:
+            return pickle.loads(data)
+    return None

@@ -112,7 +112,7 @@ class CompiledStage:
         self._label = label = narrowed(label, signature, inline, options)
         device = self.sharding and min(self.sharding.device_set)
         with on_platform_of(layouts), announced(partial(summary, stage, layouts)):
-            found = None if label is None else find_labelled(label, device)
+            found = find_labelled(label, device)
             self.compiled, info = found or self._compile(trace, layouts, options)
         self.launch = upstream.launcher(self.compiled)
         self.table, self.has_status = info.table, info.has_status

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import pickle
 import time
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax.experimental import serialize_executable
 from jaxlinker.linker import upstream
 from jaxlinker.linker.cache import folder
 from jaxlinker.linker.cache.machine import compiler_facts
+from jaxlinker.linker.compile.labels import recall, remember
 from jaxlinker.linker.compile.process import require_memory
 from jaxlinker.linker.compile.waiting import interruptibly
 
@@ -28,10 +28,9 @@ def compile_lowered(
     key, found = None, None
     with folder.harmless():
         key, devices = _key_and_devices(lowered)
-        if label and key and len(devices) == 1:
+        if key and len(devices) == 1:
             trees, where = (lowered.in_tree, lowered.out_tree), (devices[0].platform, devices[0].id)
-            folder.write(label, "xla", pickle.dumps((key, trees, where, notes)))
-    with folder.harmless():
+            remember(label, (key, trees, where, notes))
         if key is not None and (code := folder.read(key, "xla")) is not None:
             loaded = serialize_executable.deserialize_and_load(
                 code, lowered.in_tree, lowered.out_tree, devices[0].client, devices
@@ -52,12 +51,14 @@ def compile_lowered(
     return compiled
 
 
-def find_labelled(label: str, device: jax.Device | None) -> tuple[jax.stages.Compiled, Any] | None:
+def find_labelled(
+    label: str | None, device: jax.Device | None
+) -> tuple[jax.stages.Compiled, Any] | None:
     """Return an executable and its notes. `device` is for one that JAX does not list."""
     found = None
     with folder.harmless():
-        if entry := folder.read(label, "xla"):
-            key, trees, (platform, number), notes = pickle.loads(entry)
+        if entry := recall(label):
+            key, trees, (platform, number), notes = entry
             device = device or next(d for d in jax.devices(platform) if d.id == number)
             if (code := folder.read(key, "xla")) is not None:
                 loaded = serialize_executable.deserialize_and_load(

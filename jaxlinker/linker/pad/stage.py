@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import jax
@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlinker.linker import upstream
+from jaxlinker.linker.compile import labels
 from jaxlinker.linker.compile.placement import AutoMesh, on_platform_of, placed
 from jaxlinker.linker.compile.signature import Frozen, Signature, abstract
 from jaxlinker.linker.compile.stage import CompiledStage, OutputInfo, trace_stage
 from jaxlinker.linker.compile.transfer import InputBuffer, aligned_zeros, input_buffers
-from jaxlinker.linker.pad.buckets import Bucket, Sizes
+from jaxlinker.linker.pad.buckets import Bucket, ShapeSpec, Sizes
 from jaxlinker.linker.pad.constraints import Numbers, SizeConstraints
 from jaxlinker.linker.pad.context import Dims, Unpaddable, varies
 from jaxlinker.linker.pad.template import Template
@@ -27,6 +28,8 @@ from jaxlinker.lowering.values import Value
 
 # Larger buffers for padded arguments are not kept between calls.
 _KEPT_BYTES = 1 << 23
+# How many symbolic traces of one stage the disk knows of.
+_REMEMBERED = 16
 Regions = dict[int, tuple[slice, ...]]
 
 
@@ -83,14 +86,39 @@ class StageCall(NamedTuple):
 
 
 class SymbolicStage:
-    """A stage's `Template`. `seen` holds the numbers of earlier calls, and last those of `call`."""
+    """A stage's `Template`. `seen` holds the numbers of earlier calls, and last those of `call`.
 
-    def __init__(self, stage: Stage, checks: bool, call: StageCall, seen: list[Numbers]) -> None:
-        given = list(map(abstract, call.key))
-        if AutoMesh.of(given) is not None:
+    With the stage's `label`, what an earlier process has learnt from such a trace is taken from the
+    disk. The trace itself is then made only for a program that is not there.
+    """
+
+    def __init__(
+        self, stage: Stage, checks: bool, call: StageCall, seen: list[Numbers], label: str | None
+    ) -> None:
+        if AutoMesh.of(list(map(abstract, call.key))) is not None:
             raise Unpaddable("the arguments are spread over a mesh")
-        self.stage, self.call = stage, call
-        self.constraints = constraints = SizeConstraints.of(seen)
+        self.stage, self.checks, self.call = stage, checks, call
+        self.constraints = SizeConstraints.of(seen)
+        self._example = sizes = [seen[-1][i] for i in self.constraints.free]
+        label = labels.narrowed(label, call.split()[0], self.constraints)
+        known: list[tuple[list[int], ShapeSpec]] = labels.recall(label) or []
+        if found := [trace for trace in known if trace[1].admits(sizes)]:
+            self._example, self.spec = found[0]
+        else:
+            self.spec = self._traced[0].spec
+            labels.remember(label, [*known, (sizes, self.spec)][-_REMEMBERED:])
+        self.label = labels.narrowed(label, self.spec)
+
+    def trace(self, bucket: Bucket, inputs: Sequence[Value]) -> tuple[list[jax.Array], OutputInfo]:
+        """Trace the program for a bucket. The last input holds the sizes."""
+        template, info = self._traced
+        if template.spec != self.spec:
+            raise Unpaddable("the symbolic trace differs from that of an earlier process")
+        return template(bucket, inputs[-1], *inputs[:-1]), info
+
+    @cached_property
+    def _traced(self) -> tuple[Template, OutputInfo]:
+        call, constraints, infos = self.call, self.constraints, []
 
         def layouts(symbols: Dims) -> list[jax.ShapeDtypeStruct]:
             key = call.with_numbers(constraints.numbers(symbols))[0]
@@ -103,14 +131,15 @@ class SymbolicStage:
             for position, elements in call.with_numbers(constraints.numbers(symbols))[1].items():
                 if any(map(varies, elements)):
                     values[position] = _of_sizes(elements, values[position])
-            results, self.info = trace_stage(stage, (), checks, values)
+            results, info = trace_stage(self.stage, (), self.checks, values)
+            infos.append(info)
             return results
 
-        with on_platform_of(given):
-            self.template = Template(traced, layouts, [seen[-1][i] for i in constraints.free])
-        self.spec = self.template.spec
-        if self.info.structure != jax.tree.structure([0] * len(stage.outputs)):
+        with on_platform_of(list(map(abstract, call.key))), jax.core.eval_context():
+            template = Template(traced, layouts, self._example)
+        if infos[-1].structure != jax.tree.structure([0] * len(self.stage.outputs)):
             raise Unpaddable("a result is a list or a sparse matrix")
+        return template, infos[-1]
 
 
 def _of_sizes(elements: Dims, like: np.ndarray) -> jax.Array:
@@ -148,10 +177,8 @@ class PaddedStage(CompiledStage):
             leaf += len(jax.tree.leaves(abstract(entry)))
         key.append(((len(symbolic.constraints.free),), np.dtype("int64")))
 
-        def trace(inputs: Sequence[Value]) -> tuple[list[jax.Array], OutputInfo]:
-            return symbolic.template(bucket, inputs[-1], *inputs[:-1]), symbolic.info
-
-        super().__init__(symbolic.stage, trace, tuple(key), to_numpy)
+        trace, label = partial(symbolic.trace, bucket), labels.narrowed(symbolic.label, bucket)
+        super().__init__(symbolic.stage, trace, tuple(key), to_numpy, label)
         self._spare: list[tuple[list[InputBuffer], Regions]] = []
         self.viewed = [position for position in self.viewed if position not in self.padded]
         self.keeps = sum(x.size * x.dtype.itemsize for x in self.padded.values()) <= _KEPT_BYTES

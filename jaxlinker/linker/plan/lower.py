@@ -21,6 +21,7 @@ from jaxlinker.lowering.registry import (
     unsupported,
 )
 from jaxlinker.lowering.values import Value
+from jaxlinker.pickles import Portable
 
 _WIDE_DTYPES = ("float64", "complex128")
 _INTERNED_BYTES = 1 << 12
@@ -38,7 +39,7 @@ class Chunked:
 
 
 @dataclass(frozen=True)
-class Varying:
+class Varying(Portable):
     """How to pad a graph whose sizes are known to vary: from the first call on, in wide buckets.
 
     `names` has a name for each axis of an input, or for the value of a scalar. Sizes of one name
@@ -56,7 +57,7 @@ class Options:
     dialect: Dialect
     checks: bool = True
     fallback: bool = True
-    pad: bool | Chunked = True
+    pad: bool | Chunked | Varying = True
 
 
 @dataclass

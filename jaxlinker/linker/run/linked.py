@@ -204,7 +204,8 @@ class _StageCache:
         return self._dispatcher(stage, to_numpy, device, shared).runner(call, numbers, exact)
 
     def _new_dispatcher(self, stage: Stage, to_numpy: bool, *_: Hashable) -> SizeDispatcher:
-        return SizeDispatcher(stage, self.options, to_numpy, self.history)
+        label = label_of(self.label, stage)
+        return SizeDispatcher(stage, self.options, to_numpy, self.history, label)
 
     def _exact(
         self, stage: Stage, key: Signature, to_numpy: bool, keyed: Sequence[Frozen], is_new: bool

@@ -38,7 +38,10 @@ WIDE = 128
 class SizeDispatcher:
     """Chooses programs for the calls of one stage that differ only in their sizes."""
 
-    def __init__(self, stage: Stage, options: Options, to_numpy: bool, history: History) -> None:
+    def __init__(
+        self, stage: Stage, options: Options, to_numpy: bool, history: History, label: str | None
+    ) -> None:
+        self._label = label
         self.stage, self.to_numpy, self.history = stage, to_numpy, history
         self.checks = options.checks
         self._chunked = options.pad if isinstance(options.pad, Chunked) else None
@@ -107,7 +110,7 @@ class SizeDispatcher:
     def _add_trace(self, call: StageCall, numbers: Numbers) -> None:
         seen = [*self._variants, *self._examples, numbers]
         with collector_paused():
-            self._traces.append(SymbolicStage(self.stage, self.checks, call, seen))
+            self._traces.append(SymbolicStage(self.stage, self.checks, call, seen, self._label))
 
     def _trace_for(self, numbers: Numbers) -> tuple[SymbolicStage, Sizes] | None:
         """Return a symbolic trace that holds for a call, and the values of its symbols."""

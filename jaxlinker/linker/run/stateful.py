@@ -13,7 +13,7 @@ from jaxlinker.linker.compile import process
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.linker.compile.signature import LastSignature, Signature, signature
 from jaxlinker.linker.plan.dialect import NATIVE, Dialect
-from jaxlinker.linker.plan.lower import Chunked, Options
+from jaxlinker.linker.plan.lower import Chunked, Options, Varying
 from jaxlinker.linker.run.checkable import checkable
 from jaxlinker.linker.run.entries import as_given, checked_entry, require_alive
 from jaxlinker.linker.run.linked import link
@@ -65,7 +65,7 @@ class StatefulGraph(Portable):
         dialect: Dialect = NATIVE,
         checks: bool = True,
         fallback: bool = True,
-        pad: bool | Chunked = True,
+        pad: bool | Chunked | Varying = True,
     ) -> None:
         self.graph = graph
         self.cells = dict(cells or {})

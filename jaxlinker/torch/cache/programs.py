@@ -40,8 +40,8 @@ class _Entry(NamedTuple):
 class StoredExports:
     """What the disk holds for one version of a module, and for calls that are like `call`.
 
-    Those differ from it only in the sizes at `opened`. `context` is all else that decides an export,
-    or None to store nothing. Nothing here raises: what cannot be stored or trusted is not found.
+    Those differ from it only in the sizes at `opened`. `context` is all else that decides an
+    export, or None to store nothing. What cannot be stored or trusted is not found.
     """
 
     def __init__(

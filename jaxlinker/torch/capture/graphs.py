@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import GraphModule, Node, map_arg
@@ -36,6 +37,13 @@ def placeholders(module: GraphModule | ExportedProgram) -> list[Node]:
 def inputs_of(program: ExportedProgram) -> list[tuple[InputSpec, Node]]:
     """Return each input of a program's signature with its placeholder."""
     return list(zip(program.graph_signature.input_specs, placeholders(program)))
+
+
+def size_names(example: object) -> list[str | None]:
+    """Return the formula of each symbolic length of a tensor, or of a symbolic integer."""
+    sizes = example.shape if isinstance(example, torch.Tensor) else [example]
+    formulas = [n.node.expr if isinstance(n, torch.SymInt) else None for n in sizes]
+    return [str(n) if n is not None and n.free_symbols else None for n in formulas]
 
 
 def user_inputs(program: ExportedProgram) -> list[Node]:

@@ -131,7 +131,7 @@ class ExportGroup(Portable, Generic[T]):
     ) -> T | None:
         """Return ``make(opened)``'s program, with the sizes open that are declared or have varied.
 
-        Return None if there are none, or if that has failed before. Raise `Unpaddable` if it fails now.
+        Return None if there are none, or if that has failed before. `make` may raise `Unpaddable`.
         """
         # An export takes seconds, so the second shape gets no exact one, whatever `is_exact` says.
         history = SizeHistory[SizeIndex]()

@@ -164,7 +164,7 @@ class Pass:
         if self._draws:
             inputs.append(effects.key)
         graph = Graph(inputs, effects.with_assertions(outputs or [ops.constant(0)]))
-        self._stateful = TorchGraph(graph, dialect=Layers(), checks=options.checks, pad=pad)  # type: ignore[arg-type]
+        self._stateful = TorchGraph(graph, dialect=Layers(), checks=options.checks, pad=pad)
 
     def __call__(self, *arguments: object) -> list[object]:
         values = list(map(_as_array, arguments, self._orders))

@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from jaxlinker import ops, released
 from jaxlinker.graph import Graph, TensorType
+from jaxlinker.linker.plan.lower import Varying
 from jaxlinker.lowering.values import Array
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.gradients import RefuseGradient
@@ -23,7 +24,7 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import caches
 from jaxlinker.torch.capture.backward import no_gradient_message
 from jaxlinker.torch.capture.decompose import functional
-from jaxlinker.torch.capture.graphs import arg, inputs_of, user_inputs
+from jaxlinker.torch.capture.graphs import arg, inputs_of, size_names, user_inputs
 from jaxlinker.torch.capture.marks import NOTES, Notes
 from jaxlinker.torch.run.arguments import FlatCall, MemoryLayout
 from jaxlinker.torch.run.state import Slot, State
@@ -141,10 +142,12 @@ def translate(
     state: State,
     options: Settings,
     name_of: Callable[[torch.Tensor], str | None] = lambda tensor: None,
+    is_open: bool = False,
 ) -> Translated:
     """Translate and link a program whose parameters and buffers are in `state`.
 
-    `name_of` recognizes those of them that the program holds as constants.
+    `name_of` recognizes those of them that the program holds as constants. If it `is_open`, its
+    dynamic sizes are known to vary.
     """
     # Decomposing copies the constants that need gradients.
     known = {target: name_of(tensor) for target, tensor in program.constants.items()}
@@ -219,12 +222,18 @@ def translate(
         inputs, effects.with_assertions([*computed, *written.values(), *updates.values()])
     )
     cells = {name: state.slots[name] for name in variables}
-    stateful = TorchGraph(graph, cells, list(updates), Layers(), options.checks, pad=options.pad)
+    pad: bool | Varying = options.pad
+    if pad and is_open:
+        names_of = [size_names(node.meta.get("val")) for node in user_inputs(program)]
+        pad = Varying({arguments[i]: names_of[i] for i in passed}, weights=0)
+    stateful = TorchGraph(graph, cells, list(updates), Layers(), options.checks, pad=pad)
     template = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     structure = Structure(program.call_spec.out_spec)
     parts = stateful, passed, template, structure, layouts, effects.lengths
     has_rules, notes = bool(notes.rules), replace(notes, rules=[])
-    return Translated(*parts, has_rules=has_rules, written=list(written), notes=notes)
+    return Translated(
+        *parts, is_open=is_open, has_rules=has_rules, written=list(written), notes=notes
+    )
 
 
 def _copied(node: Any) -> object:

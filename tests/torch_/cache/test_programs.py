@@ -171,7 +171,9 @@ def test_a_new_process_finds_a_program_until_an_imported_file_changes(tmp_path, 
     """
 
     def run():
-        return subprocess.check_output([sys.executable, "-B", "-c", script], cwd=tmp_path, text=True)
+        return subprocess.check_output(
+            [sys.executable, "-B", "-c", script], cwd=tmp_path, text=True
+        )
 
     (tmp_path / "settings.py").write_text("WINDOW = 100")
     assert [run(), run()] == ["1 1.0 1.0\n", "0 1.0 1.0\n"]

@@ -38,6 +38,7 @@ _OPERATORS: dict[object, Callable[[Any, Any], Any]] = {
 }
 # From coarse to fine: the smallest step between buckets, and their number for each power of two.
 _SPACINGS = ((64, 1), (8, 1), (8, 2), (4, 4))
+_POWERS = 2, 1
 _MAX_WORK_RATIO = 1.25
 _LONGEST = 1 << 29  # Positions have 32 bits.
 # Padding of this many elements in all takes about a thousandth of a compilation's time.
@@ -146,26 +147,32 @@ class ShapeSpec(Portable):
         """Return a bucket for these sizes: one of `compiled` if it will do, or else a new one.
 
         It will do if the lengths fit, and padding adds at most a quarter and `slack` elements to
-        the work. With several sizes each may double the work, since finer buckets would be too
-        many. A new bucket is the widest that will do, so that it holds many other sizes too.
+        the work. Several sizes may each be rounded up to a power of two, since finer buckets would
+        be too many. A new bucket is the widest that will do, so that it holds many other sizes too.
         """
-        lengths = self.measure(sizes)
-        ratio = _MAX_WORK_RATIO if len(sizes) == 1 else 2 ** len(sizes)
-        most = self.work(lengths) * ratio + slack
+        lengths, spacings = self.measure(sizes), _SPACINGS
+        most = self.work(lengths) * _MAX_WORK_RATIO + slack
+        if len(sizes) > 1:
+            spacings = (*_SPACINGS[:2], _POWERS)
+            most = max(most, self.work(self._spanning(sizes, _POWERS)) + slack)
         fitting = [bucket for bucket in compiled if all(map(operator.le, lengths, bucket))]
         if fitting and self.work(best := min(fitting, key=self.work)) <= most:
             return best
-        for spacing in _SPACINGS:
-            near, far = zip(*(_span(size, *spacing) for size in sizes))
-            bucket = lengths
-            # A length may fall as a size grows, as that of x[k:] does.
-            for i in range(len(sizes) + 1):
-                with suppress(ZeroDivisionError):
-                    corner = [*far[:i], *near[i : i + 1], *far[i + 1 :]]
-                    bucket = tuple(map(max, bucket, self.measure(corner)))
-            if self.work(bucket) <= most:
+        for spacing in spacings:
+            if self.work(bucket := self._spanning(sizes, spacing)) <= most:
                 break
         return min([*fitting, bucket], key=self.work)
+
+    def _spanning(self, sizes: Sizes, spacing: tuple[int, int]) -> Bucket:
+        """Return the bucket that holds all sizes between the steps on either side of these."""
+        near, far = zip(*(_span(size, *spacing) for size in sizes))
+        bucket = self.measure(sizes)
+        # A length may fall as a size grows, as that of x[k:] does.
+        for i in range(len(sizes) + 1):
+            with suppress(ZeroDivisionError):
+                corner = [*far[:i], *near[i : i + 1], *far[i + 1 :]]
+                bucket = tuple(map(max, bucket, self.measure(corner)))
+        return bucket
 
     def in_numbers(self, text: str, sizes: Sizes) -> str:
         """Return a message of the trace with the true sizes in place of their formulas."""

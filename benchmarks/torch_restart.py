@@ -23,10 +23,10 @@ WAYS = ["eager", "jaxlinker", "jaxlinker, declared axes", "torch.compile"]
 
 
 def batches(seed: int) -> Iterator[dict[str, torch.Tensor]]:
-    """Return 31 batches of up to 16 sentences, each padded to its longest."""
+    """Return 31 batches of up to 8 sentences, each padded to its longest."""
     generator = torch.Generator().manual_seed(seed)
-    lengths = (torch.randn(488, generator=generator) * 0.5 + 2.7).exp().long().clamp(4, 256)
-    for part in lengths.split(16):
+    lengths = (torch.randn(244, generator=generator) * 0.5 + 2.5).exp().long().clamp(4, 256)
+    for part in lengths.split(8):
         mask = (torch.arange(part.max()) < part[:, None]).long()
         ids = torch.randint(1000, 30000, mask.shape, generator=generator) * mask
         yield {"input_ids": ids, "attention_mask": mask}

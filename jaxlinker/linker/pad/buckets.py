@@ -38,7 +38,7 @@ _OPERATORS: dict[object, Callable[[Any, Any], Any]] = {
 }
 # From coarse to fine: the smallest step between buckets, and their number for each power of two.
 _SPACINGS = ((64, 1), (8, 1), (8, 2), (4, 4))
-_POWERS = 2, 1
+POWERS = 2, 1
 _MAX_WORK_RATIO = 1.25
 _LONGEST = 1 << 29  # Positions have 32 bits.
 # Padding of this many elements in all takes about a thousandth of a compilation's time.
@@ -153,17 +153,17 @@ class ShapeSpec(Portable):
         lengths, spacings = self.measure(sizes), _SPACINGS
         most = self.work(lengths) * _MAX_WORK_RATIO + slack
         if len(sizes) > 1:
-            spacings = (*_SPACINGS[:2], _POWERS)
-            most = max(most, self.work(self._spanning(sizes, _POWERS)) + slack)
+            spacings = (*_SPACINGS[:2], POWERS)
+            most = max(most, self.work(self.spanning(sizes, POWERS)) + slack)
         fitting = [bucket for bucket in compiled if all(map(operator.le, lengths, bucket))]
         if fitting and self.work(best := min(fitting, key=self.work)) <= most:
             return best
         for spacing in spacings:
-            if self.work(bucket := self._spanning(sizes, spacing)) <= most:
+            if self.work(bucket := self.spanning(sizes, spacing)) <= most:
                 break
         return min([*fitting, bucket], key=self.work)
 
-    def _spanning(self, sizes: Sizes, spacing: tuple[int, int]) -> Bucket:
+    def spanning(self, sizes: Sizes, spacing: tuple[int, int]) -> Bucket:
         """Return the bucket that holds all sizes between the steps on either side of these."""
         near, far = zip(*(_span(size, *spacing) for size in sizes))
         bucket = self.measure(sizes)

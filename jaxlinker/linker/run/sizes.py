@@ -9,14 +9,16 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from jaxlinker.linker.compile.process import collector_paused
-from jaxlinker.linker.pad.buckets import SLACK, Bucket, ShapeSpec, Sizes
+from jaxlinker.linker.pad.buckets import Bucket, Sizes
 from jaxlinker.linker.pad.constraints import Numbers
 from jaxlinker.linker.pad.context import Unpaddable
 from jaxlinker.linker.pad.history import SizeHistory
 from jaxlinker.linker.pad.stage import PaddedStage, StageCall, SymbolicStage
+from jaxlinker.linker.pad.varying import VaryingBuckets
 from jaxlinker.linker.plan.lower import Chunked, Options, Varying
 from jaxlinker.linker.plan.stages import Stage
 from jaxlinker.linker.run.history import History
@@ -31,8 +33,6 @@ STREAK = 200
 # so on get a new trace, so little time is lost if those keep failing or hold for too few sizes.
 TRACED_MISSES = 16
 MAX_PROGRAMS = 32
-# A size that is known to vary is padded up to this, as far as that is cheap.
-WIDE = 128
 
 
 class SizeDispatcher:
@@ -46,6 +46,7 @@ class SizeDispatcher:
         self.checks = options.checks
         self._chunked = options.pad if isinstance(options.pad, Chunked) else None
         self._varying = options.pad if isinstance(options.pad, Varying) else None
+        self._buckets = self._varying and VaryingBuckets(len(stage.steps), self._varying.weights)
         # Calls that were never made, in each of which one of the `Varying` sizes differs.
         self._variants: list[Numbers] = []
         self.latest: PaddedRunner | None = None
@@ -127,10 +128,10 @@ class SizeDispatcher:
             return None
         symbolic, sizes = found
         compiled = [bucket for owner, bucket in self._programs if owner is symbolic]
-        if self._varying is None:
-            bucket = symbolic.spec.bucket(sizes, compiled)
+        if self._buckets is None:
+            bucket = due = symbolic.spec.bucket(sizes, compiled)
         else:
-            bucket = _wide_bucket(symbolic.spec, sizes, compiled, SLACK + self._varying.weights)
+            bucket, due = self._buckets.choose(symbolic.spec, sizes, compiled)
         program = self._programs.pop((symbolic, bucket), None)
         if program is None:
             try:
@@ -144,32 +145,31 @@ class SizeDispatcher:
         self._programs[symbolic, bucket] = program  # The most recently used comes last.
         if len(self._programs) > MAX_PROGRAMS:
             del self._programs[next(iter(self._programs))]
-        return partial(program.run_padded, program.regions(sizes))
+        run = partial(program.run_padded, program.regions(sizes))
+        if self._buckets is None or bucket == due:
+            return run
+        charge = partial(self._buckets.charge, symbolic.spec, bucket, due)
+        return _StandIn(run, charge, partial(self._padded_again, call, numbers)).run
+
+    def _padded_again(self, call: StageCall, numbers: Numbers) -> Runner | None:
+        with self._lock, suppress(Unpaddable):
+            return self._padded(call, numbers)
+        return None
 
 
-def _wide_bucket(spec: ShapeSpec, sizes: Sizes, compiled: list[Bucket], slack: int) -> Bucket:
-    """Return one of `compiled` that will do, or else a bucket with room for sizes to grow.
+class _StandIn:
+    """Runs one size on a program that is too wide, until `charge` says to ask `again`."""
 
-    The size that is cheapest to double is doubled, for as long as `slack` pays for it.
-    """
-    if (found := spec.bucket(sizes, compiled, slack)) in compiled:
-        return found
-    bucket = spec.bucket(sizes)
-    most = spec.work(bucket) + slack
+    def __init__(
+        self, run: Runner, charge: Callable[[], bool], again: Callable[[], Runner | None]
+    ) -> None:
+        self._run, self._again = run, again
+        self._charge: Callable[[], bool] = charge
 
-    def holding(larger: Sizes) -> Bucket:
-        return tuple(map(max, bucket, spec.measure(larger))) if spec.admits(larger) else bucket
-
-    while True:
-        doubled = [
-            [*sizes[:i], 1 << n.bit_length(), *sizes[i + 1 :]]
-            for i, n in enumerate(sizes)
-            if 0 < n < WIDE
-        ]
-        cheapest = min(doubled, key=lambda larger: spec.work(holding(larger)), default=None)
-        if cheapest is None or spec.work(holding(cheapest)) > most:
-            return bucket
-        sizes, bucket = cheapest, holding(cheapest)
+    def run(self, values: Sequence[Value]) -> list[Value]:
+        if self._charge():
+            self._run, self._charge = self._again() or self._run, bool
+        return self._run(values)
 
 
 class PaddedRunner:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jaxlinker.linker.cache import folder
+from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.torch.audit.eager import ModuleReference
 from jaxlinker.torch.cache import files
 from jaxlinker.torch.cache.fingerprint import fingerprint
@@ -52,7 +53,7 @@ class StoredExports:
         self._key: str | None = None
         if context is None or folder.directory() is None or TRANSLATIONS != BUILT_IN:
             return
-        with folder.harmless():
+        with folder.harmless(), collector_paused():
             self._key = folder.digest_of(
                 fingerprint(module),
                 [
@@ -88,7 +89,7 @@ class StoredExports:
 
     def find(self, state: State) -> tuple[SizeRange, Translated] | None:
         """Return a stored program for the call, and the sizes that it serves."""
-        with folder.harmless():
+        with folder.harmless(), collector_paused():
             for entry in self._read(_layout(state))[1]:
                 if entry.valid.admits(self._sizes):
                     if self._rehearse(state, entry.sizes) != entry.rehearsal:

@@ -91,3 +91,16 @@ def test_a_size_known_to_vary_gets_the_room_that_the_weights_pay_for(weights, co
         [found] = graph.run([np.ones((n, 2**16), "float32")])
         assert found.tolist() == [2] * n
     assert graph.history.count == graph.history.padded == count
+
+
+def test_a_wide_program_stands_in_until_its_waste_pays_for_a_tighter_one():
+    rows = jl.tensor("rows", "float32", (None, 2**16))
+    graph = StatefulGraph(
+        Graph([rows], [(rows + 1).max(axis=1)]), pad=Varying({rows: ["n", None]}, 0)
+    )
+    counts = []
+    for n in [200] + [130, 131] * 5:
+        [found] = graph.run([np.full((n, 2**16), n, "float32")])
+        assert found.tolist() == [n + 1] * n
+        counts.append(graph.history.padded)
+    assert (counts[:2], counts[-1], graph.history.count) == ([1, 1], 2, 2)

@@ -21,7 +21,7 @@ from jaxlinker.lowering import bounds
 from jaxlinker.lowering.checks import PASSED, failure_of
 from jaxlinker.lowering.masked import Masked
 from jaxlinker.lowering.scope import NeedsSize, Scope, Signal, StepScope, entering
-from jaxlinker.lowering.values import Value, cast, is_known, is_traced, to_device, to_host
+from jaxlinker.lowering.values import Value, cast, eagerly, is_known, is_traced, to_device, to_host
 
 # Beyond this many elements XLA makes an array from its sizes faster than it loads a constant.
 _FOLDED_SIZE = 1 << 16
@@ -94,7 +94,7 @@ def fold(step: Step, values: Values, scope: Scope, run_folded: FoldRunner) -> Se
     is_compilable = not (step.eager or step.has_inner_graph or step.is_python)
     if is_compilable and not (scope.concrete or step.sizes or step.measures):
         function = partial(run_folded, function)
-    with jax.core.eval_context():
+    with eagerly():
         outputs = _call(step, function, inputs, values, own)
         if own.table and (status := int(own.status())) != PASSED:
             raise failure_of(status, own.table)

@@ -224,7 +224,7 @@ class ModuleCopy(Portable):
         """
         module, devices = self._require_module(), self._devices
         originals = {name: x for name, held in self._originals.items() if (x := held()) is not None}
-        if module is self.originals().get(""):  # It cannot be copied.
+        if next(module.modules()) is self.originals().get(""):  # It cannot be copied.
             made = {
                 name: weight(name, x, x.device).requires_grad_(x.requires_grad)
                 for name, x in originals.items()

@@ -9,6 +9,7 @@ from operator import call
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from jaxlinker.linker.run.entries import is_donated
 from jaxlinker.torch.capture.export import ModuleCopy
 from jaxlinker.torch.capture.snapshot import Snapshot, TensorProbe
 from jaxlinker.torch.run.state import Slot, State
@@ -132,6 +133,8 @@ class VersionTracker:
 
 
 def _are_equal(slot: Slot, tensor: torch.Tensor) -> bool:
+    if is_donated(slot.stored.value):
+        return False
     return tensor.is_meta or torch.equal(slot.view(), tensor.detach().cpu())
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import threading
 import weakref
 
 import jax
@@ -71,6 +72,18 @@ def test_it_outlives_the_module_and_is_pickled():
     assert held() is None
     for g in (pickle.loads(pickle.dumps(f)), copy.deepcopy(f), f):
         assert_same([g(x), g(x[0])], [expected, expected[0]])
+
+
+@pytest.mark.slow
+def test_a_module_that_cannot_be_copied():
+    module, x = Coder(), randn(4, 3)
+    module.lock = threading.Lock()
+    f = compile(module.encode, (x,))
+    found = f(x)
+    assert module.calls == 0
+    assert_same(found, module.encode(x))
+    module.shift = 2.0
+    assert_same(f(x[0]), module.encode(x[0]))
 
 
 @pytest.mark.slow

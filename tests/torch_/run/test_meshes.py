@@ -90,11 +90,7 @@ def test_shard_map(name):
     module, x = LAYERS[name](), randn(4, 3, 4)
     f = compile(module, (x[:2],))
 
-    @jax.shard_map(
-        mesh=jax.sharding.Mesh(jax.devices(), ("data",)),
-        in_specs=(P(), P("data")),
-        out_specs=(P(), P("data")),
-    )
+    @jax.shard_map(out_specs=(P(), P("data")))
     def step(state, x):
         def loss(state):
             y = f.apply(state, x)[0]
@@ -103,7 +99,9 @@ def test_shard_map(name):
         return jax.grad(loss, has_aux=True)(state)
 
     y = module(x)
-    assert_same(jax.jit(step)(f.state, x.numpy()), (gradients(module, y), y), 2e-4)
+    mesh, state, batch = placed(f, x)
+    with jax.set_mesh(mesh):
+        assert_same(jax.jit(step)(state, batch), (gradients(module, y), y), 2e-4)
 
 
 @pytest.mark.slow

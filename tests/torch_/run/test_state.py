@@ -7,7 +7,7 @@ import torch
 from torch import nn, randn
 
 import jaxlinker as jl
-from jaxlinker.torch import compile
+from jaxlinker.torch import compile, write_state
 from tests.torch_.agree import assert_same
 
 
@@ -59,5 +59,7 @@ def test_a_donated_state_is_named_until_it_is_replaced():
         with pytest.raises(RuntimeError, match="state's 'weight' was donated"):
             call(given)
     assert_same(jax.jit(f.apply)(state, x[:1].numpy())[0], module(x[:1]) / 4)
+    write_state(module, state)
+    assert_same(f.apply(state, x)[0], module(x))
     f.state = state
-    assert_same(f(x), module(x) / 4)
+    assert_same(f(x), module(x))

@@ -5,12 +5,13 @@ If a name is gone, importing this raises. If an attribute is gone, the function 
 
 from __future__ import annotations
 
+import inspect
 import logging
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import product
 from types import FunctionType
@@ -324,6 +325,26 @@ def around_call(module: torch.nn.Module, run: _Func) -> Iterator[None]:
 
     with _patched(module, "_compiled_call_impl", call):
         yield
+
+
+def keywords_named(
+    module: torch.nn.Module, count: int, keywords: Collection[str]
+) -> AbstractContextManager[None]:
+    """Give `forward` a parameter for each keyword of a call with `count` other arguments.
+
+    An export with dynamic sizes fails if ``**kwargs`` takes a keyword.
+    """
+    forward, parameter = module.forward, inspect.Parameter
+    if inspect.signature(forward).parameters.keys() >= set(keywords):
+        return nullcontext()
+
+    def named(*args: object, **kwargs: object) -> object:
+        return forward(*args, **kwargs)
+
+    positional = [parameter(f"args_{i}", parameter.POSITIONAL_OR_KEYWORD) for i in range(count)]
+    by_keyword = [parameter(name, parameter.KEYWORD_ONLY) for name in keywords]
+    vars(named)["__signature__"] = inspect.Signature([*positional, *by_keyword])
+    return _patched(module, "forward", named)
 
 
 def applying(

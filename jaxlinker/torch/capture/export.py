@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import pickle
 import warnings
 import weakref
@@ -11,7 +10,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -70,25 +68,6 @@ def _attributes_preserved(module: Module) -> Iterator[None]:
             attributes.update(old)
 
 
-@contextmanager
-def _keywords_named(module: Module, count: int, keywords: Collection[str]) -> Iterator[None]:
-    """Give `forward` a parameter for each keyword: dynamic sizes fail if ``**kwargs`` takes one."""
-    if inspect.signature(module.forward).parameters.keys() >= set(keywords):
-        yield
-        return
-    Parameter = inspect.Parameter
-    parameters = [Parameter(f"args_{i}", Parameter.POSITIONAL_OR_KEYWORD) for i in range(count)]
-    parameters += [Parameter(name, Parameter.KEYWORD_ONLY) for name in keywords]
-    forward: Any = module.forward
-
-    def named(*args: object, **kwargs: object) -> object:
-        return forward(*args, **kwargs)
-
-    named.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with patch.dict(vars(module), forward=named):
-        yield
-
-
 def export(
     module: Module,
     call: FlatCall,
@@ -130,7 +109,7 @@ def export(
         options: dict[str, Any] = {"dynamic_shapes": shapes if dynamic else None, "strict": False}
         run = partial(torch.export.export, module, args, kwargs, **options)
         as_ints = upstream.symbols_as_ints() if dynamic else nullcontext()
-        named = _keywords_named(module, len(args), kwargs if dynamic else ())
+        named = upstream.keywords_named(module, len(args), kwargs if dynamic else ())
         with _attributes_preserved(module), as_ints, named:
             return export_with_marks(module, run, lengths or {}, call.repeats(), not_in_state)
 

@@ -25,7 +25,8 @@ def test_one_export_serves_all_declared_lengths(exports):
         args, kwargs = call(*shape)
         assert_same(f(*args, **kwargs), module(*args, **kwargs))
     assert len(exports) == 1
-    assert f._history(f._bind(args, kwargs).stateful).padded == 1
+    history = f._history(f._bind(args, kwargs).stateful)
+    assert history.count == history.padded == 1
 
     # A length of 1 and other keywords each need an export, in which the axes are open too.
     for args, kwargs in [call(1, 5), call(1, 6), (call(2, 5)[0], {}), (call(3, 6)[0], {})]:

@@ -58,11 +58,11 @@ def find_labelled(
     found = None
     with folder.harmless():
         if entry := recall(label):
-            key, trees, (platform, number), notes = entry
+            key, (ins, outs), (platform, number), notes = entry
             device = device or next(d for d in jax.devices(platform) if d.id == number)
             if (code := folder.read(key, "xla")) is not None:
                 loaded = serialize_executable.deserialize_and_load(
-                    code, *trees, device.client, [device]
+                    code, ins, outs, device.client, [device]
                 )
                 found = upstream.with_fresh_types(loaded), notes
     if found is not None:

@@ -37,7 +37,7 @@ _OPERATORS: dict[object, Callable[[Any, Any], Any]] = {
     "max": partial(_extreme, jax.core.max_dim, jax.numpy.maximum),
 }
 # From coarse to fine: the smallest step between buckets, and their number for each power of two.
-_SPACINGS = ((64, 1), (8, 1), (8, 2), (4, 4))
+_SPACINGS: Sequence[tuple[int, int]] = ((64, 1), (8, 1), (8, 2), (4, 4))
 POWERS = 2, 1
 _MAX_WORK_RATIO = 1.25
 _LONGEST = 1 << 29  # Positions have 32 bits.

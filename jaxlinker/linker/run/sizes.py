@@ -46,7 +46,9 @@ class SizeDispatcher:
         self.checks = options.checks
         self._chunked = options.pad if isinstance(options.pad, Chunked) else None
         self._varying = options.pad if isinstance(options.pad, Varying) else None
-        self._buckets = self._varying and VaryingBuckets(len(stage.steps), self._varying.weights)
+        self._buckets: VaryingBuckets | None = None
+        if self._varying is not None:
+            self._buckets = VaryingBuckets(len(stage.steps), self._varying.weights)
         # Calls that were never made, in each of which one of the `Varying` sizes differs.
         self._variants: list[Numbers] = []
         self.latest: PaddedRunner | None = None

@@ -8,6 +8,7 @@ import sys
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,9 @@ from jaxlinker.torch.run.arguments import FlatCall
 from jaxlinker.torch.run.program import Translated
 from jaxlinker.torch.run.state import Slot, State
 from jaxlinker.torch.translate.registry import BUILT_IN, TRANSLATIONS
+
+# Each has a setting for the precision of float32, which a translation reads.
+_PRODUCTS = "cuda.matmul", "cudnn.conv", "cudnn.rnn"
 
 
 class _Entry(NamedTuple):
@@ -53,25 +57,16 @@ class StoredExports:
         self._key: str | None = None
         if context is None or folder.directory() is None or TRANSLATIONS != BUILT_IN:
             return
+        layout = call.repeats(), opened or call.strides()
+        fixed = [size for size in self._sizes.items() if size[0] not in opened]
+        devices = [x.device for x in call.leaves if isinstance(x, torch.Tensor)]
+        precisions = [attrgetter(kind)(torch.backends).fp32_precision for kind in _PRODUCTS]
         with folder.harmless(), collector_paused():
             self._key = folder.digest_of(
                 fingerprint(module),
-                [
-                    repr(call.spec),
-                    shared,
-                    opened,
-                    call.repeats(),
-                    opened or call.strides(),
-                    context,
-                ],
-                [size for size in self._sizes.items() if size[0] not in opened],
-                [x.device for x in call.leaves if isinstance(x, torch.Tensor)],
-                [module.device, torch.get_default_device(), torch.__version__],
-                [
-                    torch.backends.cuda.matmul.fp32_precision,
-                    torch.backends.cudnn.conv.fp32_precision,
-                ],
-                [torch.backends.cudnn.rnn.fp32_precision, sys.version, sys.path],
+                [repr(call.spec), shared, opened, fixed, layout, devices, context],
+                [module.device, torch.get_default_device(), precisions],
+                [torch.__version__, sys.version, sys.path],
             )
 
     def state(self, make: Callable[[], State]) -> State:
@@ -117,9 +112,7 @@ class StoredExports:
             rehearsal, label = self._rehearse(state, self._sizes), uuid.uuid4().hex
             draws = state.key_name in stateful.cells
             entry = _Entry(valid, self._sizes, rehearsal, draws, label, _pickled(translated))
-            imported, entries = {}, []
-            with folder.harmless():  # A damaged file is replaced.
-                imported, entries = self._read(_layout(state))
+            imported, entries = self._read(_layout(state))
             others = [x for x in entries if not x.valid.admits(self._sizes)]
             self._write(_layout(state), imported, [entry, *others][:RANGES])
             stateful.label_as(label)

@@ -189,7 +189,8 @@ class Function(Portable):
         with jax.enable_x64(True), jax.core.eval_context(), lenient(search=False):
             stateful, arguments, _ = self._bind(args, kwargs)
             given = self._arguments_as_given(args, kwargs, numbered(arguments))
-            axes = open_axes(stateful, arguments, given, symbolic_batch, symbolic_axes or {})
+            labels, static = stateful.graph.inputs, stateful.linked.wanted
+            axes = open_axes(arguments, labels, static, given, symbolic_batch, symbolic_axes or {})
             if axes:
                 opened = self._with_open_axes(args, kwargs, axes)
             else:

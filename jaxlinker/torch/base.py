@@ -64,6 +64,7 @@ class TorchFunction(Function):
 
     def apply(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """The pure function with explicit state. Return the outputs and the new state."""
+        state = self._state.by_entry(state)
         results, new = super().apply(state, *args, **kwargs)
         new = {name: _keep_int64(state[name], value) for name, value in new.items()}
         return caches.map_pairs(_keep_int64, (args, kwargs), results), new

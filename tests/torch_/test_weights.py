@@ -57,6 +57,16 @@ def test_tied_names_must_agree():
     assert_same(f(IDS), module(IDS))
 
 
+def test_apply_takes_a_tied_weight_by_any_name():
+    module = tied().eval()
+    f, values = compile(module, (IDS,)), module.state_dict() | {"rows": module.rows}
+    y, state = f.apply(values, IDS)
+    assert_same(y, module(IDS))
+    assert state.keys() == f.state.keys()
+    with pytest.raises(ValueError, match="are tied, and traced apart"):
+        jax.jit(lambda state: f.apply(state, IDS))(f.state | {"3.weight": f.state["0.weight"]})
+
+
 @pytest.mark.parametrize(
     ("bad", "error", "message"),
     [

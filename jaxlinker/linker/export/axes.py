@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -12,7 +12,6 @@ from jaxlinker.linker.export.trees import Leaf, numbered
 from jaxlinker.linker.pad.buckets import PREFIX
 from jaxlinker.linker.plan.describe import layout
 from jaxlinker.linker.plan.stages import is_small
-from jaxlinker.linker.run.stateful import StatefulGraph
 from jaxlinker.lowering.values import Value
 
 # The name of each open length, by argument and axis.
@@ -44,13 +43,17 @@ def with_names(text: str, names: Iterable[str]) -> str:
 
 
 def open_axes(
-    stateful: StatefulGraph,
-    arguments: list[Value],
+    arguments: Sequence[Value],
+    labels: Sequence[object],
+    static: Collection[int],
     call: GivenArguments,
     batch: bool | Sequence[int | str],
     named: Mapping[int | str, Mapping[int, str]],
 ) -> Axes:
-    """Return what the keywords of `export` ask for, by position among the graph's arguments."""
+    """Return what the keywords of `export` ask for, by position among the flat `arguments`.
+
+    Messages call those by their `labels`. The values of those at `static` may be compiled in.
+    """
     args, kwargs, names = call
     given = dict[object, object]([*enumerate(args), *zip(names, args), *kwargs.items()])
     slots = {x.position: i for i, x in enumerate(numbered(arguments)) if isinstance(x, Leaf)}
@@ -63,7 +66,6 @@ def open_axes(
 
     found: list[int] = []
     if batch is True:
-        static = stateful.linked.wanted
         found = [i for i in slots.values() if not (i in static and is_small(arguments[i]))]
     elif batch:
         found = arrays_of([batch] if isinstance(batch, int | str) else batch, "symbolic_batch")
@@ -82,8 +84,7 @@ def open_axes(
     for name in axes.values():
         places = [place for place in axes if axes[place] == name]
         if len({arguments[i].shape[axis] for i, axis in places}) > 1:
-            inputs = stateful.graph.inputs
-            shapes = ", ".join(f"{inputs[i]}: {layout(arguments[i])}" for i, _ in places)
+            shapes = ", ".join(f"{labels[i]}: {layout(arguments[i])}" for i, _ in places)
             message = f"the axes for {called([name])} must have one length, got {shapes}"
             if batch is True and name == _BATCH:
                 message += ": name them, as in symbolic_batch=[0]"

@@ -9,6 +9,8 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 from jax.export import Exported
 
+from jaxlinker.numerics import varying
+
 T = TypeVar("T")
 FlatFunction = Callable[..., Sequence[Array]]
 
@@ -48,7 +50,8 @@ def mappable(call: FlatFunction) -> FlatFunction:
     forward = sequential_vmap(lambda *inputs: call(*inputs))
     function = jax.custom_vjp(lambda *inputs: forward(*inputs))
     function.defvjp(lambda *inputs: (forward(*inputs), list(inputs)), backward)
-    return function
+    # Inside ``jax.shard_map``, JAX takes an exported program's results for the same everywhere.
+    return lambda *inputs: varying.results_of(inputs, function(*varying.alike(inputs)))
 
 
 def _is_float(x: Array) -> bool:

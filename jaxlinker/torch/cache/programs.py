@@ -122,13 +122,11 @@ class StoredExports:
 
     def _read(self, kind: object) -> tuple[files.Files, list[Any]]:
         """Return the entries of one kind, and the files that they were made with."""
-        data = (
-            None if self._key is None else folder.read(folder.digest_of(self._key, kind), "graph")
-        )
-        if data is not None:
-            imported, pickled = pickle.loads(data)
-            if files.are_unchanged(imported):
-                return imported, pickle.loads(pickled)
+        with folder.harmless():
+            if self._key and (data := folder.read(folder.digest_of(self._key, kind), "graph")):
+                imported, pickled = pickle.loads(data)
+                if files.are_unchanged(imported):
+                    return imported, pickle.loads(pickled)
         return {}, []
 
     def _write(self, kind: object, imported: files.Files, entries: Sequence[object]) -> None:

@@ -1,7 +1,8 @@
 """The axes that `compile` is told will vary."""
 
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
+
+import jax
 
 from jaxlinker.linker.export.axes import open_axes
 from jaxlinker.linker.export.trees import Leaf
@@ -22,17 +23,12 @@ def declared_axes(
     positions = [i for i, dtype in enumerate(call.dtypes) if dtype is not None]
     marked = {i: Leaf(n, str(call.dtypes[i])) for n, i in enumerate(positions)}
     args, kwargs = call.spec.unflatten([marked.get(i) for i in range(len(call.leaves))])
-    given = (
-        tuple(map(pytree.tree_leaves, args)),
-        {k: pytree.tree_leaves(x) for k, x in kwargs.items()},
-        (),
-    )
-    import jax
-
+    given = {key: pytree.tree_leaves(x) for key, x in kwargs.items()}
+    trees = tuple(map(pytree.tree_leaves, args)), dict[str, object](given), ()
     arrays = [jax.ShapeDtypeStruct(call.leaves[i].shape, call.dtypes[i]) for i in positions]
     labels = list(map(call.label, positions))
-    shim = SimpleNamespace(linked=SimpleNamespace(wanted=()), graph=SimpleNamespace(inputs=labels))
-    return Declared((labels[n], axis) for n, axis in open_axes(shim, arrays, given, batch, named))
+    axes = open_axes(arrays, labels, (), trees, batch, named)
+    return Declared((labels[n], axis) for n, axis in axes)
 
 
 def declared_in(call: FlatCall, declared: Declared) -> list[SizeIndex]:

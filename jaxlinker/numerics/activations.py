@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -46,8 +47,18 @@ def elu(x: Array, alpha: Array, scale: Array, input_scale: Array) -> Array:
     return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
 
 
+@jax.custom_jvp
 def gelu(x: Array) -> Array:
     return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+@gelu.defjvp
+def _gelu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The sign keeps XLA from storing the forward pass's erf, which is cheaper to repeat."""
+    (x,) = primals
+    below = 0.5 * (1 - lax.erf(x * -math.sqrt(0.5)))
+    density = jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    return gelu(x), tangents[0] * (below + x * density)
 
 
 def gelu_tanh(x: Array) -> Array:

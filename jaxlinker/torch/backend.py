@@ -19,6 +19,7 @@ from jaxlinker.torch.capture import marks
 from jaxlinker.torch.capture.decompose import decompositions
 from jaxlinker.torch.capture.dropouts import replace_inactive_dropouts
 from jaxlinker.torch.capture.graphs import Edits, call_with
+from jaxlinker.torch.capture.margins import replace_margin_losses
 from jaxlinker.torch.capture.modes import Func
 from jaxlinker.torch.capture.unused import keep_unused_checks
 from jaxlinker.torch.run.passes import USER_OUTPUTS, Pass
@@ -50,6 +51,7 @@ def backend(
     # Fused attention kernels hand private buffers to their backward passes.
     with sdpa_kernel(SDPBackend.MATH), Edits(module) as edits:
         keep_unused_checks(edits)
+        replace_margin_losses(edits)
         replace_inactive_dropouts(edits, _identity)
         edits.recompile()
         return compiler(module, examples)

@@ -14,7 +14,7 @@ from jaxlinker.graph import Graph, Port
 from jaxlinker.linker.plan.lower import Varying
 from jaxlinker.lowering.values import Array
 from jaxlinker.ops import Tensor
-from jaxlinker.torch.capture.graphs import arg, placeholders
+from jaxlinker.torch.capture.graphs import arg, placeholders, size_names
 from jaxlinker.torch.run.aliases import Aliases
 from jaxlinker.torch.run.aligned import align
 from jaxlinker.torch.run.state import KEY, key_from
@@ -109,18 +109,13 @@ def _varying(nodes: list[Node], inputs: list[Tensor], orders: list[list[int] | N
     weights = 0
     for node, variable, order in zip(nodes, inputs, orders):
         example = node.meta["val"]
-        is_tensor = isinstance(example, torch.Tensor)
-        sizes = [example.shape[i] for i in order or range(example.ndim)] if is_tensor else [example]
-        own = [str(n.node.expr) if _is_open(n) else None for n in sizes]
+        own = size_names(example)
         if any(own):
-            names[variable] = own
-        elif is_tensor and any(user.target is not aten.embedding.default for user in node.users):
-            weights += math.prod(map(int, sizes))
+            names[variable] = [own[i] for i in order] if order else own
+        elif isinstance(example, torch.Tensor):
+            is_whole = any(user.target is not aten.embedding.default for user in node.users)
+            weights += is_whole * math.prod(map(int, example.shape))
     return Varying(names, weights)
-
-
-def _is_open(size: object) -> bool:
-    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
 
 
 class Pass:

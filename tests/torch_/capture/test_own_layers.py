@@ -184,6 +184,14 @@ def test_multilabel_margin_loss_ends_at_the_first_negative_label(reduction):
         f(x, LABELS + 1)
 
 
+@slow
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_multilabel_margin_loss_through_the_backend(reduction):
+    module, x = nn.MultiLabelMarginLoss(reduction=reduction), randn(4, 4, requires_grad=True)
+    results = [through_backend(module, x, LABELS)[0], module(x, LABELS)]
+    assert_same(*([y, torch.autograd.grad(y.cos().sum(), x)] for y in results))
+
+
 TARGETS = torch.tensor([[1, 1, 2], [3, 2, -7], [9, 9, 9], [2, 2, 2]])
 STEPS, COUNTS = torch.tensor([6, 4, 2, 6]), torch.tensor([3, 2, 0, 3])
 JOINED = torch.tensor([1, 1, 2, 3, 2, 2, 2, 2], dtype=torch.int32)

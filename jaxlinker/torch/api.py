@@ -35,8 +35,8 @@ def compile(
 
     Args:
         symbolic_batch: As for `Function.export`, the arguments whose first axis will vary.
-        symbolic_axes: Likewise for any axes, as in ``{"ids": {0: "batch", 1: "length"}}``. The
-            first export then serves all their lengths from 2 on.
+        symbolic_axes: Likewise for any axes, by an example's position or keyword, as in
+            ``{0: {0: "batch", 1: "length"}}``. One export then serves all lengths from 2 on.
         checks: Keep the run-time checks, such as those of indices.
         fallback: Run an operator without a translation in PyTorch, with a `FallbackWarning`.
         pad: Once a size changes, serve a range of sizes by one export and a few padded programs.

@@ -22,7 +22,7 @@ from jaxlinker.linker.run.history import WARN_AFTER, History
 from jaxlinker.torch.audit.eager import ModuleReference, Reference
 from jaxlinker.torch.audit.first import Examples
 from jaxlinker.torch.base import EXPORT_LOCK, TorchFunction, audit_error
-from jaxlinker.torch.cache.programs import StoredExports
+from jaxlinker.torch.cache.programs import StoredExports, revoke
 from jaxlinker.torch.capture.declared import Declared, declared_in
 from jaxlinker.torch.capture.dynamic_export import Opened, export_dynamic
 from jaxlinker.torch.capture.export import ModuleCopy, SizeIndex, copy_with, export, tensors_by_name
@@ -75,9 +75,12 @@ class ModuleFunction(TorchFunction):
         group, sizes = self._group(call)
         make = partial(self._program, call, export=first, stored=stored)
         try:
-            self._cache(group.extend(sizes, opened, make) or make(())[1], call)
+            translated = group.extend(sizes, opened, make) or make(())[1]
         except Unpaddable as error:
             raise ExportError(f"the declared axes cannot be open: {error}") from error
+        if opened and self._is_strided and call.strides():  # An open export takes no strides.
+            translated = self._export_exactly(call)
+        self._cache(translated, call)
 
     def __getstate__(self) -> dict[str, object]:
         with EXPORT_LOCK:
@@ -171,6 +174,7 @@ class ModuleFunction(TorchFunction):
         return reference if self._tracker.module.has_module else None
 
     def _replace_failed(self, wrong: Translated, call: FlatCall, difference: str) -> Translated:
+        revoke(wrong)
         if wrong.is_last_resort:
             raise audit_error(difference)
         self._group(call)[0].give_up()
@@ -218,10 +222,10 @@ class ModuleFunction(TorchFunction):
         self, module: ModuleCopy, call: FlatCall, opened: tuple[SizeIndex, ...]
     ) -> StoredExports:
         """Without an audit, nothing may run the module, and so nothing is stored."""
-        context = (
-            None if self._examples is None else (self._options, _settings(), sorted(self._declared))
-        )
-        return StoredExports(module, call, opened, context)
+        if self._examples is None:
+            return StoredExports(module, call, opened, None)
+        context = self._options, _settings(), sorted(self._declared)
+        return StoredExports(module, self._examples.replace_tracers(call), opened, context)
 
     def _program(
         self,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
@@ -151,21 +150,13 @@ class Examples(Portable):
         leaves, noise = list(call.leaves), np.random.default_rng(0)
         for position, (x, name) in enumerate(zip(call.leaves, call.dtypes)):
             if is_traced(x):
-                sample = self._samples.get(call.label(position))
-                leaves[position] = made_up(x.shape, name, noise, sample)
+                sample, dtype = self._samples.get(call.label(position)), jax.numpy.dtype(name)
+                if sample is None or not sample.size:
+                    sample = noise.random(_SAMPLE) if dtype.kind not in "biu" else np.ones(1)
+                leaves[position] = np.resize(sample, x.shape).astype(dtype)
         for position, first in call.repeats():
             leaves[position] = leaves[first]
         return call._replace(leaves=leaves)
-
-
-def made_up(
-    shape: Sequence[int], name: Any, noise: np.random.Generator, sample: np.ndarray | None = None
-) -> np.ndarray:
-    """Return an array that repeats a `sample`, or else values that most modules accept."""
-    dtype = jax.numpy.dtype(name)
-    if sample is None or not sample.size:
-        sample = noise.random(_SAMPLE) if dtype.kind not in "biu" else np.ones(1)
-    return np.resize(sample, shape).astype(dtype)
 
 
 def _head(x: object) -> np.ndarray:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+import re
 from types import CodeType, GetSetDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,12 @@ from jaxlinker.linker.cache.folder import FOLDER_BYTES
 from jaxlinker.torch.capture.export import ModuleCopy
 from jaxlinker.torch.run.tensors import to_numpy
 
+# What such code finds may move the size at which it branches, which no rehearsal would show.
+_OUTSIDE = re.compile(
+    r"environb?|getenvb?|argv|stdin|open|load(txt|_.*)?|read(lines?|_.*)?|(gen)?from(txt|_?file)"
+    r"|memmap|is_?(file|dir)|stat|(list|scan|iter)dir|r?glob|time|now|today"
+)
+
 
 def fingerprint(module: ModuleCopy) -> str:
     """Return the digest, which leaves out the weights' values. Raise if there can be none."""
@@ -19,6 +26,9 @@ def fingerprint(module: ModuleCopy) -> str:
     snapshot = module.snapshot(weights.values(), ())
     if snapshot is None:
         raise LookupError("the function has lost its module")
+    names = (name for code in snapshot.users_code() for name in code.co_names)
+    if outside := next(filter(_OUTSIDE.fullmatch, names), None):
+        raise LookupError(f"the module's code may read from outside of Python, by {outside!r}")
     constants = [x for x in snapshot.opaque.values() if isinstance(x, torch.Tensor)]
     if sum(x.nbytes for x in constants) > FOLDER_BYTES:
         raise LookupError("the module's constants are too large to store")

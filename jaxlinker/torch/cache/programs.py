@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jaxlinker.linker.cache import folder
+from jaxlinker.linker.compile import labels
 from jaxlinker.linker.compile.process import collector_paused
 from jaxlinker.torch.audit.eager import ModuleReference
 from jaxlinker.torch.cache import files
@@ -66,7 +67,12 @@ class StoredExports:
                 fingerprint(module),
                 [repr(call.spec), shared, opened, fixed, layout, devices, context],
                 [module.device, torch.get_default_device(), precisions],
-                [torch.__version__, sys.version, sys.path],
+                [
+                    torch.__version__,
+                    sys.version,
+                    sys.path,
+                    getattr(sys.modules["__main__"], "__file__", ""),
+                ],
             )
 
     def state(self, make: Callable[[], State]) -> State:
@@ -86,7 +92,7 @@ class StoredExports:
         """Return a stored program for the call, and the sizes that it serves."""
         with folder.harmless(), collector_paused():
             for entry in self._read(_layout(state))[1]:
-                if entry.valid.admits(self._sizes):
+                if entry.valid.admits(self._sizes) and not labels.recall(_revoked(entry.label)):
                     if self._rehearse(state, entry.sizes) != entry.rehearsal:
                         return None
                     if entry.draws:
@@ -99,14 +105,9 @@ class StoredExports:
     def keep(self, state: State, valid: SizeRange, translated: Translated) -> None:
         """Store a program, unless it depends on Python code that a rehearsal does not run."""
         stateful, notes = translated.stateful, translated.notes
-        if (
-            self._key is None
-            or stateful.findings.fallbacks
-            or translated.has_rules
-            or notes.dropped
-        ):
-            return
-        if notes.changes_python:  # A later process may find the module before or after the change.
+        has_python = stateful.findings.fallbacks or translated.has_rules or notes.dropped
+        # After a side effect, a later process may find the module before or after the change.
+        if self._key is None or has_python or notes.changes_python:
             return
         with folder.harmless():
             rehearsal, label = self._rehearse(state, self._sizes), uuid.uuid4().hex
@@ -133,6 +134,16 @@ class StoredExports:
         if self._key is not None:
             data = pickle.dumps((imported | files.imported(), pickle.dumps(entries)))
             folder.write(folder.digest_of(self._key, kind), "graph", data)
+
+
+def revoke(translated: Translated) -> None:
+    """Keep a program that has failed its audit from being found again."""
+    if (label := translated.stateful.label) is not None:
+        labels.remember(_revoked(label), True)
+
+
+def _revoked(label: str) -> str:
+    return folder.digest_of(label, "revoked")
 
 
 def _layout(state: State) -> object:

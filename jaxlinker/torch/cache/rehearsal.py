@@ -1,4 +1,4 @@
-"""The calls of PyTorch that a module makes for made-up arguments.
+"""The calls of PyTorch that a module makes in an eager run.
 
 They show what its code takes from where no snapshot looks, such as a file or a patched library.
 """
@@ -14,12 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxlinker.torch import upstream
 from jaxlinker.torch.audit.eager import EagerRun, ModuleReference
-from jaxlinker.torch.audit.first import made_up
 from jaxlinker.torch.cache.fingerprint import digest_of
 from jaxlinker.torch.capture.export import SizeIndex
 from jaxlinker.torch.capture.modes import Args, Kwargs, tensors_of
 from jaxlinker.torch.run.arguments import FlatCall
 from jaxlinker.torch.run.state import Slot
+from jaxlinker.torch.run.tensors import to_numpy
 from jaxlinker.torch.upstream import pytree
 
 # The operators whose code is PyTorch's.
@@ -27,14 +27,14 @@ _OWN = ("aten.", "prims.", "profiler.")
 
 
 def rehearse(reference: ModuleReference, call: FlatCall, sizes: dict[SizeIndex, int]) -> str:
-    """Return a digest of what the module does in a call like this one that has these sizes."""
-    leaves, noise = list(call.leaves), np.random.default_rng(0)
+    """Return a digest of what the module does in a call, repeated or cut to these sizes."""
+    leaves = list(call.leaves)
     for position, (x, dtype) in enumerate(zip(call.leaves, call.dtypes)):
         if dtype is None:
             leaves[position] = sizes.get((position, None), x)
         else:
             shape = [sizes.get((position, axis), n) for axis, n in enumerate(x.shape)]
-            leaves[position] = made_up(shape, dtype, noise)
+            leaves[position] = np.resize(to_numpy(x) if isinstance(x, torch.Tensor) else x, shape)
     for position, first in call.repeats():
         leaves[position] = leaves[first]
     run = _Recording()

@@ -47,8 +47,13 @@ def copy_with(
     with torch.inference_mode(False), torch.no_grad():
         for name, old in tensors_by_name(module).items():
             new = make(name, old)
-            is_parameter = isinstance(old, torch.nn.Parameter)
-            memo[id(old)] = torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
+            if isinstance(old, torch.nn.Parameter):
+                new = torch.nn.Parameter(new, old.requires_grad)
+            if type(new) is torch.nn.Parameter and issubclass(type(old), torch.nn.Parameter):
+                new.__class__ = type(old)
+            if type(new) is type(old):
+                vars(new).update(vars(old) | vars(new))
+            memo[id(old)] = new
         for inner in module.modules():
             for value in upstream.pytree.tree_leaves(vars(inner)):
                 # `deepcopy` refuses a tensor that is no leaf, such as a normalized weight.
@@ -267,7 +272,10 @@ class ModuleCopy(Portable):
             for name, x in tensors.items()
             if state.has(name, x)
         }
-        return ModuleCopy(module, self._device, devices)
+        fresh = ModuleCopy(module, self._device, devices)
+        if "" not in self.originals():  # The hooks went with the user's parameters.
+            fresh._hooks = self._hooks
+        return fresh
 
     def _originals_by_copy(self) -> dict[int, Module]:
         originals, copies = self.originals(), self._require_module().named_modules()

@@ -99,7 +99,9 @@ def export_range(
         if isinstance(n, torch.SymInt) and not n.node.expr.is_number
     }
     if needed := [i for i in opened if i not in dynamic and (i in required or not dynamic)]:
-        raise Unpaddable(f"the module's code needs the size of {call.label(needed[0][0])}")
+        position, axis = needed[0]
+        where = call.label(position) + ("" if axis is None else f" along axis {axis}")
+        raise Unpaddable(f"the module's code needs the size of {where}")
     environment = next(iter(dynamic.values())).node.shape_env
     guard = environment.produce_guards_expression(symbols, ignore_static=False)
     fixed = {index: n for index, n in sizes.items() if index not in opened}

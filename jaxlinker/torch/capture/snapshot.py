@@ -11,7 +11,7 @@ import enum
 import hashlib
 import random
 import sys
-from collections import ChainMap, UserDict, UserList, defaultdict, deque
+from collections import ChainMap, Counter, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -40,11 +40,14 @@ _NUMBERS = (bool, int, float, complex, np.generic)
 _PLAIN = (*_NUMBERS, str, bytes, type(None), enum.Enum, range, slice, PurePath)
 _OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _FRAMEWORKS = {"torch", "numpy", "jax", "jaxlib", "jaxlinker", "sympy", *sys.stdlib_module_names}
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
 # Attributes that Python and PyTorch read although the module's code does not name them.
 _IMPLIED = (
     "forward", "backward", "setup_context", "training", "_forward_hooks", "_forward_pre_hooks",
     "_backward_hooks", "_backward_pre_hooks", "__call__", "__getattr__", "__getattribute__",
-    "__getitem__", "__iter__", "__enter__",
+    "__getitem__", "__iter__", "__enter__", "__len__", "__bool__", "__contains__", "__int__",
+    "__float__", "__index__", "__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__", "__neg__",
+    *(f"__{side}{name}__" for side in ("", "r") for name in _ARITHMETIC),
 )  # fmt: skip
 # Classes of frameworks that hold a user's values, and whose own code is not searched for names.
 _HOLDERS = (Distribution, Transform, UserDict, UserList, ChainMap)
@@ -118,6 +121,7 @@ class Snapshot:
         self._seen: dict[int, tuple[str, object]] = {}
         self._names = set(_IMPLIED)
         self._reads_any = False
+        self._namesakes = Counter[str]()
         # The attributes that no code has named yet: holder, prefix, and whether of an instance.
         self._waiting: dict[str, list[tuple[object, str, bool]]] = defaultdict(list)
         self._pending: deque[tuple[object, str, str]] = deque([(root, "", "")])
@@ -178,8 +182,11 @@ class Snapshot:
     @cached_property
     def asks_for_types(self) -> bool:
         """Whether code that is not an installed library's calls `type`."""
-        codes = [code for code, is_installed in self._codes.items() if not is_installed]
-        return any(map(bytecode.calls_type, codes))
+        return any(map(bytecode.calls_type, self.users_code()))
+
+    def users_code(self) -> list[CodeType]:
+        """Return the code that was found, except that of installed libraries."""
+        return [code for code, is_installed in self._codes.items() if not is_installed]
 
     def _visit(self, value: object, path: str, name: str) -> None:
         value = self._substitutes.get(id(value), value)
@@ -210,7 +217,10 @@ class Snapshot:
         is_dense = x.layout is torch.strided and not (x.is_nested or x.is_quantized)
         is_readable = is_dense and not upstream.is_fake(x)
         if is_readable and id(x) in self._weights:
-            return x.dtype, x.shape
+            self._probes.append(partial(upstream.has_backward_hooks, x))
+            self._save_container(vars(x))
+            self._attributes(vars(x), vars(x), f"{path}.", True)
+            return x.dtype, x.shape, type(x), upstream.has_backward_hooks(x)
         self.opaque[path] = x
         if not is_readable or x.is_meta or torch.nn.parameter.is_lazy(x):
             return id(x)
@@ -264,6 +274,8 @@ class Snapshot:
             return parts("__wrapped__")
         if isinstance(value, property):
             return parts("fget")
+        if isinstance(value, cached_property):
+            return parts("func")
         if isinstance(value, BuiltinFunctionType):
             if isinstance(value.__self__, torch.Tensor | np.ndarray | dict | list):
                 parts("__self__")
@@ -319,7 +331,9 @@ class Snapshot:
                 continue
             if -id(base) not in self._seen:  # Negative, to differ from the class as a value.
                 self._seen[-id(base)] = "", base
-                prefix = f"{base.__module__}.{base.__qualname__}."
+                name = f"{base.__module__}.{base.__qualname__}"
+                self._namesakes[name] += 1  # The classes that one function makes have one name.
+                prefix = name + "'" * (self._namesakes[name] - 1) + "."
                 self._attributes(_Attributes(base), vars(base), prefix)
 
     def _function(self, function: FunctionType, path: str) -> object:

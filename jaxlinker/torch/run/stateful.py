@@ -50,6 +50,7 @@ class TorchGraph(StatefulGraph):
     """Its cells are `Slot`s. The input for one with an `order` transposes the stored array."""
 
     pickled_as = "graph with slots"
+    label: str | None = None
     cells: dict[str, Slot]  # type: ignore[assignment]  # A dict is invariant.
 
     def run(
@@ -76,6 +77,7 @@ class TorchGraph(StatefulGraph):
 
     def label_as(self, label: str) -> None:
         """Name this graph for the disk cache. Only equal graphs may share a label."""
+        self.label = label
         (self._on_stored or self).linked.label_as(label)
 
     @property

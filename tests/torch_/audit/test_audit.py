@@ -221,3 +221,17 @@ def test_a_branch_with_weights_is_audited_and_still_runs_in_eager():
 
 def test_an_example_needs_no_values():
     assert compile(torch.neg, (torch.empty(1, device="meta"),))(torch.ones(1)) == -1
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+def test_what_an_export_cannot_see_of_a_parameter_is_not_lost(by_class):
+    class Scaled(nn.Parameter):
+        scale = 5.0
+
+    module = Fn(lambda layer, x: layer(x) * getattr(layer.weight, "scale", 1.0), nn.Linear(2, 2))
+    if by_class:
+        module.layers[0].weight = Scaled(torch.ones(2, 2))
+    else:
+        module.layers[0].weight.scale = 5.0
+    with pytest.raises(jl.AuditError):
+        agree(module, torch.ones(2))

@@ -28,6 +28,12 @@ def traces(monkeypatch):
     return calls
 
 
+def test_a_rehearsal_takes_the_values_of_the_call(exports):
+    for _ in range(2):
+        agree(nn.Embedding(1, 2), torch.zeros(3, dtype=torch.long))
+    assert len(exports) == 1
+
+
 def tagger():
     module = nn.Sequential(nn.Embedding(7, 4), nn.Tanh(), nn.Linear(4, 7))
     module[2].weight = module[0].weight
@@ -107,12 +113,65 @@ def test_no_program_outlives_a_change_that_its_audit_would_miss(make, tmp_path, 
         np.testing.assert_array_equal(f(LARGE), [limit] * 3)
 
 
-def test_no_range_outlives_the_size_at_which_its_code_branches(exports):
+def window_in_closure(window, _):
+    return lambda x: x * 2 if x.shape[0] > window else x
+
+
+def window_in_length(window, _):
+    class Sized:
+        def __len__(self):
+            return self.hidden
+
+    held = Sized()
+    held.hidden = window
+    return lambda x: x * 2 if x.shape[0] > len(held) else x
+
+
+def window_in_namesake(window, _):
+    def made(n):
+        class Limit:
+            get = staticmethod(lambda: n)
+
+        return Limit
+
+    first, second = made(window), made(0)
+    return lambda x: x * 2 if x.shape[0] > first.get() + second.get() else x
+
+
+def window_in_file(window, path):
+    path.write_text(str(window))
+    return lambda x: x * 2 if x.shape[0] > int(path.read_text()) else x
+
+
+@pytest.mark.parametrize(
+    "make", [window_in_closure, window_in_length, window_in_namesake, window_in_file]
+)
+def test_no_range_outlives_the_size_at_which_its_code_branches(make, tmp_path, empty_cache):
     for window in (9, 5):
-        module = Fn(lambda x, window=window: x * 2 if x.shape[0] > window else x)
-        f = jaxlinker.torch.compile(module, (SMALL,), symbolic_batch=True)
-        for x in (SMALL, torch.ones(7)):
-            assert_same(f(x), module(x))
+        function = make(window, tmp_path / "window")
+        f = jaxlinker.torch.compile(function, (SMALL,), symbolic_batch=True)
+        f(SMALL)
+    np.testing.assert_array_equal(f(torch.ones(7)), [2] * 7)
+
+
+def test_a_hook_on_a_parameter_is_noticed_on_disk_and_after_compile(empty_cache):
+    module = nn.Linear(3, 1)
+    earlier = agree(module, SMALL)
+    module.weight.register_hook(lambda g: g * 0)
+    for f in (earlier, agree(module, SMALL)):
+        with pytest.raises(NotImplementedError, match="hook on weight"):
+            jax.grad(lambda state, f=f: f.apply(state, LARGE.numpy())[0][0])(f.state)
+
+
+def test_a_program_that_fails_its_audit_is_not_found_again(exports):
+    module = Fn(lambda x: x + torch.compiler.is_exporting())
+    counts = []
+    for _ in range(2):
+        f = jaxlinker.torch.compile(module, (SMALL,))
+        counts.append(len(exports))
+        with pytest.raises(jl.AuditError):
+            f(SMALL)
+    assert counts == [1, 3]
 
 
 def test_a_backward_pass_of_the_users_is_not_stored(tmp_path, exports):

@@ -60,3 +60,15 @@ def test_a_program_takes_no_declaration():
     program = torch.export.export(nn.ReLU(), (torch.ones(2),))
     with pytest.raises(TypeError, match="dynamic_shapes"):
         jaxlinker.torch.compile(program, symbolic_batch=True)
+
+
+def test_a_strided_example_is_not_taken_for_contiguous():
+    def copied_if_strided(x):
+        x = x * 1
+        x.contiguous().add_(1)
+        return x
+
+    x = torch.zeros(3, 2).T
+    f = jaxlinker.torch.compile(copied_if_strided, (x,), symbolic_batch=True, audit=False)
+    for given in (x, x.contiguous()):
+        assert_same(f(given), copied_if_strided(given))

@@ -50,7 +50,7 @@ def copy_with(
             if isinstance(old, torch.nn.Parameter):
                 new = torch.nn.Parameter(new, old.requires_grad)
             if type(new) is torch.nn.Parameter and issubclass(type(old), torch.nn.Parameter):
-                new.__class__ = type(old)
+                new.__class__ = type(old)  # type: ignore[assignment]
             if type(new) is type(old):
                 vars(new).update(vars(old) | vars(new))
             memo[id(old)] = new

@@ -11,7 +11,7 @@ class _Counted(BaseException):
     """Ends a call before XLA compiles."""
 
 
-def _count(lowered):
+def _count(lowered, *_):
     raise _Counted(len(re.findall(r' = "?(stablehlo|chlo|func|call)', lowered.as_text())))
 
 

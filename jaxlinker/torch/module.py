@@ -25,6 +25,7 @@ from jaxlinker.torch.base import EXPORT_LOCK, TorchFunction, audit_error
 from jaxlinker.torch.cache.programs import StoredExports, revoke
 from jaxlinker.torch.capture.declared import Declared, declared_in
 from jaxlinker.torch.capture.dynamic_export import Opened, export_dynamic
+from jaxlinker.torch.capture.encoder import Caller
 from jaxlinker.torch.capture.export import ModuleCopy, SizeIndex, copy_with, export, tensors_by_name
 from jaxlinker.torch.capture.modes import Args, Kwargs, ordinary
 from jaxlinker.torch.capture.ranges import (
@@ -47,6 +48,8 @@ class ModuleFunction(TorchFunction):
 
     # Whether the strides of the arguments matter to any program.
     _is_strided = False
+    # The caller of the first program to which its gradient mode matters.
+    _caller: tuple[bool, ...] | None = None
     _declared = Declared()
 
     def __init__(
@@ -200,6 +203,8 @@ class ModuleFunction(TorchFunction):
             context["repeats"] = repeats
         if self._is_strided and (strides := call.strides()):
             context["strides"] = strides
+        if self._caller and (caller := tuple(Caller.of(call.leaves))) != self._caller:
+            context["caller"] = caller
         if version := self._tracker.version:
             context["version"] = version
         return *super()._key(call), *context.items()
@@ -211,6 +216,7 @@ class ModuleFunction(TorchFunction):
 
     def _adopted(self, translated: Translated) -> Translated:
         self._is_strided |= translated.notes.reads_layout
+        self._caller = self._caller or translated.notes.caller
         if translated.notes.scratch:
             self._tracker.accept(translated.notes.scratch)
         return translated
@@ -224,7 +230,7 @@ class ModuleFunction(TorchFunction):
         """Without an audit, nothing may run the module, and so nothing is stored."""
         if self._examples is None:
             return StoredExports(module, call, opened, None)
-        context = self._options, _settings(), sorted(self._declared)
+        context = self._options, _settings(), sorted(self._declared), Caller.of(call.leaves)
         return StoredExports(module, self._examples.replace_tracers(call), opened, context)
 
     def _program(

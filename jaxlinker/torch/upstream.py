@@ -279,12 +279,9 @@ def undispatched(function: Any) -> _Func:
     return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
-def replacing_adaptive_softmax(forward: _Func) -> AbstractContextManager[None]:
-    """Give this thread's `nn.AdaptiveLogSoftmaxWithLoss` another forward pass.
-
-    Its own branches on data many times, and no mode sees the call of a module.
-    """
-    cls, thread = torch.nn.AdaptiveLogSoftmaxWithLoss, threading.get_ident()
+def replacing_forward(cls: type[torch.nn.Module], forward: _Func) -> AbstractContextManager[None]:
+    """Give one of PyTorch's layers another forward pass in this thread. No mode sees that call."""
+    thread = threading.get_ident()
     original: _Func = cls.forward
 
     def chosen(*args: object, **kwargs: object) -> object:

@@ -51,6 +51,27 @@ def test_one_row_may_take_another_path_with_other_weights_and_results(reload, tm
 
 
 @slow
+def test_a_length_that_is_one_for_a_whole_range_can_be_squeezed(reload):
+    def forward(x):
+        return nn.functional.max_pool1d(x.T, 2).squeeze(-1)
+
+    loaded = reload(forward, torch.ones(9, 4), symbolic_batch=True)
+    for rows in (2, 3, 4, 7):
+        assert_serves(loaded, forward, torch.randn(rows, 4))
+
+
+def test_draws_over_an_open_axis_are_those_of_the_exact_size(tmp_path):
+    f = jaxlinker.torch.compile(nn.Dropout(), (torch.ones(4, 8),), pad=False)
+    padding = jaxlinker.torch.compile(nn.Dropout(), (torch.ones(4, 8),))
+    padding.state = f.state
+    padding.export(tmp_path / "f", torch.ones(4, 8), symbolic_batch=True)
+    loaded = jl.load(tmp_path / "f")
+    for rows in (4, 1, 5, 7):
+        x = np.ones((rows, 8), "float32")
+        np.testing.assert_array_equal(loaded(x), f(x))
+
+
+@slow
 def test_each_set_of_lengths_of_one_and_each_range_has_its_program(reload):
     def forward(x):
         return x.squeeze() * (2 if x.shape[1] > 6 else 3)

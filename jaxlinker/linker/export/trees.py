@@ -1,7 +1,7 @@
 """The nesting of arguments and results, as JSON.
 
 A description is ``{"array": position}``, ``{"fixed": value}``, or a container with "kind", "items"
-and, if it has them, "keys", a class's "name" and a cache's "form".
+and, if it has them, "keys", a class's "name", a cache's "form" and a mapping's "attributes".
 """
 
 import dataclasses
@@ -59,6 +59,14 @@ jax.tree_util.register_pytree_node(
 )
 
 
+class Annotated(dict[object, object]):
+    """An argument's entries. The program holds only for these plain `attributes` beside them."""
+
+    @property
+    def attributes(self) -> dict[str, object]:
+        raise NotImplementedError
+
+
 def _fields(value: object) -> Mapping[str, object] | None:
     if isinstance(value, Mapping):
         return value
@@ -82,6 +90,8 @@ def describe(value: Value) -> dict[str, object]:
         head, value = {"kind": "cache", "form": value.form, "keys": list(value)}, value.values()
     elif (fields := _fields(value)) is not None and all(type(key) in _PLAIN for key in fields):
         head = {"kind": "dict" if type(value) is dict else "record", "keys": list(fields)}
+        if isinstance(value, Annotated):
+            head["attributes"] = value.attributes
         value = fields.values()
     elif isinstance(value, tuple) and (keys := getattr(value, "__match_args__", None)):
         head = {"kind": "namedtuple", "name": type(value).__name__, "keys": list(keys)}
@@ -141,6 +151,9 @@ def gather(tree: dict[str, Any], value: object, label: str, arrays: dict[int, ob
         if fields is None or set(fields) != set(tree["keys"]):
             found = f"a {type(value).__name__}" if fields is None else list(fields)
             raise TypeError(f"{label} must have the keys {tree['keys']}, got {found}")
+        if "attributes" in tree and type(value) not in (dict, Record):
+            for name, fixed in tree["attributes"].items():
+                gather({"fixed": fixed}, getattr(value, name, fixed), f"{label}.{name}", arrays)
         for key, item in zip(tree["keys"], tree["items"]):
             gather(item, fields[key], f"{label}[{key!r}]", arrays)
     elif not isinstance(value, tuple | list) or len(value) != len(tree["items"]):

@@ -84,7 +84,7 @@ def seeded(seed: Array) -> Array:
 def positions(shape: Shape) -> Array:
     """The flat position of each element, which is its counter."""
     size = math.prod(shape)
-    if size >= 2**31:
+    if not jax.export.is_symbolic_dim(size) and size >= 2**31:
         raise ValueError(f"Cannot draw {size} values at once: the limit is 2**31 - 1.")
     return lax.iota(np.uint32, size).reshape(shape)
 

@@ -12,6 +12,7 @@ from torch.nn import Module, Parameter
 
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import caches, generators, mappings, modes
+from jaxlinker.torch.capture.encoder import Caller, skipping_padding
 from jaxlinker.torch.capture.export import ModuleCopy, tensors_by_name
 from jaxlinker.torch.capture.marks import Notes
 from jaxlinker.torch.capture.modes import (
@@ -239,7 +240,9 @@ class ModuleReference(NamedTuple):
     ) -> Outcome:
         leaves = run.arguments(call, self.module_copy.device)
         args, kwargs = mappings.unwrap(caches.unwrap(call.spec.unflatten(leaves)))
-        with run.active():
+        # The run has the caller's mode and copies of its arguments, so these speak for themselves.
+        caller = Caller.of(())._replace(records=True)
+        with run.active(), skipping_padding(caller, Notes()):
             results = _leaves(module(*args, **kwargs))
         state = {
             name: run.copies.get(id(x), x).detach()

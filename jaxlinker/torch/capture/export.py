@@ -20,6 +20,7 @@ from jaxlinker import released
 from jaxlinker.pickles import Portable
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture.backward import hooks_of
+from jaxlinker.torch.capture.encoder import Caller
 from jaxlinker.torch.capture.forward import export_with_marks
 from jaxlinker.torch.capture.graphs import user_inputs
 from jaxlinker.torch.capture.marks import NOTES
@@ -99,6 +100,7 @@ def export(
             return torch.empty(x.shape, dtype=x.dtype, device=where)
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=where)
 
+    caller = Caller.of(call.leaves)
     # Where gradients are off already, export leaves no trace of a no_grad region.
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*_flat_weights")  # Internal to PyTorch's LSTM.
@@ -116,7 +118,9 @@ def export(
         as_ints = upstream.symbols_as_ints() if dynamic else nullcontext()
         named = upstream.keywords_named(module, len(args), kwargs if dynamic else ())
         with _attributes_preserved(module), as_ints, named:
-            return export_with_marks(module, run, lengths or {}, call.repeats(), not_in_state)
+            return export_with_marks(
+                module, run, lengths or {}, call.repeats(), not_in_state, caller
+            )
 
 
 def lengths_at(program: ExportedProgram, indices: Sequence[SizeIndex]) -> list[Any]:

@@ -14,6 +14,7 @@ from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import caches, mappings
 from jaxlinker.torch.capture.backward import AutogradMode, hooks_of
 from jaxlinker.torch.capture.data_attribute import RebindingMode
+from jaxlinker.torch.capture.encoder import Caller, skipping_padding
 from jaxlinker.torch.capture.layers import LayersMode
 from jaxlinker.torch.capture.marks import NOTES, Notes
 from jaxlinker.torch.capture.modes import (
@@ -49,6 +50,7 @@ def export_with_marks(
     lengths: Mapping[int, int],
     repeats: Sequence[tuple[int, int]],
     not_in_state: Collection[str],
+    caller: Caller,
 ) -> ExportedProgram:
     """Return ``export()``, a program of `module`, with markers in its graph and with its `Notes`.
 
@@ -66,8 +68,9 @@ def export_with_marks(
             return run_and_undo(module, once, _with_repeats(given, repeats), notes, not_in_state)
 
         try:
-            with seeds.watching(), upstream.around_call(module, run), preserve_node_meta():
-                program = export()
+            with seeds.watching(), skipping_padding(caller, notes):
+                with upstream.around_call(module, run), preserve_node_meta():
+                    program = export()
         except HarmlessSideEffects:
             return attempt(notes, seeds.generators)
         except upstream.DATA_DEPENDENT as error:

@@ -27,7 +27,7 @@ class LayersMode(Mode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with self, upstream.replacing_adaptive_softmax(_adaptive_softmax):
+        with self, upstream.replacing_forward(nn.AdaptiveLogSoftmaxWithLoss, _adaptive_softmax):
             yield
 
     def call(self, function: Func, args: Args, kwargs: Kwargs) -> object:
@@ -72,7 +72,7 @@ def _cumulative_batch_norm(batches: Tensor, x: Any, *rest: Any, **kwargs: Any) -
     result = F.batch_norm(x, *latest, *rest[2:], **kwargs)
     for old, new in zip(rest, latest):
         if new is not None:
-            old.copy_((old + (new - old) / batches).detach())
+            old.copy_((old * ((batches - 1).to(old.dtype) / batches) + new / batches).detach())
     return result
 
 

@@ -38,6 +38,8 @@ class Notes(Portable):
     reads_layout: bool = False
     asks_for_types: bool = False
     differentiates: bool = False
+    # The `encoder.Caller` that it holds for, if it depends on that.
+    caller: tuple[bool, ...] | None = None
 
     def add(self, rule: object) -> int:
         self.rules.append(rule)

@@ -1,7 +1,7 @@
 """Mappings that are no pytrees of PyTorch, as arguments."""
 
 import pickle
-from collections import ChainMap, UserDict
+from collections import ChainMap, OrderedDict, UserDict, defaultdict
 
 import pytest
 import torch
@@ -45,6 +45,45 @@ def test_a_file_a_pickle_and_an_exported_program(tmp_path):
         assert_same(g(batch), total(batch))
     program = torch.export.export(Fn(lambda batch: -batch["x"]), (dict(batch),))
     assert_same(compile(program)(batch), -batch["x"])
+
+
+def test_attributes_that_are_equal_but_differ_have_their_own_programs():
+    def divided(batch):
+        return batch["x"] * batch.scale, batch["x"] / batch.scale
+
+    f = compile(divided, (Scaled(0, x=torch.ones(2, dtype=int)),))
+    for scale in (0, 0.0, -0.0):
+        batch = Scaled(scale, x=torch.ones(2, dtype=int))
+        assert_same(f(batch), divided(batch))
+
+
+def test_an_ordered_mapping_has_its_own_order():
+    batch = type("Ordered", (OrderedDict,), {})(a=randn(1), b=randn(1))
+    batch.move_to_end("a")
+    agree(lambda batch: torch.cat(list(batch.values())), batch)
+
+
+@pytest.mark.parametrize(
+    "batch, use",
+    [
+        (Scaled(randn(3), x=randn(3)), total),
+        (Scaled([2], x=randn(3)), lambda batch: batch["x"] * batch.scale[0]),
+        (type("Filled", (defaultdict,), {})(int, x=randn(3)), lambda d: d["x"] + d["y"]),
+    ],
+)
+def test_any_other_attribute_raises_once_it_is_used(batch, use):
+    agree(lambda batch: -batch["x"], batch)
+    with pytest.raises(NotImplementedError, match=r"uses (Scaled.scale|Filled.default_factory)"):
+        compile(use, (batch,))
+
+
+def test_a_file_refuses_another_value_of_an_attribute(tmp_path):
+    batch = Scaled(2, x=randn(3))
+    compile(total, (batch,)).export(tmp_path / "f", batch)
+    loaded = jl.load(tmp_path / "f")
+    assert_same([loaded(batch), loaded(dict(batch))], [total(batch)] * 2)
+    with pytest.raises(ValueError, match="scale is 3, but was exported as 2"):
+        loaded(Scaled(3, x=randn(3)))
 
 
 def test_a_write_to_it_is_refused():

@@ -72,6 +72,8 @@ def squeeze(x: Tensor, dims: int | list[int] | None = None, *, node: Node) -> Te
             "squeeze meets a length of 1 that the export took for 2 or more: compile the module "
             "itself, or use reshape",
         )
+        if dim in ones:  # A symbolic length may be 1 only by the program's guards.
+            x = along(x, dim, slice(0, 1))
     return ops.squeeze(x, ones)
 
 

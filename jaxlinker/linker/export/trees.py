@@ -19,7 +19,8 @@ from jaxlinker.errors import ExportError
 from jaxlinker.lowering.values import Value, is_traced, to_host
 from jaxlinker.numerics.sparse import SparseMatrix
 
-_PLAIN = (type(None), bool, int, float, str)
+# The types of the values that a description holds as they are.
+PLAIN = (type(None), bool, int, float, str)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +80,7 @@ def describe(value: Value) -> dict[str, object]:
     """Describe a tree that has a Leaf for each array."""
     if isinstance(value, Leaf):
         return {"array": value.position}
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return {"fixed": value}
     head: dict[str, object]
     if isinstance(value, SparseMatrix):
@@ -88,7 +89,7 @@ def describe(value: Value) -> dict[str, object]:
         value = value.data, value.major, value.minor, value.kept
     elif isinstance(value, Cache):
         head, value = {"kind": "cache", "form": value.form, "keys": list(value)}, value.values()
-    elif (fields := _fields(value)) is not None and all(type(key) in _PLAIN for key in fields):
+    elif (fields := _fields(value)) is not None and all(type(key) in PLAIN for key in fields):
         head = {"kind": "dict" if type(value) is dict else "record", "keys": list(fields)}
         if isinstance(value, Annotated):
             head["attributes"] = value.attributes

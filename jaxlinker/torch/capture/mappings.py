@@ -12,12 +12,11 @@ from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, NoReturn
 
-from jaxlinker.linker.export.trees import Annotated
+from jaxlinker.linker.export.trees import PLAIN, Annotated
 from jaxlinker.torch.capture.caches import is_cache
 from jaxlinker.torch.capture.modes import Tree
 from jaxlinker.torch.upstream import pytree
 
-_PLAIN = bool, int, float, str, type(None)
 # A class, the attributes of its instance that are plain values, and the names of the others.
 # An export bakes in the plain ones. They are JSON, which tells 1 from 1.0 and 0.0 from -0.0.
 _Form = tuple[type | None, str, tuple[str, ...]]
@@ -51,7 +50,7 @@ def _form_of(x: Mapping[object, object]) -> _Form:
             attributes[name] = object.__getattribute__(x, name)
     if isinstance(x, UserDict):
         del attributes["data"]
-    plain = {name: value for name, value in attributes.items() if type(value) in _PLAIN}
+    plain = {name: value for name, value in attributes.items() if type(value) in PLAIN}
     return type(x), json.dumps(plain), tuple(name for name in attributes if name not in plain)
 
 

@@ -23,35 +23,75 @@ _SYSTEM_FOLDERS = sysconfig.get_path("stdlib") + os.sep, PACKAGE
 
 
 class UnsupportedOpError(NotImplementedError):
-    """A graph holds Ops that have no lowering, and no Python code that may run instead."""
+    """A graph has Ops with no lowering, and with no Python code that may run instead.
+
+    The message lists them all. [Add a lowering](tutorial-op.md) for each or, for a PyTorch
+    operator, [a translation](tutorial-torch-op.md).
+    """
 
 
 class MissingInputError(ValueError):
-    """The outputs depend on a variable that is not among the inputs."""
+    """The outputs depend on a variable that is not among the inputs.
+
+    Examples:
+        >>> x, y = jl.scalar("x"), jl.scalar("y")
+        >>> jl.function([x], x + y)
+        Traceback (most recent call last):
+        jaxlinker.errors.MissingInputError: ...
+    """
 
 
 class TracedValueError(TypeError):
-    """A shape depends on a value that an outer ``jax.jit``, ``vmap`` or ``scan`` is tracing."""
+    """A shape depends on a value that your own `jax.jit`, `jax.vmap` or `lax.scan` is tracing.
+
+    Call the function directly, or make that value a static argument.
+
+    Examples:
+        >>> n = jl.scalar("n", "int32")
+        >>> f = jl.function([n], jl.eye(n))
+        >>> jax.jit(f.jax_fn)(2)
+        Traceback (most recent call last):
+        jaxlinker.errors.TracedValueError: ...
+        >>> jax.jit(f.jax_fn, static_argnums=0)(2).shape
+        (2, 2)
+    """
 
 
 class FallbackWarning(UserWarning):
-    """An Op has no lowering, so its Python code runs on the host."""
+    """Some Ops run as Python code on the host, because they have no lowering that JAX can trace.
+
+    A function warns once. Compile it with `fallback=False` to get an error instead.
+    """
 
 
 class RecompileWarning(UserWarning):
-    """A function keeps being compiled again, because a shape or a size keeps changing."""
+    """A function keeps compiling again, for example because a shape changes in each call.
+
+    [`f.explain`](explain.md) shows what changed before the last compilations.
+    """
 
 
 class ExportError(ValueError):
-    """A function cannot be exported, or a file cannot be loaded."""
+    """A function cannot be exported, or a file cannot be loaded.
+
+    [Refusals](export.md#refusals) lists the causes.
+    """
 
 
 class AuditError(RuntimeError):
-    """A compiled program gives another answer than the framework that its graph comes from."""
+    """A compiled program gives another answer than the framework that its graph comes from.
+
+    jaxlinker compares [PyMC fits](sampling.md#the-audit) with PyTensor's Python mode, and
+    [PyTorch programs](pytorch.md#the-audit) with eager PyTorch. It raises this if a plainer program
+    differs too, or if there is none to try.
+    """
 
 
 class AuditWarning(UserWarning):
-    """A compiled program disagreed with its source framework, so an untuned one replaced it."""
+    """A compiled program differed from its source framework, so a plainer one took its place.
+
+    The plainer program is compared too, and raises `AuditError` if it also differs.
+    """
 
 
 def with_context(error: BaseException, context: str) -> BaseException:

@@ -26,12 +26,30 @@ def check_lowering(
     grad: bool = True,
     rtol: float | None = None,
 ) -> None:
-    """Assert that ``op(*args)`` has the values, shapes and dtypes of ``reference(*args)``.
+    """Assert that `op(*args)` has the values, shapes and dtypes of `reference(*args)`.
 
-    `op` is a native Op, a function that builds a native graph, or a compiled `jl.Function` (for a
-    PyTensor Op, one from ``jaxlinker.pytensor.link``). It is checked in a direct call, under
-    ``jax.jit``, under ``jax.vmap``, and against central differences of the reference in its
-    floating-point arguments. The arguments at the positions `static` are not traced.
+    It is checked in a direct call and under JAX's transformations, with 64-bit types.
+
+    Args:
+        op: A native Op, a function that builds a native graph, or a `jl.Function`. For a PyTensor
+            Op, give a function from `jaxlinker.pytensor.link`.
+        reference: A function of NumPy arrays that gives the right answer.
+        *args: The values to try.
+        static: The positions of arguments that are not to be traced, such as sizes.
+        jit: Whether to check under `jax.jit`.
+        vmap: Whether to check under `jax.vmap`.
+        grad: Whether to compare `jax.grad` with central differences of the reference, in the
+            floating-point arguments.
+        rtol: The relative tolerance for values; the absolute one is a tenth of it. By default it
+            goes by the dtype: 1e-10 for `float64`, 1e-5 for `float32` and 2e-2 for 16 bits.
+
+    Raises:
+        AssertionError: A result differs. The message says which, and under what transformation.
+
+    Examples:
+        >>> from jaxlinker.testing import check_lowering
+        >>> check_lowering(jl.tanh, np.tanh, [0.5, 2.0])
+        >>> check_lowering(jl.eye, np.eye, 3, static=[0])
     """
     arrays = [np.asarray(arg) for arg in args]
     if isinstance(op, Function):

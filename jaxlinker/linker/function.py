@@ -43,9 +43,10 @@ class Bound(NamedTuple):
 
 
 class Function(Portable):
-    """A compiled graph. Calling it checks the arguments and returns JAX arrays.
+    """A compiled graph, which you call with arrays.
 
-    `jl.function`, `jaxlinker.pytensor.link` and `jaxlinker.torch.compile` make one.
+    `jl.function`, `jl.load`, `jaxlinker.pytensor.link` and `jaxlinker.torch.compile` return one.
+    Call it directly to get results, or give `jax_fn` or `apply` to JAX's transformations.
     """
 
     # The names that `apply` accepts in a state, and ignores.
@@ -90,6 +91,28 @@ class Function(Portable):
         vars(self).update(with_current_fields(state), _lock=threading.RLock())
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        """Check the arguments, run the graph, and store the new state.
+
+        Such a *direct call* runs with 64-bit types, whatever JAX's setting is, and raises if a
+        run-time check fails. With traced arguments, as under `jax.jit`, it is the same as `jax_fn`.
+
+        An array is cast to the dtype of its input if no value can change, and refused otherwise: a
+        `float64` array does not pass for `float32`. Python numbers and lists may also be rounded to
+        a narrower float.
+
+        Args:
+            *args: The inputs, by position.
+            **kwargs: The inputs, by name.
+
+        Returns:
+            JAX arrays, in the structure of the graph's outputs.
+
+        Examples:
+            >>> x = jl.tensor("x", "float32", (None,))
+            >>> f = jl.function([x], {"total": x.sum()})
+            >>> f(x=[1, 2, 3])
+            {'total': Array(6., dtype=float32)}
+        """
         if process.forked:
             raise process.fork_error()
         if is_traced((args, kwargs)):
@@ -105,9 +128,18 @@ class Function(Portable):
 
     @property
     def state(self) -> dict[str, Value]:
-        """A new dict of the current shared variables, parameters and random keys, by name.
+        """The shared variables, parameters and random keys, as a dict by name.
 
-        Assigning a mapping replaces the entries that it names.
+        Each read gives a new dict, so `f.state[name] = x` raises `TypeError`. Assign a dict
+        instead: that replaces the entries that it has, and keeps the others.
+
+        Examples:
+            >>> scale, shift = jl.shared(2.0, "scale"), jl.shared(1.0, "shift")
+            >>> x = jl.scalar("x")
+            >>> f = jl.function([x], scale * x + shift)
+            >>> f.state = {"scale": 10.0}
+            >>> print(f(3.0), f.state["shift"])
+            31.0 1.0
         """
         caller = sys._getframe(1)
         if edits_at_once(caller.f_code, caller.f_lasti):
@@ -134,7 +166,26 @@ class Function(Portable):
     def apply(
         self, state: Mapping[str, Value], /, *args: object, **kwargs: object
     ) -> tuple[Any, dict[str, Value]]:
-        """The pure function with explicit state. Return the outputs and the new state."""
+        """Run the graph as a pure function of a state and the arguments.
+
+        This is `jax_fn` with explicit state. Use it for gradients with respect to parameters, or to
+        carry updates through `jax.jit`. It does not change `f.state`.
+
+        Args:
+            state: A dict with the names, shapes and dtypes of `f.state`. All three are checked.
+            *args: The inputs, by position.
+            **kwargs: The inputs, by name.
+
+        Returns:
+            The pair `(outputs, new_state)`.
+
+        Examples:
+            >>> total, x = jl.shared(np.float32(1), "total"), jl.scalar("x", "float32")
+            >>> f = jl.function([x], total * x, updates={total: total + x})
+            >>> y, state = jax.jit(f.apply)(f.state, 5.0)
+            >>> print(y, state["total"], f.state["total"])
+            5.0 6.0 1.0
+        """
         stateful, arguments, restructure = self._bind(args, kwargs)
         self._require_known(name for name in state if name not in self._spare_entries)
         outputs, new_state = stateful.apply(state, arguments)
@@ -142,10 +193,17 @@ class Function(Portable):
 
     @property
     def jax_fn(self) -> Callable[..., Any]:
-        """The pure function, for ``jax.jit``, ``jax.grad`` and ``jax.vmap``.
+        """The graph as a pure function, for `jax.jit`, `jax.grad` and `jax.vmap`.
 
-        It reads the current state and changes none, follows its caller's precision, and under
-        ``jax.jit`` or ``jax.vmap`` makes run-time checks only for ``checkify``.
+        It takes the arguments of a direct call, reads the current state and changes none. It has
+        64-bit types only if its caller has turned them on. Under `jax.jit` or `jax.vmap`, only
+        [`checkify`](explain.md#checks-under-jaxjit) sees its run-time checks.
+
+        Examples:
+            >>> x = jl.tensor("x", "float32", (None,))
+            >>> f = jl.function([x], (x**2).sum())
+            >>> jax.jit(jax.grad(f.jax_fn))(jnp.array([1.0, 2.0]))
+            Array([2., 4.], dtype=float32)
         """
         # A new object, or JAX would find the trace of an earlier one, with the state of that time.
         return partial(self._with_current_state)
@@ -154,9 +212,22 @@ class Function(Portable):
         return self.apply(self._current_state(), *args, **kwargs)[0]
 
     def explain(self, /, *args: object, **kwargs: object) -> Explanation:
-        """Return how a call with these arguments is compiled, and why earlier ones were.
+        """Report how a call is compiled, and what caused earlier compilations.
 
         It compiles and runs the call separately from other calls, and changes no state.
+        [See inside a function](explain.md) tells how to read the report.
+
+        Args:
+            *args: The inputs of the call, by position.
+            **kwargs: The inputs of the call, by name.
+
+        Returns:
+            The report, to print or to save as a picture.
+
+        Examples:
+            >>> n = jl.scalar("n", "int64")
+            >>> print(jl.function([n], jl.eye(n).sum()).explain(3))
+            2 nodes in 1 stage, 1 compile-time value, ...
         """
         with lenient(search=False):
             with jax.enable_x64(True):
@@ -178,13 +249,31 @@ class Function(Portable):
         platforms: str | Sequence[str] | None = None,
         **kwargs: object,
     ) -> None:
-        """Write the program for arguments like these, and the current state, for `jl.load`.
+        """Write the compiled program and the current state to a file, for `jl.load`.
 
-        `symbolic_batch` leaves the length of the first axis open: of every array argument, or of
-        the arguments that it lists by position or name. `symbolic_axes` opens any axes, as in
-        ``{"ids": {0: "batch", 1: "length"}}``; those of one name have one length. `platforms` are
-        some of "cpu", "cuda", "rocm" and "tpu". By default they are the CPU, CUDA and JAX's own,
-        as far as they work.
+        The file accepts the dtypes and shapes of the example arguments, except along the axes that
+        you leave open. This needs the extra `export`. See [Export and load](export.md).
+
+        Args:
+            path: The file to write.
+            *args: Example inputs, by position.
+            symbolic_batch: `True` lets the first axis of every array argument have any length,
+                the same for all. A list of positions or names does so for those arguments only.
+            symbolic_axes: Other axes that may have any length, by argument, as in
+                `{"ids": {0: "batch", 1: "length"}}`. Axes of one name have one length.
+            platforms: Where the file must run: some of `"cpu"`, `"cuda"`, `"rocm"` and `"tpu"`. By
+                default the CPU, CUDA and the current platform, as far as JAX can lower for them.
+            **kwargs: Example inputs, by name.
+
+        Raises:
+            ExportError: A file cannot hold the program, for example because an Op runs as Python
+                code.
+
+        Examples:
+            >>> x = jl.tensor("x", "float64", (None,))
+            >>> jl.function([x], x.sum()).export("sum.jlx", np.ones(2), symbolic_batch=True)
+            >>> print(jl.load("sum.jlx")(np.ones(5)))
+            5.0
         """
         with jax.enable_x64(True), jax.core.eval_context(), lenient(search=False):
             stateful, arguments, _ = self._bind(args, kwargs)

@@ -68,9 +68,23 @@ class LoadedFunction(Function):
         (self._header, self._stateful), *self._others = graphs
 
     def zeros(self, argument: int | str, /, **lengths: int) -> Any:
-        """Return zeros for the argument at this position or of this name, such as an empty cache.
+        """Return zeros in the shape of an argument, such as an empty [cache](export.md#caches).
 
-        `lengths` has a keyword for each of its open axes, as in ``f.zeros("cache", batch=2)``.
+        Only a function from `jl.load` has this method.
+
+        Args:
+            argument: The position or the name of the argument.
+            **lengths: The length of each of its open axes, by the name that the export gave it.
+                The axis of `symbolic_batch` is named `batch`.
+
+        Returns:
+            NumPy arrays, in the structure of the argument.
+
+        Examples:
+            >>> x = jl.tensor("x", "float64", (None, 3))
+            >>> jl.function([x], x + 1).export("add.jlx", np.ones((4, 3)), symbolic_batch=True)
+            >>> jl.load("add.jlx").zeros("x", batch=1)
+            array([[0., 0., 0.]])
         """
         given = dict[object, Header](
             [*enumerate(self._trees()), *zip(self._names(), self._trees())]
@@ -135,9 +149,25 @@ class LoadedFunction(Function):
 
 
 def load(path: str | os.PathLike[str]) -> LoadedFunction:
-    """Return the function that `Function.export` wrote to `path`, as in ``jl.load("f.jlx")(x)``.
+    """Read a function from a file that `Function.export` wrote.
 
-    The file holds no pickle, but it does hold a program that XLA runs: load only files you trust.
+    This needs the extra `export`, and neither PyTensor nor PyTorch. The file holds no pickle, but
+    it does hold a program that XLA runs: load only files that you trust.
+
+    Args:
+        path: The file to read.
+
+    Returns:
+        A `jl.Function` with the state that was exported, and with the extra method `zeros`.
+
+    Raises:
+        ExportError: The file is damaged, or too new for this version of jaxlinker or of JAX.
+
+    Examples:
+        >>> x = jl.scalar("x")
+        >>> jl.function([x], 2 * x).export("double.jlx", 1.0)
+        >>> print(jl.load("double.jlx")(21.0))
+        42.0
     """
     with standard():
         return LoadedFunction(*container.read(Path(path)))

@@ -37,28 +37,38 @@ Factory: TypeAlias = Callable[..., Callable[..., Value]]
 
 @dataclass(frozen=True, eq=False)
 class Lowering:
-    """A function of arrays, and what the linker must know to call it.
+    """A function of JAX arrays, with what the linker must know to call it.
 
-    `fn` gets JAX arrays, except for the inputs whose positions are listed below. It returns one
-    value, or a sequence if the node has several outputs.
+    A lowering returns this in place of a bare function to say, for example, which inputs are
+    sizes. Inputs are given by their positions. Those that are not listed arrive as JAX arrays.
 
-    static
-        Inputs that must be known at compile time. They arrive as NumPy arrays.
-    peek
-        Inputs that arrive as NumPy arrays if they happen to be known.
-    wanted
-        Like `peek`, but if they depend only on small integer arguments, compile for each value.
-    shape_only
-        Inputs whose values are not read.
-    grows
-        The output's size is about the product of the static inputs, so a large one is not folded
-        into a constant.
-    eager
-        The output's shape cannot be foreseen: run between jitted stages where that is possible.
-    masked
-        The form of `fn` for inputs that are `Masked`.
-    fallback
-        `fn` runs Python code on the host.
+    Attributes:
+        fn: The function. It returns one value, or a sequence if the node has several outputs.
+        static: Inputs that must be known at compile time. They arrive as NumPy arrays.
+        peek: Inputs that arrive as NumPy arrays if they happen to be known at compile time.
+        shape_only: Inputs of which only the shape and the dtype are read.
+        eager: Whether the output's shape cannot be foreseen. `fn` then runs on concrete arrays,
+            between jitted stages, where that is possible.
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Tile(jl.Op):
+        ...     pass
+        >>> @jl.jax_funcify.register(Tile)
+        ... def lower_tile(op):
+        ...     return jl.Lowering(lambda x, count: jnp.tile(x, int(count)), static=[1])
+        >>> count = jl.scalar("count", "int64")
+        >>> print(jl.function([count], Tile()(np.array([1, 2]), count))(3))
+        [1 2 1 2 1 2]
+
+    Note: The other fields are internal
+        - `wanted` is like `peek`, but inputs that depend only on small integer arguments are made
+          known, by compiling for each value.
+        - `grows` says that the output's size is about the product of the static inputs, so that a
+          large one is not folded into a constant.
+        - `masked` is the form of `fn` for inputs that are `Masked`.
+        - `fallback` says that `fn` runs Python code on the host.
     """
 
     fn: Callable[..., Value]
@@ -128,10 +138,32 @@ def by_hand(op: object, node: Node | None, keywords: dict[str, Any]) -> Callable
 
 
 class Registry:
-    """A ``functools.singledispatch`` function that passes a lowering only the keywords it takes.
+    """The registry of lowerings, for native and PyTensor Ops.
 
-    The keywords are `node`, `output_storage` and `link`. ``link(inputs, outputs)`` turns an inner
-    graph into a function of arrays that returns a list.
+    `@jl.jax_funcify.register(OpClass)` registers a lowering, as with `functools.singledispatch`.
+    The lowering returns a function of JAX arrays, or a `jl.Lowering`. It is called with the Op, and
+    with those of these keywords that its signature takes:
+
+    | Keyword | Value |
+    |---|---|
+    | `node` | The node, with its `inputs` and `outputs` |
+    | `output_storage` | A list of one cell for each output. Nothing need be written to it. |
+    | `link` | `link(inputs, outputs)` turns an inner graph into a function from arrays to a list. |
+
+    If the function hands a traced value to NumPy, it runs as Python code, with a
+    `jl.FallbackWarning`.
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Scale(jl.Op):
+        ...     factor: float
+        >>> @jl.jax_funcify.register(Scale)
+        ... def lower_scale(op):
+        ...     return lambda x: op.factor * x
+        >>> x = jl.scalar("x")
+        >>> print(jl.function([x], Scale(3.0)(x))(2.0))
+        6.0
     """
 
     def __init__(self) -> None:
@@ -146,7 +178,20 @@ class Registry:
         return None if factory is _missing else factory
 
     def __call__(self, op: object, node: Node | None = None, **keywords: object) -> Any:
-        """Return the JAX function of `op`. With its `node`, that is as the linker would call it."""
+        """Return the JAX function of one Op, as in `jl.jax_funcify(op)`.
+
+        Args:
+            op: The Op.
+            node: A node of this Op. With it, the result is a function of the node's inputs that is
+                linked as in a graph, so it works for every Op, inner graphs and checks included.
+                Without it, the result is whatever the lowering returns.
+            **keywords: Further keywords for the lowering, which gets those that it takes. If you
+                give any, the result is whatever the lowering returns, even with `node`.
+
+        Examples:
+            >>> print(jl.jax_funcify(jl.exp)(jnp.zeros(2)))
+            [1. 1.]
+        """
         return by_hand(op, node, keywords)
 
 

@@ -160,11 +160,35 @@ def require(
     message: str = "a check failed",
     value: Operand | None = None,
 ) -> None:
-    """Raise ``error(message)`` unless all of `condition` is true.
+    """Raise `error(message)` unless all of `condition` is true, even if it is traced.
 
-    A known condition is checked at compile time, and a traced one when the function is called.
-    `value` is an integer array that broadcasts with `condition`; an offending element of it takes
-    the place of ``{value}`` in the message.
+    A condition that is known at compile time is checked then, and any other in each call. Call this
+    in the function that a lowering returns, and not inside a `jax.jit`, `jax.vmap` or `lax` loop of
+    your own.
+
+    Args:
+        condition: A boolean array.
+        error: The class of the exception.
+        message: The message of the exception.
+        value: An integer array that broadcasts with `condition`. One of its elements for which the
+            condition is false replaces `{value}` in the message.
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Half(jl.Op):
+        ...     pass
+        >>> @jl.jax_funcify.register(Half)
+        ... def lower_half(op):
+        ...     def half(n):
+        ...         jl.require(n % 2 == 0, ValueError, "{value} is odd", n)
+        ...         return n // 2
+        ...     return half
+        >>> n = jl.tensor("n", "int64", (None,))
+        >>> jl.function([n], Half()(n))([4, 7])
+        Traceback (most recent call last):
+        ValueError: 7 is odd
+        ...
     """
     check = FailedCheck(error, message, value is not None)
     if not (is_known(condition) or keeps_checks()):
@@ -185,10 +209,33 @@ def as_size(value: Value) -> Any:
 
 
 def read_size(measure: Callable[..., Array], *arrays: Value) -> int:
-    """Return ``measure(*arrays)``, an integer scalar that decides a shape, as a Python int.
+    """Compute a size from data, so that a lowering can use it in a shape.
 
-    If the arrays are traced, the linker computes it in a stage of its own and calls the lowering
-    again. Declare them as `peek` inputs, so that known ones need no stage.
+    If the arrays are traced, the linker cuts the program in two: one jitted stage computes the
+    size, and the next is compiled for it. List the arrays as `peek` inputs of a `jl.Lowering`, so
+    that those known at compile time need no cut.
+
+    Args:
+        measure: A JAX function of the arrays that returns an integer scalar.
+        *arrays: The data on which the size depends.
+
+    Returns:
+        `measure(*arrays)`, as a Python integer.
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class DropZeros(jl.Op):
+        ...     pass
+        >>> @jl.jax_funcify.register(DropZeros)
+        ... def lower_drop_zeros(op):
+        ...     def drop_zeros(x):
+        ...         size = jl.read_size(jnp.count_nonzero, x)
+        ...         return jnp.extract(x != 0, x, size=size)
+        ...     return jl.Lowering(drop_zeros, peek=[0])
+        >>> x = jl.tensor("x", "float64", (None,))
+        >>> print(jl.function([x], DropZeros()(x))([3, 0, 5]))
+        [3. 5.]
     """
     step = current_step()
     if step.sizes:

@@ -45,11 +45,32 @@ class Job(NamedTuple):
 
 
 def sample_many(model: Model, datasets: Sequence[Named], **options: Any) -> list[Result]:
-    """Return what ``pm.sample(**options)`` gives after ``pm.set_data`` of each data set.
+    """Fit one PyMC model to [many data sets](sampling.md#many-fits-of-one-model).
 
-    `coords` is a sequence too, and `cores` counts for all fits together. The model is not changed.
-    Where a fit fails, the list holds its exception, and a warning says so. Ctrl-C leaves None in
-    the place of each unfinished fit.
+    Each fit is what `pm.sample` gives after `pm.set_data`. The fits share compiled code, and with
+    nutpie they run side by side.
+
+    Args:
+        model: The model. No other thread may use it meanwhile, and it ends with its own data.
+        datasets: A dict for each fit, from the names of `pm.Data` variables to their values.
+        **options: Those of `pm.sample`, except `trace`. `coords` has a dict or `None` for each fit,
+            `cores` counts for all fits together, and `random_seed` gives each fit its own seed.
+
+    Returns:
+        A list with the result of each fit. Where one fails, the list holds its exception, and a
+        warning says so; if all fail, the first exception is raised. Ctrl-C leaves `None` in the
+        place of each unfinished fit.
+
+    Examples:
+        >>> import pymc as pm
+        >>> import jaxlinker.pytensor
+        >>> with pm.Model() as model:
+        ...     seen = pm.Data("seen", np.zeros(50))
+        ...     y = pm.Normal("y", pm.Normal("level", 0, 100), observed=seen)
+        >>> datasets = [{"seen": np.full(50, 3.0)}, {"seen": np.full(50, 7.0)}]
+        >>> traces = jaxlinker.pytensor.sample_many(model, datasets, random_seed=0, quiet=True)
+        >>> [round(float(trace.posterior["level"].mean())) for trace in traces]
+        [3, 7]
     """
     import pymc as pm  # Importing jaxlinker.pytensor does not need it.
 

@@ -104,9 +104,26 @@ def link(
     fallback: bool = True,
     pad: bool = True,
 ) -> Function:
-    """Compile a PyTensor graph. The options are those of `jl.function`.
+    """Compile a PyTensor graph into a `jl.Function`.
 
-    Its shared variables are the function's state, and keep their values in PyTensor's own cells.
+    Unlike a `pytensor.function`, the result works with JAX's transformations and can be exported.
+    The graph's shared variables are its state, and their `get_value` and `set_value` still work.
+
+    Args:
+        inputs: The PyTensor variables that a call gives values to.
+        outputs: One variable, or a list, tuple or dict of them. A call returns that structure.
+        updates: Maps shared variables to their values after a call.
+        checks: `False` leaves out run-time checks, such as those of indices.
+        fallback: `False` refuses Ops that would run as Python code.
+        pad: `False` compiles for [each new size](sizes.md), and never for a range of sizes.
+
+    Examples:
+        >>> import pytensor.tensor as pt
+        >>> import jaxlinker.pytensor
+        >>> x = pt.fvector("x")
+        >>> f = jaxlinker.pytensor.link([x], (x**2).sum())
+        >>> print(f([1, 2]), jax.grad(f.jax_fn)(jnp.array([1.0, 2.0])))
+        5.0 [2. 4.]
     """
     flat, structure = jax.tree.flatten(outputs)
     # That rewrite would remove Ops such as zero_grad, which jax.grad should still obey.

@@ -19,10 +19,29 @@ if TYPE_CHECKING:
 
 
 def explain(function_or_model: Any, /, *args: Any, **kwargs: Any) -> Explanation:
-    """Return `jl.Function.explain` of a PyTensor function with its arguments, or of a PyMC model.
+    """Report how a PyTensor function or a PyMC model is compiled, as `jl.Function.explain` does.
 
-    For a model it explains the log density and its gradient, at the given point (a dict) or else at
-    the initial point. No shared variable is updated.
+    For a model, the [report](explain.md#pytensor-pymc-and-pytorch) is about the log density and its
+    gradient. No shared variable is updated.
+
+    Args:
+        function_or_model: A `pytensor.function` that jaxlinker has compiled, such a function from
+            `Model.compile_logp`, a `jl.Function`, or a PyMC model.
+        *args: The arguments of the function. For a model, a point as a dict; by default, its
+            initial point.
+        **kwargs: The arguments of the function, by name.
+
+    Returns:
+        The report, to print or to save as a picture.
+
+    Examples:
+        >>> import pytensor
+        >>> import pytensor.tensor as pt
+        >>> import jaxlinker.pytensor
+        >>> x = pt.dvector("x")
+        >>> f = pytensor.function([x], pt.exp(x), mode="JAXLINKER")
+        >>> print(jaxlinker.pytensor.explain(f, np.ones(3)))
+        1 node in 1 stage, ...
     """
     if isinstance(function_or_model, Function):
         return function_or_model.explain(*args, **kwargs)

@@ -84,5 +84,17 @@ def find(op_class: type) -> Factory | None:
 
 
 def supports(op_class: type) -> bool:
-    """Whether Ops of a PyTensor class have a lowering, and so need no Python fallback."""
+    """Return whether a class of PyTensor Ops [has a lowering](supported-ops.md).
+
+    An Op without one runs as Python code.
+
+    Args:
+        op_class: The class, and not an instance of it.
+
+    Examples:
+        >>> from pytensor.tensor.basic import Eye
+        >>> import jaxlinker.pytensor
+        >>> jaxlinker.pytensor.supports(Eye)
+        True
+    """
     return find(op_class) is not None

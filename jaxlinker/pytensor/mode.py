@@ -21,10 +21,20 @@ def _link_graph(fgraph: FunctionGraph, **kwargs: object) -> JitFunction:
 
 
 def install() -> None:
-    """Make the mode "JAX" and PyMC's JAX samplers use jaxlinker, for the rest of the process.
+    """Make the mode `"JAX"` and PyMC's JAX samplers use jaxlinker, for the rest of the process.
 
-    Like the stock backend, this turns JAX's 64-bit mode on. The samplers compile for themselves,
-    so it also turns JAX's cache of compiled code on, unless jaxlinker's disk cache is off.
+    Like PyTensor's own JAX backend, this turns JAX's 64-bit mode on. The samplers compile for
+    themselves, so it also turns JAX's cache of compiled code on, unless jaxlinker's disk cache is
+    off. [Coming from the stock backend](stock-backend.md) lists what changes.
+
+    Examples:
+        >>> import pytensor
+        >>> import pytensor.tensor as pt
+        >>> import jaxlinker.pytensor
+        >>> jaxlinker.pytensor.install()
+        >>> n = pt.lscalar("n")
+        >>> pytensor.function([n], pt.arange(n), mode="JAX")(3)
+        Array([0, 1, 2], dtype=int64)
     """
     # This imports the stock lowerings, which set JAX's precision by floatX, so ours comes after.
     upstream.set_jax_mode(InstalledLinker(), rewrites.QUERY, _link_graph)
@@ -66,7 +76,21 @@ class JaxlinkerMode(Portable, mode.Mode):
 
 
 def get_mode(*, pad: bool = True) -> JaxlinkerMode:
-    """Return the mode "JAXLINKER". With ``pad=False`` its functions compile for each new size."""
+    """Return the mode `"JAXLINKER"` as an object.
+
+    Args:
+        pad: `False` makes its functions compile for [each new size](sizes.md), and never for a
+            range of sizes.
+
+    Examples:
+        >>> import pytensor
+        >>> import pytensor.tensor as pt
+        >>> import jaxlinker.pytensor
+        >>> x = pt.dvector("x")
+        >>> mode = jaxlinker.pytensor.get_mode(pad=False)
+        >>> pytensor.function([x], x.cumsum(), mode=mode)([1, 2, 3])
+        array([1., 3., 6.])
+    """
     return JaxlinkerMode(JaxlinkerLinker() if pad else UnpaddedLinker(), rewrites.QUERY)
 
 

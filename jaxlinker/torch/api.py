@@ -28,19 +28,39 @@ def compile(
     pad: bool = True,
     audit: bool = True,
 ) -> TorchFunction:
-    """Compile a module or a function of tensors, an ExportedProgram, or a ``.pt2`` file.
+    """Compile a [PyTorch](pytorch.md) program into a `jl.Function`.
 
-    A module needs examples. It is exported for them, and again for each call that differs in a
-    dtype or a Python value. Its parameters and buffers are copied into ``f.state``.
+    A module is traced by `torch.export` for the examples, and again for each call that differs in a
+    dtype or a Python value. Its parameters and buffers are copied into `f.state`.
 
     Args:
-        symbolic_batch: As for `Function.export`, the arguments whose first axis will vary.
-        symbolic_axes: Likewise for any axes, by an example's position or keyword, as in
-            ``{0: {0: "batch", 1: "length"}}``. One export then serves all lengths from 2 on.
-        checks: Keep the run-time checks, such as those of indices.
-        fallback: Run an operator without a translation in PyTorch, with a `FallbackWarning`.
-        pad: Once a size changes, serve a range of sizes by one export and a few padded programs.
-        audit: Compare each program's first call with eager PyTorch (see `AuditError`).
+        module: An `nn.Module`, one of its methods, a function of tensors, an `ExportedProgram`, or
+            the path of a `.pt2` file.
+        example_args: A tuple of example arguments. An exported program or a file needs none.
+        example_kwargs: Example arguments by keyword.
+        symbolic_batch: `True` if the first axis of every tensor will vary, or a list of the
+            positions or keywords of the arguments whose first axis will.
+        symbolic_axes: Any axes that will vary, by an example's position or keyword, as in
+            `{0: {0: "batch", 1: "length"}}`. One export then serves all lengths from 2 on.
+        checks: `False` leaves out run-time checks, such as those of indices.
+        fallback: `False` refuses operators that have no translation. By default they run in
+            PyTorch, with a `jl.FallbackWarning`.
+        pad: `False` compiles for [each new size](sizes.md). By default, once a size changes, one
+            export and a few padded programs serve a range of sizes.
+        audit: `False` skips the [comparison](pytorch.md#the-audit) of each program's first call
+            with eager PyTorch.
+
+    Returns:
+        A `jl.Function` with the extra method `seed`. It takes tensors or arrays, and returns JAX
+        arrays in the structure of the module's results.
+
+    Examples:
+        >>> import torch
+        >>> import jaxlinker.torch
+        >>> module, x = torch.nn.Linear(3, 2), torch.ones(4, 3)
+        >>> f = jaxlinker.torch.compile(module, (x,))
+        >>> f(x).shape, list(f.state)
+        ((4, 2), ['weight', 'bias'])
     """
     if not (example_args is None or isinstance(example_args, tuple | list)):
         found = type(example_args).__name__

@@ -58,7 +58,24 @@ class TorchFunction(Function):
         return self._run(translated, call)
 
     def seed(self, seed: int) -> None:
-        """Restart the random draws: the same seed gives the same sequence of calls."""
+        """Restart the random draws, so that the calls after it can be repeated.
+
+        Only a function from `jaxlinker.torch.compile` has this method.
+
+        Args:
+            seed: An integer. The same seed gives the same sequence of draws.
+
+        Examples:
+            >>> import torch
+            >>> import jaxlinker.torch
+            >>> x = torch.ones(8)
+            >>> f = jaxlinker.torch.compile(torch.nn.Dropout(), (x,))
+            >>> f.seed(0)
+            >>> first = f(x)
+            >>> f.seed(0)
+            >>> np.array_equal(f(x), first)
+            True
+        """
         with self._lock:
             self._state.seed(seed)
 

@@ -24,9 +24,27 @@ class Parts(NamedTuple):
 
 
 def split_state(module: Module, state: Mapping[str, Value]) -> Parts:
-    """Split a state into the parameters that require gradients, the other ones, and the buffers.
+    """Split a [state](pytorch.md#state) into what is to be trained and what is not.
 
-    The random key goes with the buffers, since calls change it too. A tied weight appears once.
+    A tied weight appears once. The random key goes with the buffers, since calls change it too.
+
+    Args:
+        module: The module, whose `requires_grad` flags decide.
+        state: Its state, such as `f.state`.
+
+    Returns:
+        A named tuple of three dicts. `trainable` has the parameters that require gradients,
+        `frozen` the other parameters, and `buffers` the rest.
+
+    Examples:
+        >>> import torch
+        >>> import jaxlinker.torch
+        >>> module = torch.nn.Linear(3, 2)
+        >>> module.bias.requires_grad = False
+        >>> f = jaxlinker.torch.compile(module, (torch.ones(4, 3),))
+        >>> trainable, frozen, buffers = jaxlinker.torch.split_state(module, f.state)
+        >>> list(trainable), list(frozen), list(buffers)
+        (['weight'], ['bias'], [])
     """
     tensors, names, entries = _matched(module, state)
     parameters = dict(module.named_parameters(remove_duplicate=False))
@@ -39,9 +57,24 @@ def split_state(module: Module, state: Mapping[str, Value]) -> Parts:
 
 
 def write_state(module: Module, state: Mapping[str, Value]) -> None:
-    """Copy a state, or a part of one, into a module's parameters and buffers, in place.
+    """Copy a [state](pytorch.md#state) into a module's parameters and buffers, in place.
 
-    The random key is ignored. If any entry is refused, the module stays as it was.
+    If any entry is refused, the module stays as it was.
+
+    Args:
+        module: The module to change.
+        state: A state such as `f.state`, or a part of one. Its random key is ignored.
+
+    Raises:
+        KeyError: The module has no parameter or buffer of some name.
+
+    Examples:
+        >>> import torch
+        >>> import jaxlinker.torch
+        >>> module = torch.nn.Linear(3, 2)
+        >>> jaxlinker.torch.write_state(module, {"bias": jnp.array([1.0, 2.0])})
+        >>> module.bias.tolist()
+        [1.0, 2.0]
     """
     tensors, _, entries = _matched(module, state)
     writes = [_write(name, tensors[name], x) for name, x in entries.items() if name in tensors]

@@ -22,9 +22,21 @@ wanted: ContextVar[tuple[str, ...]] = ContextVar("debug_nans", default=())
 
 
 def debug_nans() -> AbstractContextManager[None]:
-    """Inside, a direct call whose result holds a NaN or an infinity raises FloatingPointError.
+    """Return a context manager that [finds the source of a NaN](explain.md#find-a-nan).
 
-    The error names the first node that made one, and the line that built that node.
+    Inside it, a direct call whose result holds a NaN or an infinity raises `FloatingPointError`.
+    The error names the first node that made such a value, and the line that built that node. It
+    has no effect under `jax.jit`.
+
+    Examples:
+        >>> x = jl.scalar("x")
+        >>> f = jl.function([x], jl.log(x) + 1)
+        >>> with jl.debug_nans():
+        ...     f(-1.0)
+        Traceback (most recent call last):
+        FloatingPointError: a node made a NaN
+          in node log
+        ...
     """
     return looking_for("isnan", "isinf")
 

@@ -34,13 +34,33 @@ _IGNORABLE = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin
 
 
 def translates(*operators: Target) -> Callable[[F], F]:
-    """Register a function of native tensors as the translation of PyTorch operators.
+    """Return a decorator that registers a function as the translation of PyTorch operators.
 
-    An operator is an overload (``aten.add.Tensor``), all overloads of a name (``aten.add``), a
-    ``torch.library.custom_op``, or the name of an overload that a library has yet to define
-    (``"mylib.scale.default"``). The function gets the arguments of the operator's schema, and the
-    type of its result if it takes the keyword `out`. It may return NotImplemented, which leaves
-    the call to PyTorch's decomposition. Registering again replaces a translation.
+    A [translation](tutorial-torch-op.md) builds an operator's result as a native graph. It gets the
+    arguments of the operator's schema, with `jl.Tensor`s for tensors, and the type of its result if
+    it takes the keyword `out`. It may return `NotImplemented`, which leaves the call to PyTorch's
+    decomposition. Registering again replaces a translation.
+
+    Args:
+        *operators: Each is an overload (`aten.add.Tensor`), all overloads of a name that do not
+            mutate (`aten.add`), a `torch.library.custom_op`, or the name of an overload that a
+            library has yet to define (`"mylib.scale.default"`).
+
+    Examples:
+        >>> import torch
+        >>> import jaxlinker.torch
+        >>> @torch.library.custom_op("mylib::double", mutates_args=())
+        ... def double(x: torch.Tensor) -> torch.Tensor:
+        ...     return 2 * x
+        >>> @double.register_fake
+        ... def fake_double(x):
+        ...     return torch.empty_like(x)
+        >>> @jaxlinker.torch.translates(double)
+        ... def translate_double(x):
+        ...     return 2 * x
+        >>> x = torch.ones(2)
+        >>> print(jaxlinker.torch.compile(lambda x: double(x), (x,), fallback=False)(x))
+        [2. 2.]
     """
     overloads = [overload for operator in operators for overload in _overloads(operator)]
 

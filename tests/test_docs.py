@@ -35,8 +35,6 @@ def test_examples(page, tmp_path, empty_cache):
     for name in ("cold", "warm"):
         (tmp_path / name).mkdir()
         subprocess.run([sys.executable, __file__, page], check=True, cwd=tmp_path / name)
-        if page.stem == "special-functions":  # It compiles no graph.
-            break
         assert any(empty_cache.rglob("*.*")), "nothing was stored"
 
 

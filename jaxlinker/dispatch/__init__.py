@@ -1,6 +1,7 @@
 """The registry, what a lowering may ask of the linker, and the lowerings of native Ops."""
 
 from jaxlinker.dispatch import (  # noqa: F401  (importing registers them)
+    arrays,
     control,
     counting,
     creation,
@@ -9,6 +10,7 @@ from jaxlinker.dispatch import (  # noqa: F401  (importing registers them)
     fourier,
     gradients,
     indexing,
+    lifted,
     linalg,
     nn,
     ordering,

@@ -9,7 +9,7 @@ import numpy as np
 from jaxlinker.lowering import control, loops
 from jaxlinker.lowering.control import truth, with_inner_graphs
 from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
-from jaxlinker.lowering.scope import current_scope, is_concrete, require
+from jaxlinker.lowering.scope import current_scope, has_values, is_concrete, require
 from jaxlinker.lowering.values import Array, Value, as_new_shape, cast, is_known, to_device
 from jaxlinker.ops.control import Check, Cond, Scan, WhileLoop
 
@@ -29,12 +29,18 @@ def lower_cond(op: Cond, link: Link) -> Lowering:
     return control.Branch(**vars(with_inner_graphs(cond, if_true, if_false, offset=1)))
 
 
+def require_carried(dtype: np.dtype, new: jax.Array | jax.ShapeDtypeStruct) -> None:
+    """Refuse a step's result that a carry of this dtype cannot hold."""
+    if jnp.result_type(dtype, new) != dtype:
+        raise TypeError(f"a carry starts as {dtype}, but a step returns {new.dtype}")
+
+
 def _carry(before: Sequence[Value], after: Sequence[Value]) -> list[Value]:
     """Return the carries after a step, each cast to its dtype before it unless that was weak."""
     result = []
     for old, new in zip(to_device(list(before)), to_device(list(after))):
-        if not old.weak_type and jnp.result_type(old, new) != old.dtype:
-            raise TypeError(f"a carry starts as {old.dtype}, but a step returns {new.dtype}")
+        if not old.weak_type:
+            require_carried(old.dtype, new)
         result.append(new if old.weak_type else cast(new, old.dtype))
     return loops.same_shapes(list(before), result)
 
@@ -76,19 +82,25 @@ def lower_while_loop(op: WhileLoop, link: Link) -> Lowering:
         def step(carry: Sequence[Value]) -> list[Value]:
             return _carry(carry, body(*carry, *fixed))
 
-        if is_concrete():
+        if has_values():
             steps = 0
             while steps != op.max_steps and continues(carry):
                 carry, steps = step(carry), steps + 1
             return pack(carry)
         try:
-            if op.max_steps is None:
+            if op.max_steps is None and not current_scope().transformed:
                 return pack(control.while_loop(continues, step, carry))
             # The bounded loop puts its step in a ``lax.cond``, whose branches need equal dtypes. So
             # a weakly typed carry takes its dtype from the first step.
             layouts = control.eval_shape(step, carry)
             carry = [cast(value, layout.dtype) for value, layout in zip(carry, layouts)]
-            return pack(control.while_loop(continues, step, carry, op.max_steps))
+            limit = loops.MAX_STEPS if op.max_steps is None else op.max_steps
+            carry = control.while_loop(continues, step, carry, limit)
+            if op.max_steps is None:
+                require(
+                    ~continues(carry), OverflowError, f"a gradient follows at most {limit} steps"
+                )
+            return pack(carry)
         except (IndexError, ValueError) as error:
             # A body that cannot be traced fails only the calls that enter the loop.
             if current_scope().table is None or not current_scope().checking:

@@ -83,6 +83,8 @@ def lower_conform(op: Conform) -> Lowering:
                 f"an update has dtype {x.dtype} and rank {x.ndim}, but its shared variable has "
                 f"dtype {op.dtype} and rank {op.ndim}"
             )
+        if any(n is not None and n != m for n, m in zip(op.shape, x.shape)):
+            raise ValueError(f"an update has shape {x.shape}, but its variable has {op.shape}")
         return cast(x, dtype)
 
     return Lowering(conform)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlinker.dispatch.elementwise import broadcasting
+from jaxlinker.lowering import control
 from jaxlinker.lowering.control import with_inner_graphs
 from jaxlinker.lowering.registry import EVERY_INPUT, Link, Lowering, jax_funcify, pack
 from jaxlinker.lowering.scope import Scope, current_scope, entering
@@ -110,3 +111,22 @@ def lower_pullback(op: ops.Pullback, link: Link) -> Lowering:
         return pack(transposed([cast(g, y.dtype) for g, y in zip(cotangents, results)]))
 
     return with_inner_graphs(pullback, graph, offset=count)
+
+
+@jax_funcify.register(ops.Gradient)
+def lower_gradient(op: ops.Gradient, link: Link) -> Lowering:
+    graph = link(op.graph.inputs, op.graph.outputs)
+
+    def gradient(*inputs: Value) -> Value:
+        primals, fixed = to_device(inputs[: op.n_primals]), inputs[op.n_primals :]
+        for x in primals:
+            ops.require_differentiable(x.dtype, "one of wrt")
+
+        def scalar(*xs: jax.Array) -> jax.Array:
+            (y,) = graph(*xs, *fixed)
+            ops.require_real_scalar(y.dtype, y.shape)
+            return y
+
+        return pack(control.grad(scalar, primals))
+
+    return with_inner_graphs(gradient, graph)

@@ -1,9 +1,8 @@
 """Lowerings of Ops that read, write and find elements."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from types import EllipsisType
 from typing import Any
 
 import jax
@@ -19,6 +18,20 @@ from jaxlinker.lowering.values import Array, Value, cast
 from jaxlinker.ops.indexing import ArgWhere, Index, IndexPut, Unique
 
 
+def key_of(op: Index, inputs: Sequence[Any], make_slice: Callable[..., slice]) -> list[Any]:
+    """Return the key that an `Index` makes of its inputs after the first."""
+    rest = iter(inputs)
+    key: list[object] = []
+    for entry in op.pattern:
+        if ":" in entry:
+            key.append(make_slice(*(next(rest) if given else None for given in entry.split(":"))))
+        elif entry == "array":
+            key.append(next(rest))
+        else:
+            key.append(None if entry == "new" else ...)
+    return key
+
+
 @jax_funcify.register(Index)
 def lower_index(op: Index) -> Lowering:
     # What each input after `x` is: "array", or the letter of a slice's bound.
@@ -26,30 +39,26 @@ def lower_index(op: Index) -> Lowering:
     roles = [role for entry in with_inputs for role in entry.split(":") if role]
 
     def index(x: Array, *inputs: Array) -> Value:
-        rest = iter(inputs)
-        key: list[subscripts.Entry | EllipsisType | None] = []
-        for entry in op.pattern:
-            if ":" in entry:
-                parts = [next(rest) if given else None for given in entry.split(":")]
-                key.append(subscripts.make_slice(*parts))
-            elif entry == "array":
-                key.append(next(rest))
-            else:
-                key.append(None if entry == "new" else ...)
+        key = key_of(op, inputs, subscripts.make_slice)
         return subscripts.take(x if isinstance(x, jax.Array) else np.asarray(x), key)
 
     bounds = [position for position, role in enumerate(roles, 1) if role != "array"]
     return Slicing(index, static=bounds, peek=EVERY_INPUT)
 
 
-def _as_dtype_of(x: jax.Array, values: jax.Array) -> jax.Array:
+def require_writable(given: np.dtype, is_weak: bool, target: np.dtype) -> None:
+    """Refuse to write values into an array of a lower kind, unless they are real Python numbers."""
     kinds: list[Any] = [jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating]
     have, want = (
-        next(i for i, kind in enumerate(kinds) if jnp.issubdtype(array.dtype, kind))
-        for array in (values, x)
+        next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+        for dtype in (given, target)
     )
-    if have > want and not (values.weak_type and have < 3):
-        raise TypeError(f"cannot write {values.dtype} values into a {x.dtype} array")
+    if have > want and not (is_weak and have < 3):
+        raise TypeError(f"cannot write {given} values into a {target} array")
+
+
+def _as_dtype_of(x: jax.Array, values: jax.Array) -> jax.Array:
+    require_writable(values.dtype, values.weak_type, x.dtype)
     return cast(values, x.dtype)
 
 

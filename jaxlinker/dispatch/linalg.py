@@ -1,11 +1,12 @@
 """Lowerings of matrix products."""
 
 import jax
+import jax.numpy as jnp
 
 from jaxlinker.lowering import masked
 from jaxlinker.lowering.registry import Lowering, jax_funcify
 from jaxlinker.numerics import linalg
-from jaxlinker.ops.linalg import MatMul
+from jaxlinker.ops.linalg import Einsum, MatMul
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -18,3 +19,21 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 @jax_funcify.register(MatMul)
 def lower_matmul(op: MatMul) -> Lowering:
     return Lowering(matmul, masked=masked.product(matmul))
+
+
+@jax_funcify.register(Einsum)
+def lower_einsum(op: Einsum) -> Lowering:
+    def einsum(*operands: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(*operands)
+        terms, arrow, result = op.subscripts.partition("->")
+        for term, x in zip(terms.split(",") if arrow and "..." not in result else (), operands):
+            if "..." in term and x.ndim > sum(map(str.isalpha, term)):  # JAX would sum over them.
+                raise ValueError(f"einsum: the result of {op.subscripts!r} has no axes for '...'")
+        try:
+            precision = "default" if dtype == "float64" else "highest"
+            return jnp.einsum(op.subscripts, *operands, precision=precision)
+        except (TypeError, AssertionError) as error:
+            shapes = [x.shape for x in operands]
+            raise ValueError(f"einsum: the shapes {shapes} do not fit {op.subscripts!r}") from error
+
+    return Lowering(einsum)

@@ -1,5 +1,6 @@
 """From a graph to a Function. Each folder is a phase: plan, trace, compile, run."""
 
+from jaxlinker.linker import infer  # noqa: F401  (importing registers it)
 from jaxlinker.linker.function import Function
 from jaxlinker.linker.load import load
 from jaxlinker.linker.native import function

@@ -28,6 +28,8 @@ from jaxlinker.linker.run.stateful import Cell, StatefulGraph, store
 from jaxlinker.linker.trace.settings import are_strict, lenient
 from jaxlinker.lowering.values import Value, is_traced
 from jaxlinker.ops.arguments import coerce
+from jaxlinker.ops.base import Tensor
+from jaxlinker.ops.printing import listing
 from jaxlinker.pickles import Portable
 from jaxlinker.released import with_current_fields
 
@@ -303,6 +305,11 @@ class GraphFunction(Function):
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._stateful, self._structure)
+
+    def __str__(self) -> str:
+        graph = self._stateful.graph
+        is_native = all(isinstance(v, Tensor) for v in graph.outputs)
+        return listing(graph.outputs, graph.inputs) if is_native else repr(self)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         # Checking arguments costs as much as a small call, so each signature is checked only once.

@@ -22,17 +22,28 @@ def function(
 ) -> Function:
     """Compile a native graph.
 
-    `outputs` is a tensor, or a list, tuple or dict of them; a call returns the same structure.
-    `updates` gives shared variables their values after each call. ``checks=False`` leaves out
-    run-time checks, and ``fallback=False`` refuses Ops that would run as Python code.
-    ``pad=False`` compiles for each new size, and never for a range of sizes.
+    Args:
+        inputs: The tensors that a call takes, by position or by name.
+        outputs: A tensor, or a list, tuple or dict of them. A call returns the same structure.
+        updates: The values that shared variables get after each call.
+        checks: False leaves out run-time checks.
+        fallback: False refuses Ops that would run as Python code.
+        pad: False compiles for [each new size](sizes.md), and never for a range of sizes.
+
+    Examples:
+        >>> x = jl.tensor("x", "float64", (None,))
+        >>> f = jl.function([x], {"total": x.sum()})
+        >>> print(f([1, 2])["total"])
+        3.0
     """
     _require_inputs(inputs)
     new_values = {}
     for variable, value in dict(updates or {}).items():
         if not isinstance(variable, Shared):
             raise TypeError(f"only a shared variable can be updated, got {variable!r}")
-        new_values[variable] = Conform(variable.type.dtype, len(variable.type.shape))(value)
+        dtype, shape = variable.type.dtype, variable.type.shape
+        fixed = () if set(shape) <= {None} else shape
+        new_values[variable] = Conform(dtype, len(shape), fixed)(value)
     flat, structure = jax.tree.flatten(outputs)
     results = [*map(as_tensor, flat), *new_values.values()]
     found = [v for v in leaves(results, inputs) if isinstance(v, Shared)]

@@ -23,7 +23,7 @@ from jaxlinker.lowering.scope import (
     current_step,
     entering,
 )
-from jaxlinker.lowering.values import Array, Operand, Value, cast, is_traced
+from jaxlinker.lowering.values import Array, Operand, Value, cast, is_traced, to_device
 from jaxlinker.numerics import bounded, varying
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class _BodyChecks:
         self.used = False
 
     def call(self, body: Callable[..., T], *args: object) -> tuple[T, Any]:
-        inner = replace(self.scope, concrete=False, statuses=[])
+        inner = replace(self.scope, concrete=False, stepwise=False, statuses=[])
         with entering(inner, StepScope(describe=self.describe)):
             result = body(*args)
         self.used |= bool(inner.statuses)
@@ -121,6 +121,26 @@ def vmap(
         return result
 
     return mapped
+
+
+def grad(body: Callable[..., jax.Array], primals: Sequence[Value]) -> list[jax.Array]:
+    """``jax.grad`` of a real scalar, in all its arguments. On values, it goes step by step."""
+    checks = _BodyChecks()
+    checks.scope, outer = replace(checks.scope, transformed=True), checks.scope
+
+    def checked(values: list[jax.Array]) -> tuple[jax.Array, object]:
+        if not (outer.concrete or outer.stepwise):
+            return checks.call(body, *values)
+        with entering(Scope(checking=outer.checking, transformed=True, stepwise=True)):
+            try:
+                return body(*values), None
+            except NeedsValue as request:  # All values are known, so it is their derivatives.
+                refusal = TypeError(f"a step needs the value of what is differentiated: {request}")
+                raise request.__cause__ or refusal from None
+
+    gradients, status = jax.grad(checked, has_aux=True)(to_device(list(primals)))
+    checks.report(status)
+    return gradients
 
 
 def scan(

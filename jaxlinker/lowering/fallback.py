@@ -73,22 +73,23 @@ def perform(node: Node, inputs: Sequence[Value]) -> list[Value]:
     return [cell[0] for cell in storage]
 
 
+def dummy(x: jax.Array | ShapeDtypeStruct) -> np.ndarray:
+    """Return an array like `x` whose values lie in the domain of most functions."""
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return np.full(x.shape, x.ndim == 0, x.dtype)
+    # Positive and below one, and for a square matrix positive definite.
+    square = x.ndim >= 2 and x.shape[-1] == x.shape[-2]
+    diagonal = 0.25 * np.eye(x.shape[-1]) if square else 0
+    return (np.full(x.shape, 0.5) + diagonal).astype(x.dtype)
+
+
 def _trial_shapes(code: PythonCode, inputs: list[Value]) -> list[ShapeDtypeStruct]:
     """Find the outputs' shapes and dtypes by one run on dummy inputs. Each call verifies them."""
-
-    def dummy(x: Array) -> np.ndarray:
-        if not is_traced(x):
-            return to_host(x)
-        if not jnp.issubdtype(x.dtype, jnp.inexact):
-            return np.full(x.shape, x.ndim == 0, x.dtype)
-        # Positive and below one, and for a square matrix positive definite: in most domains.
-        square = x.ndim >= 2 and x.shape[-1] == x.shape[-2]
-        diagonal = 0.25 * np.eye(x.shape[-1]) if square else 0
-        return (np.full(x.shape, 0.5) + diagonal).astype(x.dtype)
-
     try:
         with np.errstate(all="ignore"):
-            outputs = code.run(jax.tree.map(dummy, inputs))
+            outputs = code.run(
+                jax.tree.map(lambda x: (dummy if is_traced(x) else to_host)(x), inputs)
+            )
         return jax.tree.map(
             lambda x: ShapeDtypeStruct(np.shape(x), canonical(np.result_type(x))), outputs
         )
@@ -221,9 +222,15 @@ def _call_back(
     return varying.results_of(arrays, [*jax.tree.map(_device_from_words, outputs, layouts), ticket])
 
 
-def with_pullback(compute: Compute, pullback: Pullback, inputs: list[Value]) -> list[Value]:
-    """Return ``compute(inputs)``, with a gradient in the form of `PythonCode.pullback`."""
+def with_pullback(
+    compute: Compute, pullback: Pullback, inputs: list[Value], again: bool = False
+) -> list[Value]:
+    """Return ``compute(inputs)``, with a gradient in the form of `PythonCode.pullback`.
+
+    With `again`, higher derivatives use `pullback` too, as they must if JAX cannot see `compute`.
+    """
     arrays, merge = _split(inputs)
+    is_stepwise = current_scope().stepwise
     places = [
         [i for i in jax.tree.leaves(x) if type(i) is _Place]
         for x in merge(map(_Place, range(len(arrays))))
@@ -231,7 +238,7 @@ def with_pullback(compute: Compute, pullback: Pullback, inputs: list[Value]) -> 
 
     def forward(*primals: CustomVJPPrimal) -> tuple[list[Value], _Residuals]:
         values = [primal.value for primal in primals]
-        outputs = compute(merge(values))
+        outputs = function(*values) if again else compute(merge(values))
         perturbed = {i: None for i, primal in enumerate(primals) if primal.perturbed}
         return outputs, (values, outputs, perturbed)
 
@@ -239,7 +246,7 @@ def with_pullback(compute: Compute, pullback: Pullback, inputs: list[Value]) -> 
         values, outputs, perturbed = saved
         given = [None if isinstance(c, SymbolicZero) else c for c in cotangents]
         wanted = [any(i in perturbed for i in own) for own in places]
-        with entering(Scope()):
+        with entering(Scope(stepwise=is_stepwise)):
             found = pullback(merge(values), outputs, given, wanted)
         result: list[jax.Array | None] = [None] * len(values)
         for own, cotangent in zip(places, found):
@@ -289,6 +296,9 @@ def fallback(code: PythonCode) -> Lowering:
     """Return a lowering that runs Python code, between stages if its shapes cannot be told."""
     pullback = _ignoring_last_output(code.pullback or _no_pullback)
 
+    def on_values(inputs: list[Value]) -> list[Value]:
+        return to_device(code.run(to_host(inputs)))
+
     def run(*values: Value) -> Value:
         inputs, scope = list(values), current_scope()
         if scope.concrete:
@@ -296,6 +306,8 @@ def fallback(code: PythonCode) -> Lowering:
                 if not (i in code.objects and is_known(x)):
                     inputs[i] = to_host(x)
             return pack(code.run(inputs))
+        if scope.stepwise:
+            return pack(with_pullback(on_values, code.pullback or _no_pullback, inputs, again=True))
         layouts = code.layouts(inputs) if code.layouts else None
         if layouts is None and scope.direct:
             raise NeedsValue()
@@ -308,7 +320,7 @@ def fallback(code: PythonCode) -> Lowering:
                 ]
         failures = None if scope.table is None or scope.repeated else _Failures()
         compute = partial(_call_back, code, layouts or _trial_shapes(code, inputs), failures)
-        *outputs, ticket = with_pullback(compute, pullback, inputs)
+        *outputs, ticket = with_pullback(compute, pullback, inputs, again=True)
         if failures is not None:
             check = FailedCheck(failures.claim, "{value}", shows_value=True)
             scope.record(ticket == 0, check, ticket)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxlinker.lowering import bounds, control
-from jaxlinker.lowering.scope import NeedsValue, is_concrete
+from jaxlinker.lowering.scope import NeedsValue, has_values, is_concrete
 from jaxlinker.lowering.values import Array, Value, canonical, is_known, to_device, to_host
 
 Carry = TypeVar("Carry")
@@ -36,7 +36,7 @@ def scan(
         xs = to_device(list(sequences))
         return control.scan(step, to_device(init), xs, length=length, reverse=reverse)
 
-    if not (is_concrete() and length):
+    if not (has_values() and length):
         try:
             return rolled()
         except NeedsValue:
@@ -167,6 +167,6 @@ def stack_steps(rows: Sequence[Sequence[Array]]) -> list[Array]:
 
 def same_shapes(before: Carry, after: Carry) -> Carry:
     """Return `after`, the carry after a step. Raise `NeedsValue` if one of its shapes changed."""
-    if not is_concrete() and jax.tree.map(np.shape, before) != jax.tree.map(np.shape, after):
+    if not has_values() and jax.tree.map(np.shape, before) != jax.tree.map(np.shape, after):
         raise NeedsValue(reason="a carry changes its shape from step to step")
     return after

@@ -40,7 +40,8 @@ class Scope:
     `table` lists the run-time checks, and is None where no status can be returned. `statuses` holds
     their outcomes. `concrete` means that there is no trace, and lowerings get real arrays.
     `transformed` marks a trace with a table that may yet be differentiated, as a sampler's is.
-    `repeated` marks a second trace that is made only for its checks.
+    `repeated` marks a second trace that is made only for its checks. `stepwise` marks a
+    gradient that is taken outside any compilation, where only derivatives are traced.
     """
 
     table: list[FailedCheck] | None = None
@@ -49,6 +50,7 @@ class Scope:
     statuses: list[jax.Array] = field(default_factory=list)
     transformed: bool = False
     repeated: bool = False
+    stepwise: bool = False
 
     @property
     def direct(self) -> bool:
@@ -154,6 +156,11 @@ def is_concrete() -> bool:
     return current_scope().concrete
 
 
+def has_values() -> bool:
+    """Whether the lowering's inputs have values, so that Python can loop and branch on them."""
+    return current_scope().concrete or current_scope().stepwise
+
+
 def require(
     condition: Operand,
     error: Callable[[str], BaseException] = AssertionError,
@@ -240,6 +247,8 @@ def read_size(measure: Callable[..., Array], *arrays: Value) -> int:
     step = current_step()
     if step.sizes:
         return step.sizes.pop(0)
+    if current_scope().stepwise:
+        arrays = jax.lax.stop_gradient(to_device(arrays))
     if is_traced(arrays):
         raise NeedsValue() if step.sizes is None else NeedsSize(measure(*to_device(arrays)))
     with eagerly():

@@ -5,13 +5,14 @@ becomes a further input of the node, so an inner graph has no free variables.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxlinker.graph import Apply, Graph, toposort
-from jaxlinker.ops.base import Constant, Op, Tensor, TensorLike, as_tensor
+from jaxlinker.ops.base import Constant, Op, Tensor, TensorLike, as_tensor, placeholder
+from jaxlinker.ops.inferred import Inferred, inference, inferring, type_of
 
 __all__ = ["check", "cond", "scan", "while_loop"]
 
@@ -75,21 +76,43 @@ class TracedBody(NamedTuple):
     result: object
 
 
+def copy_node(node: Apply, copies: dict[Tensor, Tensor]) -> list[Tensor]:
+    """Return the outputs of a node like `node` that reads the `copies` of its inputs."""
+    made = [Tensor(v.type, v.name) for v in node.outputs]
+    for old, new in zip(node.outputs, made):
+        new.inferred, new.was_inferred = old.inferred, old.was_inferred
+    return Apply(node.op, [copies.get(v, v) for v in node.inputs], made, node.source).outputs
+
+
+def _type(x: object) -> Inferred | None:
+    return None if inference.get() == "off" else type_of(as_tensor(x))
+
+
+def row_of(sequence: Inferred | None) -> Inferred | None:
+    """Return the type of what one step of a scan gets of a sequence."""
+    return sequence and replace(sequence, shape=sequence.shape and sequence.shape[1:], values=None)
+
+
+def _carry_types(init: object) -> list[Inferred | None]:
+    """Return the types that a loop's carries have in its first step."""
+    return [x and replace(x, values=None) for x in map(_type, jax.tree.leaves(init))]
+
+
 def _detach(arguments: list[Tensor], outer: list[Tensor], outputs: list[Tensor]) -> Graph:
     """Return a copy of a graph that has placeholders in the place of `outer`."""
-    copies = {v: Tensor(name=v.name) for v in outer}
+    copies = {v: placeholder(_type(v), v.name) for v in outer}
     for node in toposort(outputs, [*arguments, *outer]):
-        made = [Tensor(v.type, v.name) for v in node.outputs]
-        Apply(node.op, [copies.get(v, v) for v in node.inputs], made, node.source)
-        for old, new in zip(node.outputs, made):
+        for old, new in zip(node.outputs, copy_node(node, copies)):
             copies.setdefault(old, new)
     return Graph([*arguments, *(copies[v] for v in outer)], [copies.get(v, v) for v in outputs])
 
 
-def trace_body(body: Callable[..., object], *trees: object) -> TracedBody:
-    """Call `body` on pytrees of placeholders that have the structure of `trees`."""
+def trace_body(
+    body: Callable[..., object], *trees: object, types: Sequence[Inferred | None] | None = None
+) -> TracedBody:
+    """Call `body` on pytrees of placeholders like `trees`, or with other `types` if given."""
     flat, structure = jax.tree.flatten(trees)
-    arguments = [Tensor() for _ in flat]
+    arguments = list(map(placeholder, map(_type, flat) if types is None else types))
     first_new = Tensor().serial
     result = jax.tree.map(as_tensor, body(*jax.tree.unflatten(structure, arguments)))
     # Every node that the body built stays inside it, so that a body that never runs never fails.
@@ -128,8 +151,24 @@ def cond(
     if_false: Callable[..., object],
     *operands: object,
 ) -> Any:
-    """Return ``if_true(*operands)`` or ``if_false(*operands)``. Shapes may differ between them."""
-    first, second = trace_body(if_true, *operands), trace_body(if_false, *operands)
+    """Return `if_true(*operands)` or `if_false(*operands)`. Only that branch runs.
+
+    A mistake in one branch raises only in the calls that take it.
+
+    Args:
+        predicate: A tensor of one element.
+        if_true: A function that returns tensors, perhaps in tuples, lists or dicts.
+        if_false: A function whose result has the same structure. In a direct call the shapes may
+            differ.
+        operands: The arguments of both.
+
+    Examples:
+        >>> x = jl.scalar("x")
+        >>> print(jl.function([x], jl.cond(x > 0, jl.sqrt, jl.negative, x))(-4))
+        4.0
+    """
+    with inferring("lenient"):
+        first, second = trace_body(if_true, *operands), trace_body(if_false, *operands)
     _require_same_structure(first.result, second.result, "the results of both branches")
     graphs, outer = closed_graphs(first, second)
     return _apply(Cond(*graphs), [predicate, *jax.tree.leaves(operands), *outer], first.result)
@@ -142,11 +181,26 @@ def scan(
     length: TensorLike | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Loop ``carry, y = step(carry, x)`` over `xs`. Return the last carry and the stacked ys."""
+    """Loop `carry, y = step(carry, x)` over `xs`. Return the last carry and the stacked `y`.
+
+    Args:
+        step: A function of tensors, which is called once to build the body. The carry that it sees
+            has the dtype and static shape of `init`.
+        init: The first carry.
+        xs: Sequences, which are read along their first axis.
+        length: The number of steps, which is needed if there are no `xs`.
+        reverse: Whether to go from the last row to the first.
+
+    Examples:
+        >>> last, before = jl.scan(lambda total, x: (total + x, total), 0, jl.arange(1, 4))
+        >>> print(*jl.function([], [last, before])())
+        6 [0 1 3]
+    """
     carries, sequences = jax.tree.leaves(init), jax.tree.leaves(xs)
     if length is None and not sequences:
         raise TypeError("scan needs xs or length")
-    traced = trace_body(step, init, xs)
+    rows = [row_of(_type(x)) for x in sequences]
+    traced = trace_body(step, init, xs, types=[*_carry_types(init), *rows])
     result = traced.result
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError("the step of a scan must return a pair: (carry, output)")
@@ -163,11 +217,23 @@ def while_loop(
     init: object,
     max_steps: int | None = None,
 ) -> Any:
-    """Repeat ``carry = body(carry)`` while ``condition(carry)``.
+    """Repeat `carry = body(carry)` while `condition(carry)`, and return the last carry.
 
-    With `max_steps` the loop stops after that many at the latest, and ``jax.grad`` works on it.
+    Args:
+        condition: A function that returns a tensor of one element.
+        body: A function that returns the next carry. A mistake of shape in it raises only in the
+            calls that enter the loop.
+        init: The first carry.
+        max_steps: The loop ends after this many steps. `jax.grad` needs it. `jl.grad` does not, but
+            is faster with it and needs less memory.
+
+    Examples:
+        >>> print(jl.function([], jl.while_loop(lambda n: n < 100, lambda n: n * 3, 1))())
+        243
     """
-    test, step = trace_body(condition, init), trace_body(body, init)
+    test = trace_body(condition, init, types=_carry_types(init))
+    with inferring("lenient"):
+        step = trace_body(body, init, types=_carry_types(init))
     _require_same_structure(
         init, step.result, "the initial carry and the one that the body returns"
     )
@@ -178,5 +244,19 @@ def while_loop(
 def check(
     x: TensorLike, condition: TensorLike, message: str, error: type[Exception] = AssertionError
 ) -> Tensor:
-    """Return `x`; a call that computes it raises `error` unless all of `condition` is true."""
+    """Return `x`. A call that computes it raises unless all of `condition` is true.
+
+    Args:
+        x: The value to pass on.
+        condition: What must hold.
+        message: The error's text.
+        error: Its class.
+
+    Examples:
+        >>> x = jl.scalar("x")
+        >>> jl.function([x], jl.check(x, x > 0, "not positive", ValueError))(0)
+        Traceback (most recent call last):
+        ValueError: not positive
+        ...
+    """
     return Check(error, message)(x, condition)

@@ -1,6 +1,6 @@
 """Ops that work on each element, with NumPy's broadcasting."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -25,7 +25,7 @@ class Elementwise(Op):
     """The NumPy or SciPy function `name`, which takes `arity` arrays."""
 
     name: str
-    arity: int = 1
+    arity: int = field(default=1, repr=False)
 
     def make_node(self, *inputs: TensorLike) -> Apply:
         if len(inputs) != self.arity:
@@ -49,6 +49,7 @@ class Conform(Op):
 
     dtype: str
     ndim: int
+    shape: tuple[int | None, ...] = ()
 
 
 def _family(names: str, arity: int = 1) -> list[Elementwise]:
@@ -76,11 +77,30 @@ left_shift, right_shift = _family("left_shift right_shift", 2)
 
 
 def clip(x: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
-    """Limit `x` to the given bounds; None leaves a side open."""
+    """Limit values to a range.
+
+    Args:
+        x: The values.
+        min: The lower bound, or None.
+        max: The upper bound, or None.
+
+    Examples:
+        >>> print(jl.function([], jl.clip([-1, 5], 0, 2))())
+        [0 2]
+    """
     result: Any = x if min is None else maximum(x, min)
     return result if max is None else minimum(result, max)
 
 
 def astype(x: TensorLike, dtype: DTypeLike) -> Tensor:
-    """Convert `x` to `dtype`."""
+    """Convert values to another dtype.
+
+    Args:
+        x: The values.
+        dtype: The new dtype.
+
+    Examples:
+        >>> print(jl.function([], jl.astype([1.9], "int32"))())
+        [1]
+    """
     return Cast(dtype_name(dtype))(x)

@@ -47,7 +47,8 @@ class Unique(Op):
     n_outputs = 4
 
 
-def _as_index(entry: TensorLike) -> TensorLike:
+def as_index(entry: TensorLike) -> TensorLike:
+    """Return an index, with integers as the dtype of an empty list."""
     return np.zeros(0, "int64") if isinstance(entry, list | tuple) and not entry else entry
 
 
@@ -64,7 +65,7 @@ def index(x: TensorLike, key: Any) -> Tensor:
             inputs.extend(v for v in bounds.values() if v is not None)
         else:
             pattern.append("array")
-            inputs.append(_as_index(entry))
+            inputs.append(as_index(entry))
     return Index(tuple(pattern))(x, *inputs)
 
 
@@ -74,25 +75,54 @@ def index_put(
     values: TensorLike,
     accumulate: bool = False,
 ) -> Tensor:
-    """Return a copy of `x` with `values` written at `indices`, as ``torch.index_put`` does.
+    """Return a copy of an array with values written to it, as `torch.index_put` does.
 
-    Each index is an integer array, a boolean mask, or None for a whole axis. With `accumulate`
-    the values are added, once for each time that a position is named.
+    It builds a `jl.ops.IndexPut`. Every form has a fixed shape, so it works under `jax.jit` with
+    traced masks.
+
+    Args:
+        x: The array.
+        indices: A tuple of integer arrays, boolean masks of any rank, or None for a whole axis. A
+            `uint8` array counts as a mask.
+        values: They broadcast to what is indexed, and are cast to the dtype of `x` unless they are
+            an array of a higher kind.
+        accumulate: Whether to add the values, once for each time that a position is named.
+
+    Examples:
+        >>> print(jl.function([], jl.index_put(jl.zeros(3), ([0, 0, 2],), 1, accumulate=True))())
+        [2. 0. 1.]
     """
     if not isinstance(indices, list | tuple):
         raise TypeError("indices must be a tuple with one entry for each axis, such as (rows,)")
     if any(isinstance(entry, slice) or entry is Ellipsis for entry in indices):
         raise TypeError("indices are arrays, masks or None for a whole axis, not slices")
     whole = tuple(i for i, entry in enumerate(indices) if entry is None)
-    given = [_as_index(entry) for entry in indices if entry is not None]
+    given = [as_index(entry) for entry in indices if entry is not None]
     return IndexPut(bool(accumulate), whole)(x, values, *given)
 
 
 def argwhere(x: TensorLike) -> Tensor:
-    """Return the positions of the elements that are not zero, one row for each."""
+    """Return the positions of the elements that are not zero, one row for each.
+
+    Args:
+        x: The array to search.
+
+    Examples:
+        >>> print(jl.function([], jl.argwhere([[0, 5]]))())
+        [[0 1]]
+    """
     return ArgWhere()(x)
 
 
 def unique(x: TensorLike, axis: int | None = None) -> Tensor:
-    """Return the sorted distinct values of `x`."""
+    """Return the sorted distinct values.
+
+    Args:
+        x: The array to search.
+        axis: If given, whole slices along this axis are compared.
+
+    Examples:
+        >>> print(jl.function([], jl.unique([3, 1, 3]))())
+        [1 3]
+    """
     return Unique(axis)(x)[0]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
-
-from jaxlinker.graph import TensorType
 
 # The functions that build nodes, by name. They need `Tensor`, which needs this module, so
 # ops/__init__.py fills this in.
@@ -33,7 +31,6 @@ def _one_sequence(items: tuple[object, ...]) -> object:
 class Operators:
     """The operators of a Tensor. ``==`` builds a comparison, and hashing is by identity."""
 
-    type: TensorType | None
     __array_ufunc__ = None  # Makes ``array + tensor`` defer to the tensor.
     __hash__ = object.__hash__
 
@@ -79,16 +76,14 @@ class Operators:
     def transpose(self, *axes: object) -> Any:
         return BUILDERS["transpose"](self, _one_sequence(axes) if axes else None)
 
-    def __iter__(self) -> Iterator[Any]:
-        if self.type is None or not self.type.shape or self.type.shape[0] is None:
-            raise TypeError(f"the length of {self!r} is not known yet: index it, or use jl.scan")
-        return (self[i] for i in range(self.type.shape[0]))
-
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self!r} is symbolic and has no truth value: use jl.cond or jl.where")
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(f"{self!r} is symbolic and has no value: compile it with jl.function")
+        raise TypeError(
+            f"{self!r} is symbolic and has no value: compile it with jl.function, or apply a JAX "
+            "function to it with jl.lift"
+        )
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise TypeError(f"{self!r} cannot be changed in place: use jl.index_put")

@@ -78,35 +78,105 @@ def shape_of(x: TensorLike) -> Tensor:
 
 
 def reshape(x: TensorLike, shape: TensorLike) -> Tensor:
-    """Give `x` another shape, whose lengths may be symbolic; one may be -1."""
+    """Give an array another shape.
+
+    Args:
+        x: The array.
+        shape: The new lengths. One may be -1, for whatever is left.
+
+    Examples:
+        >>> x = jl.tensor("x", "float32", (None, 1, 6))
+        >>> jl.reshape(x, (x.shape[0], 2, 3)).static_shape
+        (None, 2, 3)
+    """
     return Reshape()(x, *as_lengths(shape))
 
 
 def broadcast_to(x: TensorLike, shape: TensorLike) -> Tensor:
-    """Broadcast `x` to a shape whose lengths may be symbolic."""
+    """Repeat an array to fill a shape.
+
+    Args:
+        x: The array.
+        shape: The new lengths.
+
+    Examples:
+        >>> x = jl.tensor("x", "float32", (None, 1, 6))
+        >>> jl.broadcast_to(x, (4, 5, 6)).static_shape
+        (4, 5, 6)
+    """
     return BroadcastTo()(x, *as_lengths(shape))
 
 
 def transpose(x: TensorLike, axes: Axes | None = None) -> Tensor:
-    """Permute the axes of `x`, or reverse them."""
+    """Permute the axes of an array.
+
+    Args:
+        x: The array.
+        axes: The old axes in their new order. None reverses them.
+
+    Examples:
+        >>> x = jl.tensor("x", "float32", (None, 1, 6))
+        >>> jl.transpose(x).static_shape
+        (6, 1, None)
+    """
     return Transpose(None if axes is None else as_axes(axes))(x)
 
 
 def expand_dims(x: TensorLike, axis: Axes) -> Tensor:
-    """Insert axes of length one."""
+    """Insert axes of length one.
+
+    Args:
+        x: The array.
+        axis: Their positions in the result.
+
+    Examples:
+        >>> x = jl.tensor("x", "float32", (None, 1, 6))
+        >>> jl.expand_dims(x, -1).static_shape
+        (None, 1, 6, 1)
+    """
     return ExpandDims(as_axes(axis))(x)
 
 
 def squeeze(x: TensorLike, axis: Axes | None = None) -> Tensor:
-    """Drop axes of length one."""
+    """Drop axes of length one.
+
+    Args:
+        x: The array.
+        axis: Which to drop. None drops all, so the rank is static only if every length is.
+
+    Examples:
+        >>> x = jl.tensor("x", "float32", (None, 1, 6))
+        >>> jl.squeeze(x, 1).static_shape
+        (None, 6)
+    """
     return Squeeze(None if axis is None else as_axes(axis))(x)
 
 
 def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
-    """Join arrays along an axis that they have."""
+    """Join arrays along an axis that they have.
+
+    Args:
+        arrays: Arrays whose other lengths are equal.
+        axis: The axis.
+
+    Examples:
+        >>> x = jl.tensor("x", "float32", (None, 1, 6))
+        >>> jl.concatenate([x, x], 2).static_shape
+        (None, 1, 12)
+    """
     return Concatenate(axis)(*arrays)
 
 
 def stack(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
-    """Join arrays along a new axis."""
+    """Join arrays along a new axis.
+
+    Args:
+        arrays: Arrays of one shape.
+        axis: The position of the new axis.
+
+    Examples:
+        >>> x = jl.tensor("x", "float32", (None, 1, 6))
+        >>> jl.stack([x, x]).static_shape
+        (2, None, 1, 6)
+    """
     return Stack(axis)(*arrays)

@@ -9,8 +9,10 @@ import re
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import jaxlinker as jl
 from jaxlinker.graph import toposort
@@ -49,6 +51,8 @@ def check(x, condition, message):
 
 NUMPY = SimpleNamespace(
     **{name: getattr(np, name) for name in set(jl.__all__) & set(np.__all__)},
+    softmax=scipy.special.softmax,
+    lift=lambda function: getattr(np, function.__name__),
     **{"index_put": put, "scan": scan, "while_loop": while_loop, "check": check},
     cond=lambda p, if_true, if_false: if_true() if p else if_false(),
     constant=lambda value: value,
@@ -69,6 +73,28 @@ def count(x):
 
 def axis(r, x):
     return r.choice([None, 0, -1])
+
+
+def halves(xp, x):
+    """Round to a multiple of a half, by an offset that no simple fraction lies on."""
+    return xp.floor(x * 2 + 0.2137) / 2
+
+
+def positive(xp, a):
+    """A positive definite matrix with a row for each element of the last axis."""
+    rows = real(a).reshape(-1, a.shape[-1])
+    return rows.T @ rows + xp.eye(a.shape[-1])
+
+
+def gradient(xp, r, a, b):
+    """The gradient of a sum, which NumPy gets by its formula."""
+    x, weight = real(a) + 0, real(b).sum()
+    kind = r.randrange(3)
+    if xp is not jl:
+        return [2 * x * weight, np.where(x > 0, 3 * x * x, 0), np.full(x.shape, x.size * 2.0)][kind]
+    if kind == 2:
+        return jl.grad(jl.grad(x.sum() ** 2, x).sum(), x)
+    return jl.grad((x[x > 0] ** 3).sum() if kind else (x * x * weight).sum(), x)
 
 
 # Each takes a library, a source of fixed choices, and two earlier values.
@@ -119,6 +145,22 @@ STEPS = [
     # A Python number takes the dtype of an array, also after it is folded.
     lambda xp, r, a, b: real(a.astype("float32") * (xp.constant(0.5) + 2**-30) * 2),
     lambda xp, r, a, b: whole(whole(a).astype("int8") * (xp.constant(50) * 2)) % 7,
+    lambda xp, r, a, b: xp.einsum(r.choice(["ij,kj->ik", "i...,i->...", "i,i"]), real(a), real(b)),
+    lambda xp, r, a, b: halves(xp, 9 * xp.softmax(xp.concatenate([real(a).ravel(), [1]]))),
+    lambda xp, r, a, b: xp.take(a, whole(b), axis(r, a)),
+    lambda xp, r, a, b: xp.take_along_axis(a, whole(b) % 2, -1),
+    lambda xp, r, a, b: xp.pad(a[None], r.choice([1, (0, count(b))]), constant_values=1),
+    lambda xp, r, a, b: xp.pad(a[None], (1, 0), r.choice(["edge", "wrap", "reflect"])),
+    lambda xp, r, a, b: r.choice([xp.tril, xp.triu])(a[None], count(b) - 1),
+    lambda xp, r, a, b: xp.diag(a, r.choice([0, 1, -1])),
+    lambda xp, r, a, b: xp.trace(a * 1),
+    lambda xp, r, a, b: halves(xp, xp.linalg.solve(positive(xp, a), real(b))),
+    lambda xp, r, a, b: halves(
+        xp, r.choice([xp.linalg.cholesky, xp.linalg.eigvalsh])(positive(xp, a))
+    ),
+    lambda xp, r, a, b: halves(xp, xp.real(xp.fft.rfft(real(a)[None], r.choice([None, 4])))),
+    lambda xp, r, a, b: xp.lift(r.choice([jnp.flip, jnp.zeros_like, jnp.atleast_2d]))(a),
+    gradient,
 ]
 
 
@@ -198,12 +240,19 @@ def expect(recipe, given, follow=follow):
     return values, tuple(errors)
 
 
-def build(recipe, given, follow=follow):
-    """Return the function of a recipe's last values, and their positions."""
-    inputs = [jl.tensor(f"x{i}", a.dtype, [None] * a.ndim) for i, a in enumerate(given)]
+def symbolic(recipe, given, follow=follow, declare=lambda shape: [None] * len(shape)):
+    """Return the inputs, the constants and the value of each step, as tensors."""
+    inputs = [jl.tensor(f"x{i}", a.dtype, declare(a.shape)) for i, a in enumerate(given)]
     values = [*inputs, *constants(jl)]
     for step in recipe:
         values.append(follow(jl, values, step))
+    return values
+
+
+def build(recipe, given, follow=follow):
+    """Return the function of a recipe's last values, and their positions."""
+    values = symbolic(recipe, given, follow)
+    inputs = values[: len(given)]
     read = {variable for node in toposort(values) for variable in node.inputs}
     kept = [i for i in range(len(values))[-len(recipe) :] if values[i] not in read]
     return jl.function(inputs, [values[i] for i in kept]), kept

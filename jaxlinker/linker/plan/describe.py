@@ -14,6 +14,7 @@ from jaxlinker.linker.plan.stages import Stage
 from jaxlinker.lowering.masked import Masked
 from jaxlinker.lowering.scope import Signal
 from jaxlinker.numerics.sparse import SparseMatrix
+from jaxlinker.ops.inferred import Inferred
 
 _NAMES_SHOWN = 6
 
@@ -24,6 +25,8 @@ def layout(value: object) -> str:
         return f"masked {layout(value.data)}"
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
         return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+    if isinstance(value, Inferred):
+        return str(value)
     if isinstance(value, SparseMatrix):
         return f"{value.format} {value.dtype}{list(value.shape)} of {value.data.size}"
     if isinstance(value, list):

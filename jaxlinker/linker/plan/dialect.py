@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 
 from jaxlinker.dispatch.host import host_form
@@ -12,7 +13,8 @@ from jaxlinker.linker.upstream import XlaOptions
 from jaxlinker.lowering.fallback import PythonCode, perform
 from jaxlinker.lowering.registry import Factory, Link, jax_funcify
 from jaxlinker.lowering.values import Value
-from jaxlinker.ops.base import Constant, Tensor, as_tensor
+from jaxlinker.ops.base import Constant, Tensor, as_tensor, placeholder
+from jaxlinker.ops.inferred import Inferred
 from jaxlinker.pickles import Portable
 
 # Computes a node's outputs in NumPy, or returns None for inputs that it does not handle.
@@ -71,6 +73,12 @@ class Dialect(Portable):
         return variable.name
 
 
+def _placeholder_for(value: Value) -> Tensor:
+    layout = jax.typeof(value)
+    lengths = tuple(n if isinstance(n, int) else None for n in layout.shape)
+    return placeholder(Inferred(layout.dtype, lengths, layout.weak_type))
+
+
 def _pullback(
     node: Node,
     link: Link,
@@ -80,7 +88,7 @@ def _pullback(
     differentiated: list[bool],
 ) -> list[Value]:
     cotangents = [jnp.zeros_like(y) if c is None else c for y, c in zip(outputs, cotangents)]
-    groups = [[Tensor() for _ in group] for group in (inputs, outputs, cotangents)]
+    groups = [list(map(_placeholder_for, group)) for group in (inputs, outputs, cotangents)]
     found = node.op.pullback(*groups)
     kept = {i: as_tensor(g) for i, g in enumerate(found) if differentiated[i] and g is not None}
     gradient = link([v for group in groups for v in group], list(kept.values()))

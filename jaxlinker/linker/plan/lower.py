@@ -21,6 +21,7 @@ from jaxlinker.lowering.registry import (
     unsupported,
 )
 from jaxlinker.lowering.values import Value
+from jaxlinker.ops.lifted import Lifted
 from jaxlinker.pickles import Portable
 
 _WIDE_DTYPES = ("float64", "complex128")
@@ -164,6 +165,7 @@ def lower_node(
     with located(dialect, node):
         found = None if factory is None else _call(factory, node, link_inner)
         ours = found is not None and factory is not None and is_builtin(factory)
+        ours = ours and not isinstance(node.op, Lifted)
         if found is None and (code := dialect.python_code(node, link_inner)) is not None:
             found = fallback(code)
     finished = True

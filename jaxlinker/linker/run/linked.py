@@ -48,13 +48,16 @@ class LinkContext:
     def linked(self, program: Program) -> LinkedGraph:
         return LinkedGraph(program, self)
 
+    def lowered(self, graph: Graph) -> LinkedGraph:
+        return self.linked(lower(graph, self.options, self.findings, self.linked))
+
 
 def link(graph: Graph, options: Options) -> LinkedGraph:
     """Lower a graph and those inside it, and report what cannot be compiled."""
     context = LinkContext(options)
-    program = lower(graph, options, context.findings, context.linked)
+    linked = context.lowered(graph)
     context.findings.report(options)
-    return context.linked(program)
+    return linked
 
 
 class LinkedGraph:

@@ -14,6 +14,7 @@ from jaxlinker.graph import Graph, Port
 from jaxlinker.linker.plan.lower import Varying
 from jaxlinker.lowering.values import Array
 from jaxlinker.ops import Tensor
+from jaxlinker.ops.inferred import inferring
 from jaxlinker.torch.capture.graphs import arg, placeholders, size_names
 from jaxlinker.torch.run.aliases import Aliases
 from jaxlinker.torch.run.aligned import align
@@ -121,6 +122,7 @@ def _varying(nodes: list[Node], inputs: list[Tensor], orders: list[list[int] | N
 class Pass:
     """A compiled pass. Arguments and results keep their strides, which later views rely on."""
 
+    @inferring("off")  # PyTorch has checked the graph, and gives its types.
     def __init__(self, module: GraphModule, options: Settings) -> None:
         meta = module.graph.output_node().meta
         module, self._writes = _functional(module)

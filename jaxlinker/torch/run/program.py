@@ -19,6 +19,7 @@ from jaxlinker.linker.plan.lower import Varying
 from jaxlinker.lowering.values import Array
 from jaxlinker.ops import Tensor
 from jaxlinker.ops.gradients import RefuseGradient
+from jaxlinker.ops.inferred import inferring
 from jaxlinker.pickles import Portable
 from jaxlinker.torch import upstream
 from jaxlinker.torch.capture import caches
@@ -137,6 +138,7 @@ def _variable(name: str, slot: Slot) -> Tensor:
     return variable
 
 
+@inferring("off")  # PyTorch has checked the program, and gives its types.
 def translate(
     program: ExportedProgram,
     state: State,

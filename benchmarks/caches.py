@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jax._src.lru_cache import LRUCache  # What JAX's persistent cache is, once it has a bound.
 
-from jaxlinker.linker.cache.folder import FOLDER_BYTES, Entry
+from jaxlinker.linker.cache import folder
 
 ENTRIES, WRITES = 5000, 10
 PAYLOAD = os.urandom(20_000)
@@ -31,13 +31,13 @@ def milliseconds(write: Callable[[str], None]) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
+        os.environ["JAXLINKER_CACHE_DIR"] = ours
         for name in map(key, range(ENTRIES)):
-            (path := Entry(Path(ours), name, "xla").path).parent.mkdir(exist_ok=True)
-            path.write_bytes(PAYLOAD)
+            folder.write(name, "xla", PAYLOAD)
             Path(theirs, f"{name}-cache").write_bytes(PAYLOAD)
             Path(theirs, f"{name}-atime").write_bytes(bytes(8))
-        peer = LRUCache(theirs, max_size=16 * FOLDER_BYTES)
-        own = milliseconds(lambda name: Entry(Path(ours), name, "xla").write(PAYLOAD))
+        peer = LRUCache(theirs, max_size=16 * folder.FOLDER_BYTES)
+        own = milliseconds(lambda name: folder.write(name, "xla", PAYLOAD))
         other = milliseconds(lambda name: peer.put(name, PAYLOAD))
     print(f"{ENTRIES} entries: jaxlinker {own:.1f} ms, JAX {other:.1f} ms, {other / own:.0f}x")
 

@@ -38,9 +38,12 @@ def test_examples(page, tmp_path, empty_cache):
         assert any(empty_cache.rglob("*.*")), "nothing was stored"
 
 
-@pytest.mark.parametrize("name", ["architecture", "performance"])
-def test_the_files_that_a_page_names_exist(name):
-    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs" / f"{name}.md").read_text())
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [("architecture", r"`(\w+/[\w/.]*)`"), ("performance", r"benchmarks/\w+\.\w+")],
+)
+def test_the_files_that_a_page_names_exist(name, pattern):
+    paths = re.findall(pattern, (ROOT / "docs" / f"{name}.md").read_text())
     found = [any((base / p).exists() for base in (ROOT, ROOT / "jaxlinker")) for p in paths]
     assert paths and [p for p, exists in zip(paths, found) if not exists] == []
 

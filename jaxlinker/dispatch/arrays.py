@@ -20,7 +20,7 @@ from jaxlinker.ops.arrays import ArrayFunction
 
 def _softmax(log: bool, x: Array, axis: tuple[int, ...] | None) -> Array:
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
-    shifted, terms, total = dense.exponentials(*promote(x), axes, safe=False)
+    shifted, terms, total = dense.exponentials(promote(x)[0], axes, safe=False)
     return shifted - jnp.log(total) if log else terms / total
 
 

@@ -238,7 +238,7 @@ def with_pullback(
 
     def forward(*primals: CustomVJPPrimal) -> tuple[list[Value], _Residuals]:
         values = [primal.value for primal in primals]
-        outputs = function(*values) if again else compute(merge(values))
+        outputs: Any = function(*values) if again else compute(merge(values))
         perturbed = {i: None for i, primal in enumerate(primals) if primal.perturbed}
         return outputs, (values, outputs, perturbed)
 

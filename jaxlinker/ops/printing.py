@@ -77,6 +77,6 @@ def _call(op: Any, operands: list[str]) -> str:
     if is_ours:
         name = options.pop("name", None) or re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
         name = name.replace("mat_mul", "matmul")
-        options.update(options.pop("options", ()))
+        options.update(pair for pair in options.pop("options", ()) if pair[1] is not None)
     shown = [f"{key}={getattr(x, '__name__', None) or repr(x)}" for key, x in options.items()]
     return f"{name}({', '.join([*operands, *shown])})"

@@ -12,7 +12,7 @@ import jaxlinker.torch
 from jaxlinker.torch.run.tensors import to_numpy
 
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float64": 1e-11, "complex128": 1e-11}
-recent = pytest.mark.skipif(torch.__version__ < "2.13", reason="see the limits in docs/pytorch.md")
+recent = pytest.mark.skipif(torch.__version__ < "2.13", reason="see docs/limits.md")
 
 
 class Fn(torch.nn.Module):

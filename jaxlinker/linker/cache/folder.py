@@ -1,4 +1,8 @@
-"""The cache on disk, for later processes. Whatever goes wrong here costs only time."""
+"""The cache on disk, for later processes. Whatever goes wrong here costs only time.
+
+JAX's own cache does not serve: it is a setting of the whole process, and it lists its folder at
+each write, which benchmarks/caches.py times.
+"""
 
 from __future__ import annotations
 

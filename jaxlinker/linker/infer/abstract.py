@@ -143,12 +143,12 @@ class _Trial:
 
     def _for_any_lengths(self) -> _Result | None:
         symbols = jax.export.symbolic_shape(", ".join(f"n{i}" for i in range(self.n_unknown)))
-        numbers = self._tied(_ORDINARY_LENGTH, *self.fixed, 1)
+        tied, numbers = [symbols[0]] * len(symbols), self._tied(_ORDINARY_LENGTH, *self.fixed, 1)
         found = next(
             chain(
                 self._successes([symbols]),
                 # If it needs equal lengths, or numbers, a new length may come from that choice.
-                (_forgetting(y, self.fixed) for y in self._successes([symbols[:1] * len(symbols)])),
+                (_forgetting(y, self.fixed) for y in self._successes([tied])),
                 map(_forgetting, self._successes(numbers)),
             ),
             None,

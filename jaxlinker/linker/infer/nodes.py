@@ -19,7 +19,7 @@ from jaxlinker.ops.inferred import Inferred, Shape, inference, type_of
 
 Types: TypeAlias = list[Inferred | None]
 # Takes a node and the types of its inputs, and returns those of its outputs, or the only one.
-Rule: TypeAlias = Callable[..., Inferred | Types | None]
+Rule: TypeAlias = Callable[..., Inferred | Sequence[Inferred | None] | None]
 R = TypeVar("R", bound=Rule)
 
 _MAX_VALUES = 64
@@ -64,6 +64,7 @@ def output_types(node: Node, inputs: Types, run_python: bool = False) -> Types:
 def _output_types(node: Node, inputs: Types, run_python: bool) -> Types:
     factory, unknown = NATIVE.factory(node), [None] * len(node.outputs)
     own = _RULES.get(type(node.op)) if factory and is_builtin(factory) else None
+    found: Inferred | Sequence[Inferred | None] | None
     if own and type(node.op) in _TAKES_UNKNOWN:
         found = own(node, *inputs, run_python=run_python)
     elif len(typed := [x for x in inputs if x is not None]) < len(inputs):
@@ -112,7 +113,7 @@ def _declared(x: Tensor) -> Inferred | None:
             return None
         values = tuple(data.ravel().tolist()) if data.size <= _MAX_VALUES else None
         return Inferred(data.dtype, data.shape, type(x.data) in (int, float, complex), values)
-    return x.type and Inferred(jnp.dtype(x.type.dtype), x.type.shape)
+    return None if x.type is None else Inferred(jnp.dtype(x.type.dtype), x.type.shape)
 
 
 def _stored(x: Tensor) -> Inferred | None:
@@ -127,7 +128,8 @@ def _type_of_tensor(tensor: Tensor, run_python: bool = False) -> Inferred | None
         is_new = x.owner is not None and x.type is None and x.inferred is None
         return is_new and (run_python or not x.was_inferred)
 
-    nodes, stack = {}, [tensor]
+    nodes: dict[Node, None] = {}
+    stack = [tensor]
     while stack:
         if is_open(x := stack.pop()) and x.owner is not None and x.owner not in nodes:
             nodes[x.owner] = None

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from jaxlinker.graph import Node
 from jaxlinker.linker.infer.abstract import by_lowering
-from jaxlinker.linker.infer.nodes import Types, rule, shape
+from jaxlinker.linker.infer.nodes import rule, shape
 from jaxlinker.ops import creation, elementwise, linalg, reduction
 from jaxlinker.ops import shape as ops
 from jaxlinker.ops.inferred import Inferred, Shape
@@ -103,12 +103,12 @@ def infer_cast(node: Node, x: Inferred | None, run_python: bool) -> Inferred:
 
 
 @rule(reduction.Reduce)
-def infer_reduce(node: Node, x: Inferred) -> Types | None:
+def infer_reduce(node: Node, x: Inferred) -> list[Inferred] | None:
     found = by_lowering(node, [replace(x, values=None)])
     values = _joined_values([x])
     if found and node.op == reduction.Reduce("prod") and values is not None and None not in values:
         return [replace(found[0], values=(math.prod(values),))]  # This is ``x.size``.
-    return found and [*found]
+    return found
 
 
 @rule(linalg.MatMul)

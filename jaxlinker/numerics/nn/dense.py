@@ -89,7 +89,7 @@ def linear(a: Array, b: Array, *bias: Array, transposed: bool, tf32: bool) -> Ar
 
 
 def exponentials(
-    x: Array, axis: int, safe: bool, exp: Callable[[Array], Array] = jnp.exp
+    x: Array, axis: int | tuple[int, ...], safe: bool, exp: Callable[[Array], Array] = jnp.exp
 ) -> tuple[Array, Array, Array]:
     """Return the parts of a softmax: `x` less its maximum, the exponential of that, and its sum.
 

@@ -65,6 +65,7 @@ def test_a_stage_is_traced_for_the_platform_of_its_arguments(monkeypatch):
     seen = []
     jl.jax_funcify.register(Noting)(lambda op: lambda x: seen.append(platform()) or x + 1)
     f, cpu = jl.function([table], Noting()(table)), jax.devices("cpu")[0]
+    seen.clear()  # Building the node has traced it too.
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     for n in (5, 6, 7):  # The last is traced with symbolic sizes.
         with jax.enable_x64(True):

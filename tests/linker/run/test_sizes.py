@@ -33,7 +33,9 @@ def counting_symbolic_traces(lowering):
         return lowering(x)
 
     jl.jax_funcify.register(Counted)(lambda op: counted)
-    return jl.function([x], Counted()(x)), traces
+    f = jl.function([x], Counted()(x))
+    traces.clear()  # Building the node has traced it too.
+    return f, traces
 
 
 def test_the_third_size_is_padded():

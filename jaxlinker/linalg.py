@@ -74,18 +74,18 @@ def inv(a: TensorLike) -> Tensor:
     return applied("inv", a)
 
 
-def pinv(a: TensorLike, rcond: TensorLike = 1e-15) -> Tensor:
+def pinv(a: TensorLike, rcond: TensorLike | None = None) -> Tensor:
     """Return the pseudoinverses.
 
     Args:
         a: Matrices of any shape.
-        rcond: Singular values up to this share of the largest count as zero.
+        rcond: Singular values up to this share of the largest count as zero. None is 1e-15.
 
     Examples:
         >>> print(jl.function([], jl.linalg.pinv([[2], [0]]))())
         [[0.5 0. ]]
     """
-    return applied("pinv", a, rcond)
+    return applied("pinv", a, 1e-15 if rcond is None else rcond)
 
 
 def det(a: TensorLike) -> Tensor:

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from jaxlinker.dispatch import numpy_fft, numpy_linalg
 from jaxlinker.lowering import subscripts
 from jaxlinker.lowering.registry import Lowering, from_position, jax_funcify
+from jaxlinker.lowering.scope import require
 from jaxlinker.lowering.values import as_new_shape, as_shape, cast
 from jaxlinker.numerics.linalg.stacks import band_offsets, promote
 from jaxlinker.numerics.nn import dense
@@ -47,7 +48,9 @@ def _pad(x: Array, widths: np.ndarray, values: Array, mode: str) -> Array:
     flat = as_new_shape([np.broadcast_to(widths, (x.ndim, 2)).ravel()])
     sides = list(zip(flat[::2], flat[1::2]))
     if mode != "constant":
-        return jnp.pad(x, sides, mode)
+        return jnp.pad(x, sides, mode) if sides else x
+    if x.dtype.kind in "iu" and values.dtype.kind == "f":
+        require(jnp.isfinite(values), ValueError, "cannot pad integers with NaN or infinity")
     fill = cast(values, x.dtype)
     if not fill.ndim:
         return jax.lax.pad(x, fill, [(*pair, 0) for pair in sides])

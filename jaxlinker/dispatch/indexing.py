@@ -1,6 +1,7 @@
 """Lowerings of Ops that read, write and find elements."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,16 @@ def key_of(op: Index, inputs: Sequence[Any], make_slice: Callable[..., slice]) -
     return key
 
 
+def _adds_axes(entry: Any) -> bool:
+    is_mask = isinstance(entry, bool) or getattr(entry, "dtype", None) == "bool"
+    return is_mask or np.ndim(entry) > 0
+
+
+def parts_arrays(pattern: Sequence[str]) -> bool:
+    """Whether an ellipsis stands between the arrays of a key."""
+    return bool(re.search(r"array.*\.\.\..*array", " ".join(pattern)))
+
+
 @jax_funcify.register(Index)
 def lower_index(op: Index) -> Lowering:
     # What each input after `x` is: "array", or the letter of a slice's bound.
@@ -40,7 +51,13 @@ def lower_index(op: Index) -> Lowering:
 
     def index(x: Array, *inputs: Array) -> Value:
         key = key_of(op, inputs, subscripts.make_slice)
-        return subscripts.take(x if isinstance(x, jax.Array) else np.asarray(x), key)
+        x = x if isinstance(x, jax.Array) else np.asarray(x)
+        if not parts_arrays(op.pattern) or not any(map(_adds_axes, key)):
+            return subscripts.take(x, key)
+        # The arrays' axes come first even if the ellipsis stands for none, so give it one.
+        at = op.pattern.index("...")
+        later = sum(entry != "array" for entry in op.pattern[at + 1 :])
+        return subscripts.take(x, [*key[: at + 1], None, *key[at + 1 :]]).squeeze(-1 - later)
 
     bounds = [position for position, role in enumerate(roles, 1) if role != "array"]
     return Slicing(index, static=bounds, peek=EVERY_INPUT)

@@ -1,5 +1,7 @@
 """Lowerings of matrix products."""
 
+from itertools import combinations
+
 import jax
 import jax.numpy as jnp
 
@@ -26,9 +28,14 @@ def lower_einsum(op: Einsum) -> Lowering:
     def einsum(*operands: jax.Array) -> jax.Array:
         dtype = jnp.result_type(*operands)
         terms, arrow, result = op.subscripts.partition("->")
-        for term, x in zip(terms.split(",") if arrow and "..." not in result else (), operands):
-            if "..." in term and x.ndim > sum(map(str.isalpha, term)):  # JAX would sum over them.
+        for term, x in zip(terms.replace(" ", "").split(","), operands):
+            before, dots, after = term.partition("...")
+            # JAX would sum over the axes of such an ellipsis, and broadcast a repeated label.
+            if dots and arrow and dots not in result and x.ndim > len(before + after):
                 raise ValueError(f"einsum: the result of {op.subscripts!r} has no axes for '...'")
+            axes = [*zip(before, x.shape), *zip(after[::-1], x.shape[::-1])]
+            if any(a == b and n != m for (a, n), (b, m) in combinations(axes, 2)):
+                raise ValueError(f"einsum: {term!r} needs equal lengths, got shape {x.shape}")
         try:
             precision = "default" if dtype == "float64" else "highest"
             return jnp.einsum(op.subscripts, *operands, precision=precision)

@@ -17,6 +17,7 @@ def _transform(
 ) -> Array:
     """Transform one axis after another, as NumPy does. XLA takes at most three at once."""
     (x,), asked = promote(x), as_shape(given)
+    x = x.astype("float32") if x.dtype.itemsize < 4 else x
     if axes is None:
         axes = tuple(range(-len(asked) if given else -x.ndim, 0))
     if given and len(asked) != len(axes):
@@ -28,10 +29,9 @@ def _transform(
     steps = list(zip(kinds, axes, asked or [None] * len(axes)))
     for name, axis, n in steps if kind == "irfft" else reversed(steps):
         length = x.shape[normalize_axis_index(axis, x.ndim)]
-        if n is None:
-            n = 2 * (length - 1) if name == "irfft" else length
-        if n < 1:
-            raise ValueError(f"Invalid number of FFT data points ({n}) specified.")
+        n = length if n == -1 else n
+        if (count := (2 * (length - 1) if name == "irfft" else length) if n is None else n) < 1:
+            raise ValueError(f"Invalid number of FFT data points ({count}) specified.")
         x = getattr(jnp.fft, name)(x, n, axis, norm)
     return x
 

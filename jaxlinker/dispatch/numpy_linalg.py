@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from numpy.linalg import LinAlgError
 
 from jaxlinker.lowering.scope import require
+from jaxlinker.lowering.values import canonical
 from jaxlinker.numerics import linalg
 from jaxlinker.numerics.linalg import factors
 from jaxlinker.numerics.linalg.products import in_full_precision
@@ -79,7 +79,12 @@ def _qr(a: Array, mode: str) -> Array | Sequence[Array]:
 
 
 def _pinv(a: Array, rcond: Array) -> Array:
-    return factors.pinv(_without_nans(a), np.zeros(()).astype(rcond.dtype), rcond, False)
+    """NumPy factors in 64 bits, so its small default holds for any dtype."""
+    a = _without_nans(a)
+    wide = a.astype(jnp.promote_types(a.dtype, canonical("float64")))
+    if jnp.finfo(wide.dtype).bits < 64:  # The caller has 64 bits off.
+        rcond = jnp.maximum(rcond, jnp.finfo(wide.dtype).eps * sum(a.shape[-2:]))
+    return factors.pinv(wide, jnp.zeros_like(rcond), rcond, False).astype(a.dtype)
 
 
 def _norm(x: Array, ord: float | str | None, axis: tuple[int, ...] | None, keepdims: bool) -> Array:

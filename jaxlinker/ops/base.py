@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -163,10 +163,13 @@ class Tensor(Operators, Variable, metaclass=_Symbolic):
             )
         return found
 
-    @property
-    def weak_type(self) -> NoReturn:
-        # ``jax.jit`` reads this. It would replace a TypeError by its advice on static_argnums.
-        raise UnsupportedOpError(f"{self!r} is symbolic: {_USE_LIFT}")
+    if not TYPE_CHECKING:  # A type checker would take every name for an attribute.
+
+        def __getattr__(self, name: str) -> object:
+            # ``jax.jit`` reads this. It would replace a TypeError by its advice on static_argnums.
+            if name == "weak_type":
+                raise UnsupportedOpError(f"{self!r} is symbolic: {_USE_LIFT}")
+            return object.__getattribute__(self, name)
 
     def __iter__(self) -> Iterator[Tensor]:
         found = type_of(self)

@@ -1,11 +1,12 @@
 """Branches, loops and assertions.
 
-A body is a Python function that is called once, on placeholders. Each outer variable that it reads
+A body is a Python function that is called on placeholders. Each outer variable that it reads
 becomes a further input of the node, so an inner graph has no free variables.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -91,11 +92,6 @@ def _type(x: object) -> Inferred | None:
 def row_of(sequence: Inferred | None) -> Inferred | None:
     """Return the type of what one step of a scan gets of a sequence."""
     return sequence and replace(sequence, shape=sequence.shape and sequence.shape[1:], values=None)
-
-
-def _carry_types(init: object) -> list[Inferred | None]:
-    """Return the types that a loop's carries have in its first step."""
-    return [x and replace(x, values=None) for x in map(_type, jax.tree.leaves(init))]
 
 
 def _detach(arguments: list[Tensor], outer: list[Tensor], outputs: list[Tensor]) -> Graph:
@@ -184,8 +180,8 @@ def scan(
     """Loop `carry, y = step(carry, x)` over `xs`. Return the last carry and the stacked `y`.
 
     Args:
-        step: A function of tensors, which is called once to build the body. The carry that it sees
-            has the dtype and static shape of `init`.
+        step: A function of tensors, which builds the body. Its carry has the dtype of `init`. It is
+            called a second time if the carry's static shape turns out to change.
         init: The first carry.
         xs: Sequences, which are read along their first axis.
         length: The number of steps, which is needed if there are no `xs`.
@@ -196,11 +192,30 @@ def scan(
         >>> print(*jl.function([], [last, before])())
         6 [0 1 3]
     """
-    carries, sequences = jax.tree.leaves(init), jax.tree.leaves(xs)
-    if length is None and not sequences:
+    if length is None and not jax.tree.leaves(xs):
         raise TypeError("scan needs xs or length")
-    rows = [row_of(_type(x)) for x in sequences]
-    traced = trace_body(step, init, xs, types=[*_carry_types(init), *rows])
+    return _loop(partial(_scan, step, init, xs, length, reverse), init)
+
+
+def _loop(build: Callable[[list[Inferred | None]], Any], init: object) -> Any:
+    """Return ``build(types)`` for the carries' first types, or for wider ones if shapes change."""
+    first = [x and replace(x, values=None) for x in map(_type, jax.tree.leaves(init))]
+    result = build(first)
+    settled = map(_type, jax.tree.leaves(result))
+    wider = [replace(a, shape=b.shape) if a and b else a for a, b in zip(first, settled)]
+    return result if wider == first else build(wider)
+
+
+def _scan(
+    step: Callable[..., object],
+    init: object,
+    xs: object,
+    length: TensorLike | None,
+    reverse: bool,
+    types: list[Inferred | None],
+) -> tuple[Any, Any]:
+    carries, sequences = jax.tree.leaves(init), jax.tree.leaves(xs)
+    traced = trace_body(step, init, xs, types=[*types, *(row_of(_type(x)) for x in sequences)])
     result = traced.result
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError("the step of a scan must return a pair: (carry, output)")
@@ -231,9 +246,19 @@ def while_loop(
         >>> print(jl.function([], jl.while_loop(lambda n: n < 100, lambda n: n * 3, 1))())
         243
     """
-    test = trace_body(condition, init, types=_carry_types(init))
+    return _loop(partial(_while_loop, condition, body, init, max_steps), init)
+
+
+def _while_loop(
+    condition: Callable[..., object],
+    body: Callable[..., object],
+    init: object,
+    max_steps: int | None,
+    types: list[Inferred | None],
+) -> Any:
+    test = trace_body(condition, init, types=types)
     with inferring("lenient"):
-        step = trace_body(body, init, types=_carry_types(init))
+        step = trace_body(body, init, types=types)
     _require_same_structure(
         init, step.result, "the initial carry and the one that the body returns"
     )

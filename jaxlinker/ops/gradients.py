@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxlinker.graph import Apply, Graph, toposort
 from jaxlinker.ops.arrays import applied
-from jaxlinker.ops.base import Op, Tensor, TensorLike, as_tensor
+from jaxlinker.ops.base import Constant, Op, Tensor, TensorLike, as_tensor
 from jaxlinker.ops.control import closed_graphs, copy_node, trace_body
 from jaxlinker.ops.elementwise import Cast
 from jaxlinker.ops.indexing import Index
@@ -145,29 +146,62 @@ def grad(y: TensorLike, wrt: object) -> Any:
     if found := type_of(y):
         require_real_scalar(found.dtype, found.shape)
     for x in flat:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"wrt must hold tensors of the graph, got a {type(x).__name__}")
+        if not isinstance(x, Tensor) or isinstance(x, Constant):
+            raise TypeError(
+                f"wrt must hold inputs, shared variables or results of nodes, got {x!r}"
+            )
         if found := type_of(x):
             require_differentiable(found.dtype, repr(x))
     distinct = list(dict.fromkeys(flat))
     nodes = toposort([y])
     inside = _readers(nodes, distinct)
     # Selections by a mask keep a fixed shape only if they meet in one graph.
-    if any(map(_selects, inside)):
-        inside = _readers(nodes, distinct, _selects)
-    computed = {x for x in distinct if x.owner in inside}
+    also = _selects if any(map(_selects, inside)) else None
+    absorbed = _absorbed(node.op for node in nodes)
+    computed = {x for x in distinct if x.owner in inside or (x.owner and absorbed & {*distinct})}
+    copies: dict[Tensor, Tensor] = {}
 
     def again(*primals: Tensor) -> Tensor:
-        given = dict(zip(distinct, primals))
-        offsets = {x: given.pop(x) for x in computed}
-        return _replayed(inside, given, offsets).get(y, y)
+        copies.update(zip(distinct, primals))
+        return _replayed([y], copies, {x: copies.pop(x) for x in computed}, also)[0]
 
     primals = [applied("zeros_like", x) if x in computed else x for x in distinct]
     (graph,), outer = closed_graphs(trace_body(again, *primals))
     for inner, x in zip(graph.inputs, distinct):
         inner.name = x.name  # type: ignore[misc]
-    slopes = dict(zip(distinct, Gradient(graph, len(primals)).make_node(*primals, *outer).outputs))
-    return jax.tree.unflatten(structure, [slopes[x] for x in flat])
+    op = Gradient(graph, len(primals))
+    slopes = op.make_node(*primals, *outer).outputs
+    _origins[op] = _Origin(y, distinct, {*copies, *absorbed} - {*primals}, slopes[0].serial)
+    by_primal = dict(zip(distinct, slopes))
+    return jax.tree.unflatten(structure, [by_primal[x] for x in flat])
+
+
+class _Origin(NamedTuple):
+    """What `grad` was called on, and the variables of which its graph holds copies.
+
+    Its node does not read those, so a gradient in one of them must take the first one again.
+    `serial` is that of the node's first output, which tells the node from its own copies.
+    """
+
+    y: Tensor
+    wrt: list[Tensor]
+    absorbed: set[Tensor]
+    serial: int
+
+
+_origins: WeakKeyDictionary[Gradient, _Origin] = WeakKeyDictionary()
+
+
+def _absorbed(ops: Iterable[object]) -> set[Tensor]:
+    """Return the variables that the gradients among these Ops, or inside them, have copied."""
+    found: set[Tensor] = set()
+    for op in ops:
+        if isinstance(op, Gradient) and op in _origins:
+            found |= _origins[op].absorbed
+        else:
+            for graph in (x for x in vars(op).values() if isinstance(x, Graph)):
+                found |= _absorbed(node.op for node in toposort(graph.outputs, graph.inputs))
+    return found
 
 
 def _selects(node: Apply) -> bool:
@@ -175,31 +209,48 @@ def _selects(node: Apply) -> bool:
     return any(x and x.dtype == bool for x in types)
 
 
-def _readers(
-    nodes: list[Apply], sources: list[Tensor], also: Callable[[Apply], bool] = lambda node: False
-) -> dict[Apply, None]:
-    """Return, in order, the nodes that depend on `sources` or on a node that `also` picks."""
-    found: dict[Apply, None] = {}
+def _readers(nodes: list[Apply], sources: list[Tensor]) -> set[Apply]:
+    """Return the nodes that depend on `sources`."""
+    found: set[Apply] = set()
     reached = set(sources)
     for node in nodes:
-        if also(node) or not reached.isdisjoint(node.inputs):
-            found[node] = None
+        if not reached.isdisjoint(node.inputs):
+            found.add(node)
             reached.update(node.outputs)
     return found
 
 
 def _replayed(
-    nodes: Iterable[Apply], replaced: dict[Tensor, Tensor], offsets: dict[Tensor, Tensor]
-) -> dict[Tensor, Tensor]:
-    """Copy nodes, with some of their inputs replaced, and return the copy of each variable.
+    outputs: list[Tensor],
+    copies: dict[Tensor, Tensor],
+    offsets: dict[Tensor, Tensor],
+    also: Callable[[Apply], bool] | None = None,
+) -> list[Tensor]:
+    """Return `outputs` as computed from `copies`, which gains a copy of all that reads those.
 
-    A value that is computed from another primal is differentiated by an offset that is added to it.
+    A value that may be computed from another primal is differentiated by an offset that is added to
+    it. The nodes that `also` picks are copied whatever they read.
     """
-    copies = dict(replaced)
-    for node in nodes:
-        for old, new in zip(node.outputs, copy_node(node, copies)):
-            copies.setdefault(old, new + offsets[old] if old in offsets else new)
-    return copies
+    for node in toposort(outputs):
+        if all(y in copies for y in node.outputs):
+            continue
+        if _absorbed([node.op]) & offsets.keys():
+            origin = _origins.get(node.op) if isinstance(node.op, Gradient) else None
+            if origin is None or origin.serial != node.outputs[0].serial:
+                raise NotImplementedError(
+                    "a gradient inside a loop or branch passes through one of wrt, which was "
+                    "computed outside: pass that value in as an operand or a carry"
+                )
+            y, *wrt = _replayed([origin.y, *origin.wrt], copies, offsets, also)
+            made = grad(y, wrt)
+        elif not copies.keys().isdisjoint(node.inputs) or (also and also(node)):
+            made = copy_node(node, copies)
+        else:
+            made = node.outputs
+        for old, new in zip(node.outputs, made):
+            if new is not old or old in offsets:
+                copies.setdefault(old, new + offsets[old] if old in offsets else new)
+    return [copies.get(y, y) for y in outputs]
 
 
 def pullback(
@@ -215,10 +266,7 @@ def gradients(outputs: list[Tensor], inputs: list[Any], cotangents: list[Tensor]
     distinct = list(dict.fromkeys(inputs))
 
     def with_offsets(*offsets: Tensor) -> list[Tensor]:
-        nodes, offset_of = _readers(toposort(outputs), distinct), dict(zip(distinct, offsets))
-        first = {x: x + offset for x, offset in offset_of.items() if x.owner not in nodes}
-        copies = _replayed(nodes, first, offset_of)
-        return [copies.get(v, v) for v in outputs]
+        return _replayed(outputs, {}, dict(zip(distinct, offsets)))
 
     zeros = [broadcast_to(Cast(x.type.dtype)(0), shape_of(x)) for x in distinct]
     found = dict(zip(distinct, pullback(with_offsets, zeros, *cotangents)))

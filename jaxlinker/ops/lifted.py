@@ -1,8 +1,10 @@
 """Any JAX function as an Op."""
 
 import functools
+import importlib
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +12,14 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxlinker.ops.base import Op, as_tensor
+from jaxlinker.ops.arguments import is_key
+from jaxlinker.ops.base import Op, Tensor, as_tensor
 from jaxlinker.ops.inferred import Inferred, type_of
 from jaxlinker.pickles import Portable, pickled_as
 
 __all__ = ["lift"]
+
+_PUBLIC_MODULE = re.compile(r"jax(\.[a-z]\w*)*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,18 +33,37 @@ class Call(Portable):
     leaves: tuple[object, ...]
 
     def __call__(self, *arrays: object) -> object:
+        # A scalar that is known may be one of JAX's static arguments, which must be hashable.
+        args, kwargs = self.arguments(x[()] if isinstance(x, np.ndarray) else x for x in arrays)
+        result = self.function(*args, **kwargs)
+        if any(isinstance(y, Tensor) for y in jax.tree.leaves(result)):
+            raise TypeError(
+                "a lifted function uses JAX's functions, and no tensor but its arguments"
+            )
+        return result
+
+    def arguments(self, arrays: Iterable[object]) -> tuple[tuple[object, ...], dict[str, object]]:
+        """Return the positional and the named arguments, with `arrays` in their places."""
         rest = iter(arrays)
         given = [next(rest) if leaf is None else leaf for leaf in self.leaves]
-        args, kwargs = jax.tree.unflatten(self.structure, given)
-        return self.function(*args, **kwargs)
+        return jax.tree.unflatten(self.structure, given)
 
     def __reduce__(self) -> tuple[object, ...]:
-        # Pickle finds a function by its name, which `lift` as a decorator gives to its wrapper.
-        module = sys.modules.get(getattr(self.function, "__module__", None) or "")
-        holder = getattr(module, getattr(self.function, "__qualname__", ""), None)
+        name = getattr(self.function, "__name__", "")
+        # Most of JAX's functions are wrappers, which pickle cannot find by itself.
+        for module in sorted(filter(_PUBLIC_MODULE.fullmatch, list(sys.modules)), key=len):
+            if vars(sys.modules[module]).get(name) is self.function:
+                return _of_jax, (module, name, self.structure, self.leaves)
+        # As a decorator, `lift` gives the function's name to its wrapper.
+        holder = getattr(sys.modules.get(getattr(self.function, "__module__", "")), name, None)
         if getattr(holder, "__wrapped__", None) is self.function:
             return _of_wrapper, (holder, self.structure, self.leaves)
         return Call, (self.function, self.structure, self.leaves)
+
+
+@pickled_as("call of a JAX function")
+def _of_jax(module: str, name: str, structure: PyTreeDef, leaves: tuple[object, ...]) -> Call:
+    return Call(getattr(importlib.import_module(module), name), structure, leaves)
 
 
 @pickled_as("call of a decorated function")
@@ -70,7 +94,7 @@ def result_structure(call: object, inputs: Sequence[Inferred]) -> PyTreeDef | No
 
 
 def _is_array(leaf: object) -> bool:
-    return hasattr(leaf, "__array__") and not isinstance(leaf, np.generic | type)
+    return hasattr(leaf, "__array__") and not (isinstance(leaf, np.generic | type) or is_key(leaf))
 
 
 def lift(function: Callable[..., object]) -> Callable[..., Any]:

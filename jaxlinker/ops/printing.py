@@ -60,6 +60,10 @@ class _Printer:
         return [*lines, f"return {', '.join(map(self.name, outputs))}"]
 
 
+class _Verbatim(str):
+    __repr__ = str.__str__
+
+
 def _call(op: Any, operands: list[str]) -> str:
     """Write a node as the call that builds it, with the fields that are not at their defaults."""
     is_ours = type(op).__module__.startswith("jaxlinker.")
@@ -68,6 +72,10 @@ def _call(op: Any, operands: list[str]) -> str:
         key = ", ".join(op.pattern).replace("new", "None").replace("array", "a")
         key = re.sub(r":(?=,|$)", "", key)
         return f"{operands[0]}[{re.sub('[abc]', lambda _: next(rest), key)}]"
+    if is_ours and hasattr(op, "call"):
+        args, kwargs = op.call.arguments(map(_Verbatim, operands))
+        shown = [*map(repr, args), *(f"{key}={x!r}" for key, x in kwargs.items())]
+        return f"{op.name}({', '.join(shown)})"
     name, options = type(op).__name__, {}
     for field in dataclasses.fields(op) if dataclasses.is_dataclass(op) else ():
         value = getattr(op, field.name)

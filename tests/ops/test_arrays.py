@@ -161,6 +161,8 @@ def test_frequencies_of_a_symbolic_length():
         (lambda xp, x: xp.pad(x[:0], 1, "edge"), ValueError),
         (lambda xp, x: xp.einsum("ij,ij", x, x.T), ValueError),
         (lambda xp, x: xp.einsum("...i->i", x), ValueError),
+        (lambda xp, x: xp.einsum("ii", x[:1]), ValueError),
+        (lambda xp, x: xp.pad(x.astype(int), 1, constant_values=np.nan), ValueError),
         (lambda xp, x: xp.fft.fft(x[:, :0]), ValueError),
     ],
 )
@@ -170,6 +172,20 @@ def test_raises_as_numpy_does(case, error):
     x = jl.tensor("x", "float64", (None, None))
     with pytest.raises(error):
         jl.function([x], case(jl, x))(A)
+
+
+@pytest.mark.parametrize("wide", [True, False])
+def test_pinv_of_a_narrow_matrix_of_low_rank(wide):
+    given, a = np.arange(1, 10, dtype="float32").reshape(3, 3), jl.tensor("a", "float32", (3, 3))
+    with jax.enable_x64(wide):
+        found = jl.function([a], jl.linalg.pinv(a)).jax_fn(given)
+    np.testing.assert_allclose(found, np.linalg.pinv(given), atol=1e-5, strict=True)
+
+
+def test_a_factorisation_along_an_open_axis_is_not_exported(tmp_path):
+    x = jl.tensor("x", "float64", (None, 3))
+    with pytest.raises(jl.ExportError):
+        jl.function([x], jl.linalg.qr(x)).export(tmp_path / "f.jlx", A, symbolic_batch=True)
 
 
 def test_nan_passes_through_a_system():

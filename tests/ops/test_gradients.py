@@ -122,6 +122,24 @@ def test_the_structure_of_wrt_and_values_on_the_way():
     np.testing.assert_array_equal(found["unused"], np.zeros(2, "float32"), strict=True)
 
 
+def test_a_gradient_of_a_gradient_in_a_value_on_the_way():
+    s = jl.scalar("s")
+    h = 2 * s
+    in_s, in_h = jl.grad(h**3, [s, h])
+    second = jl.grad(in_s, s)
+    outputs = [jl.grad(in_h, h), jl.grad(in_s, h), jl.grad(second, h), *jl.grad(in_s, [s, h])]
+    np.testing.assert_allclose(jl.function([s], outputs)(1.5), [18, 36, 24, 72, 36])
+    in_branch = jl.cond(s > 0, lambda: jl.grad(h**3, s), lambda: s)
+    with pytest.raises(NotImplementedError, match="as an operand"):
+        jl.grad(in_branch, h)
+
+
+def test_a_constant_is_refused():
+    c = jl.constant(2.0)
+    with pytest.raises(TypeError, match="inputs, shared variables"):
+        jl.grad((c * x).sum(), c)
+
+
 def test_a_gradient_alone_makes_the_checks():
     f = jl.function([x, i], jl.grad(x[i] * 2, x))
     assert f(X, 1).tolist() == [0, 2, 0, 0]

@@ -49,6 +49,32 @@ def test_arrays_are_copied_and_keep_64_bits():
     np.testing.assert_array_equal(f(A), A * [1 + 1e-12, 2, 3], strict=True)
 
 
+def test_random_keys():
+    normal, key = jl.lift(jax.random.normal), jax.random.key(7)
+    f = jl.function([n], [normal(jl.lift(jax.random.key)(n), (3,)), normal(key, (3,))])
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(f(7), [jax.random.normal(key, (3,))] * 2)
+
+
+def test_static_arguments_of_jax():
+    factor = jl.lift(jax.scipy.linalg.cho_factor)(x.T @ x)
+    outputs = [jl.lift(jax.scipy.linalg.cho_solve)(factor, x.T), jl.lift(jnp.diff)(x, n)]
+    solved, differences = jl.function([x, n], outputs)(A, 2)
+    np.testing.assert_allclose(solved, np.linalg.inv(A))
+    np.testing.assert_allclose(differences, np.diff(A, 2))
+
+
+def test_the_number_of_results_on_a_length_of_none():
+    assert len(jl.lift(jax.lax.top_k)(x.T, 13)) == 2 and len(jl.lift(jnp.split)(x, 5)) == 5
+    with pytest.raises(TypeError, match="number of results"):
+        jl.lift(jnp.unstack)(x)
+
+
+def test_a_misspelt_name_raises_at_once():
+    with pytest.raises(AttributeError, match="expp"):
+        jl.lift(lambda v: jnp.expp(v))(x)
+
+
 def test_a_check_inside():
     @jl.lift
     def root(v):
@@ -65,9 +91,15 @@ def running(v, axis):
 
 
 def test_it_is_pickled_and_exported(tmp_path):
-    f = pickle.loads(pickle.dumps(jl.function([x], running(jl.lift(jnp.flip)(x, 1), axis=0))))
+    f = pickle.loads(
+        pickle.dumps(
+            jl.function([x], running(jl.lift(jnp.flip)(jl.lift(jax.nn.relu)(x), 1), axis=0))
+        )
+    )
     f.export(tmp_path / "f.jlx", A, symbolic_batch=True)
-    np.testing.assert_allclose(jl.load(tmp_path / "f.jlx")(A[:2]), A[:2, ::-1].cumsum(0))
+    np.testing.assert_allclose(
+        jl.load(tmp_path / "f.jlx")(A[:2]), np.maximum(A, 0)[:2, ::-1].cumsum(0)
+    )
 
 
 @pytest.mark.parametrize(

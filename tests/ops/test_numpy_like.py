@@ -46,6 +46,7 @@ CASES = {
     "arange": (lambda xp, x: [xp.arange(x.shape[0]), xp.arange(0.5, 2, 0.3) + x[0, 0]], A),
     "slices": (lambda xp, x: [x[1], x[::-1, 1:], x[..., None, -1], x[: x.shape[0] - 1]], A),
     "arrays": (lambda xp, x, i: [x[i], x[:, i], x[i, i], x[i[0]], x[[]]], A, np.array([2, -1, 0])),
+    "ellipsis": (lambda xp, x: [x[None][:, [0, 1], ..., 1], x[None, [1], ..., [0, 2], None]], A),
     "masked_sum": (lambda xp, x: [xp.log(x[x > 0.5] - 0.5).sum(), x[x > 0.5].mean()], A),
     "masked_rows": (lambda xp, x: [x[x[:, 0] > 0.2].sum(0), x[:, x[0] > 0.2].max(1)], A),
     "masked_pair": (lambda xp, x, y: (x[x > 0.5] * y[x > 0.5]).sum(), A, B),

@@ -1,5 +1,6 @@
 import textwrap
 
+import jax.numpy as jnp
 import numpy as np
 
 import jaxlinker as jl
@@ -44,6 +45,11 @@ def test_a_function_lists_its_graph():
         "t1: float64[] = negative(x)",
         "return t1, x",
     ]
+
+
+def test_a_lifted_function_shows_its_arguments():
+    y = jl.lift(jnp.concatenate)([jl.tensor("x", "int8", (2,))] * 2, axis=0)
+    assert "t1: int8[4] = concatenate([x, x], axis=0)" in str(y)
 
 
 def test_a_deep_graph():

@@ -18,6 +18,8 @@ from jaxlinker.lowering.checks import FailedCheck, to_words
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
+_REFUSALS = (NotImplementedError, ValueError, jax.errors.InconclusiveDimensionOperation)
+
 
 class Programs:
     """Jitted functions of flat arrays, each with the layouts that it has been traced for.
@@ -71,7 +73,7 @@ class Programs:
 
     def _lowered(self, platforms: list[str]) -> list[jax.export.Exported]:
         if platforms == ["cpu"]:
-            with suppress(NotImplementedError, ValueError):
+            with suppress(*_REFUSALS):
                 return [jax.export.export(f, platforms=platforms)(*xs) for f, xs in self._traced]
             self.pinned = True
         try:
@@ -81,7 +83,7 @@ class Programs:
                 )(*xs)
                 for f, xs in self._traced
             ]
-        except (NotImplementedError, ValueError) as error:
+        except _REFUSALS as error:
             self.pinned = False
             where = " and ".join(platforms)
             raise ExportError(f"JAX cannot store this program for {where}: {error}") from error

@@ -7,16 +7,17 @@ static only if all those traces agree on it.
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, starmap
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlinker.graph import Apply, Graph, Node, Port
+from jaxlinker.graph import Graph, Node, Port
 from jaxlinker.linker.pad.buckets import PREFIX
 from jaxlinker.linker.pad.guards import Guards
 from jaxlinker.linker.plan.dialect import NATIVE
@@ -28,25 +29,34 @@ from jaxlinker.linker.trace.observe import observing
 from jaxlinker.linker.trace.settings import lenient
 from jaxlinker.linker.upstream import Dim
 from jaxlinker.lowering.fallback import dummy, perform
-from jaxlinker.lowering.registry import Factory, Lowering, call_factory, is_builtin
+from jaxlinker.lowering.registry import Factory, Lowering, call_factory, is_builtin, pack
 from jaxlinker.lowering.scope import Scope, entering
 from jaxlinker.lowering.values import Value, to_device
-from jaxlinker.ops.base import Tensor
 from jaxlinker.ops.inferred import Inferred, Shape
-from jaxlinker.ops.lifted import Lifted, result_structure
+from jaxlinker.ops.lifted import Call, Lifted, result_structure
 
-# The errors by which NumPy and JAX refuse a shape or a dtype.
-MISTAKES = (TypeError, ValueError, IndexError)
+# The errors by which NumPy and JAX refuse a shape or a dtype, and Python a misspelt name.
+MISTAKES = (TypeError, ValueError, IndexError, AttributeError, NameError)
 _NEEDS_VALUES = (*ASKS_FOR_A_VALUE, jax.errors.TracerArrayConversionError)
 _ORDINARY_LENGTH = 12
+_DIVISIBLE_LENGTH = 5040
+_REMEMBERED = 1024
 _Result = tuple[Any, list[Inferred]]  # The structure of what a function returns, and its leaves.
+_results: WeakKeyDictionary[Any, dict[object, _Result | None]] = WeakKeyDictionary()
 
 
 @contextmanager
 def as_in_a_call() -> Iterator[None]:
-    """Give JAX the settings of a direct call."""
-    with jax.enable_x64(True), lenient(False), observing(None), np.errstate(all="ignore"):
-        yield
+    """Give JAX the settings of a direct call. Naming the CPU spares starting its backends."""
+    with jax.enable_x64(True), jax.default_device("cpu"), lenient(False), observing(None):
+        with np.errstate(all="ignore"):
+            yield
+
+
+def narrowed(x: Inferred) -> Inferred:
+    """Return a type as it is for a caller of ``jax_fn`` who has 64 bits off."""
+    with jax.enable_x64(False):
+        return replace(x, dtype=jax.dtypes.canonicalize_dtype(x.dtype))
 
 
 def joined(first: Shape | None, second: Shape | None) -> Shape | None:
@@ -60,35 +70,66 @@ def by_lowering(
     node: Node, inputs: Sequence[Inferred], run_python: bool = False
 ) -> list[Inferred] | None:
     """Return the types of a node's outputs, or None if its lowering does not show them."""
-    factory = NATIVE.factory(node)
-    if factory is not None and is_builtin(factory) and not isinstance(node.op, Lifted):
-        return _of_builtin(factory, node.op, tuple(inputs))
-    if factory is not None:
-        lowering = _lowering(factory, node)
-    elif run_python and hasattr(node.op, "perform"):
-        lowering = Lowering(lambda *xs: perform(node, list(map(np.array, xs))), eager=True)
-    else:
+    op, factory = node.op, NATIVE.factory(node)
+    if isinstance(op, Lifted):
+        found = _of_call(op.call, inputs, run_python)
+        return found[1] if found and found[0] is not None and found[0] == op.structure else None
+
+    def infer() -> _Result | None:
+        if factory is not None:
+            lowering = _lowering(factory, node)
+        elif run_python and hasattr(op, "perform"):
+            lowering = Lowering(
+                lambda *xs: pack(perform(node, list(map(np.array, xs)))), eager=True
+            )
+        else:
+            return None
+        is_users = factory is None or not is_builtin(factory)
+        return _infer(lowering, inputs, run_python, is_users) if lowering else None
+
+    fields = (type(op), *_with_types([*vars(op), *vars(op).values()]))
+    found = _remembered(factory, (fields, *inputs, run_python), infer)
+    # Anything else, such as a dict, is a value that only the user's own Ops can read.
+    if not found or len(found[1]) != len(node.outputs):
         return None
-    found = None if lowering is None else _infer(lowering, inputs, run_python, is_users=True)
-    return found[1] if found and len(found[1]) == len(node.outputs) else None
+    holder = found[0].node_data()
+    is_sequence = holder is not None and issubclass(holder[0], tuple | list)
+    return found[1] if holder is None or (is_sequence and len(node.outputs) > 1) else None
 
 
-@functools.lru_cache(maxsize=4096)
-def _of_builtin(factory: Factory, op: Any, inputs: tuple[Inferred, ...]) -> list[Inferred] | None:
-    node = Apply(op, [Tensor() for _ in inputs], [Tensor() for _ in range(op.n_outputs)])
-    lowering = _lowering(factory, node)
-    found = lowering and _infer(lowering, inputs, False, is_users=False)
-    return found[1] if found else None
+def _of_call(call: Call, inputs: Sequence[Inferred], run_python: bool) -> _Result | None:
+    key = call.structure, _with_types(call.leaves), *inputs, run_python
+    return _remembered(call.function, key, lambda: _infer(Lowering(call), inputs, run_python, True))
 
 
-@result_structure.register(object)
-def _result_structure(function: Callable[..., object], inputs: Sequence[Inferred]) -> Any:
+@result_structure.register(Call)
+def _result_structure(call: Call, inputs: Sequence[Inferred]) -> Any:
     ranked = [replace(x, shape=(None, None)) if x.shape is None else x for x in inputs]
     try:
-        found = _infer(Lowering(function), ranked, run_python=True, is_users=True)
+        found = _of_call(call, ranked, False) or _of_call(call, ranked, True)
     except MISTAKES:  # The node raises it, or leaves it to a call.
         return None
+    if found and found[0] is None:
+        raise TypeError("a lifted function's number of results must not depend on a length of None")
     return found and found[0]
+
+
+def _with_types(values: Sequence[object]) -> tuple[object, ...]:
+    """Return a part of a key, which tells 1 from 1.0 and True."""
+    return (*values, *map(type, jax.tree.leaves(list(values))))
+
+
+def _remembered(owner: object, key: object, infer: Callable[[], _Result | None]) -> _Result | None:
+    """Return ``infer()``, which is kept under `key` for as long as the function `owner` lives."""
+    try:
+        results = _results.setdefault(owner, {})
+        if key in results:
+            return results[key]
+    except TypeError:  # An array is among the Op's fields, or there is no function.
+        return infer()
+    if len(results) >= _REMEMBERED:
+        results.clear()
+    return results.setdefault(key, infer())
 
 
 def _lowering(factory: Factory, node: Node) -> Lowering | None:
@@ -114,7 +155,7 @@ def _infer(
         for static in dict.fromkeys([declared, declared | small]):
             trial = _Trial(lowering.fn, inputs, static)
             if found := None if lowering.eager else trial.traced():
-                return found
+                return _doubted(found) if is_users and trial.guesses else found
         if mistake := None if lowering.eager else trial.mistake(is_users):
             raise mistake
         return trial.computed() if run_python else None
@@ -143,28 +184,30 @@ class _Trial:
 
     def _for_any_lengths(self) -> _Result | None:
         symbols = jax.export.symbolic_shape(", ".join(f"n{i}" for i in range(self.n_unknown)))
-        tied, numbers = [symbols[0]] * len(symbols), self._tied(_ORDINARY_LENGTH, *self.fixed, 1)
+        tied, numbers = (
+            [symbols[0]] * len(symbols),
+            self._tied(_ORDINARY_LENGTH, *self.fixed, 1, _DIVISIBLE_LENGTH),
+        )
         found = next(
             chain(
                 self._successes([symbols]),
                 # If it needs equal lengths, or numbers, a new length may come from that choice.
                 (_forgetting(y, self.fixed) for y in self._successes([tied])),
-                map(_forgetting, self._successes(numbers)),
+                (_doubted(_forgetting(y)) for y in self._successes(numbers)),
             ),
             None,
         )
-        # JAX takes a symbol to be positive, and to differ from 1.
-        return found and functools.reduce(_common, self._successes(self._tied(0, 1)), found)
+        # JAX takes a symbol to be positive, to differ from 1, and to need wide indices.
+        others = self._successes(self._tied(0, 1, _ORDINARY_LENGTH))
+        return found and functools.reduce(_common, others, found)
 
     def computed(self) -> _Result | None:
-        """Return the dtypes and ranks from one run on dummy values."""
-        for lengths in self._tied(*self.fixed, 3)[: None if self.n_unknown else 1]:
-            try:
-                found = _forgetting(self._run(lengths))
-            except Exception:
-                continue
-            return found[0], [replace(y, doubtful=True) for y in found[1]]
-        return None
+        """Return the dtypes and ranks from runs on dummy values."""
+        found = []
+        for lengths in self._tied(*self.fixed, 2, 3) if self.n_unknown else [[]]:
+            with suppress(Exception):
+                found.append(_doubted(_forgetting(self._run(lengths))))
+        return functools.reduce(_common, found) if found else None
 
     def mistake(self, is_users: bool) -> Exception | None:
         """Return the error that the function raises for any lengths and values, if that is sure."""
@@ -240,6 +283,10 @@ def _forgetting(found: _Result, kept: Sequence[int] = ()) -> _Result:
     return found[0], [replace(y, shape=shape) for y, shape in zip(found[1], shapes)]
 
 
+def _doubted(found: _Result) -> _Result:
+    return found[0], [replace(y, doubtful=True) for y in found[1]]
+
+
 def _types(results: object) -> _Result:
     leaves, structure = jax.tree.flatten(results)
     return structure, [
@@ -249,10 +296,13 @@ def _types(results: object) -> _Result:
 
 
 def _common(first: _Result, second: _Result) -> _Result:
-    if first[0] != second[0]:
-        return first
+    """Return what two results share, in the dtypes of the second."""
+    if first[0] is None or first[0] != second[0]:
+        return None, []
     pairs = zip(first[1], second[1])
-    return first[0], [replace(a, shape=joined(a.shape, b.shape)) for a, b in pairs]
+    return first[0], [
+        replace(b, shape=joined(a.shape, b.shape), doubtful=a.doubtful) for a, b in pairs
+    ]
 
 
 def _error_of(call: Callable[[Any], object], lengths: Sequence[Dim]) -> Exception | None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxlinker.dispatch.control import require_carried
 from jaxlinker.graph import Node
-from jaxlinker.linker.infer.abstract import MISTAKES, as_in_a_call, joined
+from jaxlinker.linker.infer.abstract import MISTAKES, as_in_a_call, joined, narrowed
 from jaxlinker.linker.infer.nodes import Types, graph_types, rule
 from jaxlinker.linker.infer.shapes import new_shape, same
 from jaxlinker.ops import control as ops
@@ -52,9 +52,12 @@ def _carried(before: Inferred | None, after: Inferred | None) -> Inferred | None
     if before is None or after is None:
         return None
     is_doubtful = before.doubtful or after.doubtful
-    if not (before.weak or is_doubtful):
+    if not (before.weak or is_doubtful or before.dtype == after.dtype):
+        # A result that is merely too wide still runs for a caller who has 64 bits off.
         with as_in_a_call():
-            require_carried(before.dtype, _scalar(after))
+            narrow = narrowed(before).dtype
+            if jnp.result_type(narrow, _scalar(narrowed(after))) != narrow:
+                require_carried(before.dtype, _scalar(after))
     typed = after if before.weak else before
     return Inferred(typed.dtype, joined(before.shape, after.shape), typed.weak, None, is_doubtful)
 

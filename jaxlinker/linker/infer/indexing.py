@@ -82,7 +82,7 @@ def _indexed_shape(lengths: Shape, key: Sequence[_Entry]) -> Shape:
         shapes = list(arrays.values())
         raise IndexError(f"index arrays of shapes {shapes} do not broadcast together") from None
     is_adjacent = arrays and max(arrays) - min(arrays) + 1 == len(arrays)
-    start = min(arrays) if is_adjacent else 0
+    start = min(arrays) if is_adjacent and not min(arrays) < at <= max(arrays) else 0
     return (*kept[:start], *picked, *kept[start:])
 
 

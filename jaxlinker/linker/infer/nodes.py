@@ -124,7 +124,7 @@ def _stored(x: Tensor) -> Inferred | None:
 def _type_of_tensor(tensor: Tensor, run_python: bool = False) -> Inferred | None:
     """Infer the nodes above `tensor` that have not been, as in a graph from a pickle."""
 
-    def is_open(x: Tensor) -> bool:
+    def is_open(x: Any) -> bool:
         is_new = x.owner is not None and x.type is None and x.inferred is None
         return is_new and (run_python or not x.was_inferred)
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from jaxlinker.graph import Node
-from jaxlinker.linker.infer.abstract import by_lowering
+from jaxlinker.linker.infer.abstract import by_lowering, narrowed
 from jaxlinker.linker.infer.nodes import rule, shape
 from jaxlinker.ops import creation, elementwise, linalg, reduction
 from jaxlinker.ops import shape as ops
@@ -100,6 +100,12 @@ def infer_elementwise(node: Node, *inputs: Inferred) -> Inferred | None:
 @rule(elementwise.Cast, takes_unknown=True)
 def infer_cast(node: Node, x: Inferred | None, run_python: bool) -> Inferred:
     return Inferred(jnp.dtype(node.op.dtype), x.shape if x else None)
+
+
+@rule(elementwise.Conform)
+def infer_conform(node: Node, x: Inferred) -> list[Inferred] | None:
+    # An update that is merely too wide still runs for a caller who has 64 bits off.
+    return by_lowering(node, [narrowed(replace(x, values=None))])
 
 
 @rule(reduction.Reduce)

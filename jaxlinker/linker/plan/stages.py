@@ -102,6 +102,8 @@ def is_small(value: object) -> bool:
     """Whether a value could be a size, a shape or a flag, and so is worth recompiling for."""
     if not isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
         return False
+    if not isinstance(value.dtype, np.dtype):  # It holds random keys.
+        return False
     if value.ndim == 0:
         return value.dtype.kind in "biu"
     return value.ndim == 1 and value.dtype.kind in "iu" and value.size <= _SMALL_SIZE

@@ -1,6 +1,8 @@
 """`dtype`, `ndim` and `static_shape`, and the mistakes that raise where a node is built."""
 
 import pickle
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import jax
@@ -62,6 +64,8 @@ SHAPES = [
     (lambda: Own(jnp.eye)(3), (3, 3)),
     (lambda: Own(lambda x, i: x * i[:, None])(x, i), (None, 3)),
     (lambda: jl.lift(jnp.unique)(i), (None,)),
+    (lambda: jl.lift(jnp.searchsorted)(i, i), (None,)),
+    (lambda: jl.stack([w, w])[:, [0, 1, 2], ..., [0]], (3, 2)),
 ]
 
 
@@ -115,7 +119,7 @@ MISTAKES = [
     (lambda: jl.grad(i.sum(), x), TypeError),
     (lambda: jl.lift(jnp.dot)(x, w.T), TypeError),
     (lambda: jl.lift(jnp.add)(x, w[0]), (TypeError, ValueError)),
-    (lambda: Own(jnp.linalg.cholesky)(w), ValueError),
+    (lambda: Own(jnp.linalg.inv)(w), ValueError),
 ]
 
 
@@ -157,6 +161,43 @@ def test_a_known_condition_may_keep_a_carry_narrow():
         return carry * jl.cond(w.shape[0] > 1, lambda: 0.5, lambda: 2.0), None
 
     assert jl.function([w], jl.scan(step, w[0, 0], w)[0])(GIVEN[1]) == np.float32(0.125)
+
+
+def test_a_rank_that_a_value_decides_is_no_ground_for_an_error():
+    summed = Own(lambda a, k: jnp.sum(a, tuple(range(int(k)))))(w, n)
+    assert jl.function([w, n], summed[:, 0])(GIVEN[1], 0).shape == (3,)
+
+
+def test_own_ops_may_pass_any_pytree():
+    packed = Own(lambda a: {"a": a[0]})(w)
+    assert jl.function([w], Own(lambda d: d["a"] + 1)(packed))(GIVEN[1]).tolist() == [2] * 4
+
+
+def test_what_runs_only_with_64_bits_off_is_no_mistake():
+    state = jl.shared(np.zeros(4, "float32"), "state")
+    last, _ = jl.scan(lambda c, row: (c + row * jl.ones(4), None), state, w)
+    f = jl.function([w], last, updates={state: last + jl.ones(4)})
+    with jax.enable_x64(False):
+        assert jax.jit(f.apply)(f.state, GIVEN[1])[1]["state"].tolist() == [4] * 4
+
+
+def test_a_carry_that_grows_has_no_static_length():
+    def step(carry, row):
+        return jl.concatenate([carry, row]), sum(carry)
+
+    with pytest.raises(TypeError, match="not known yet"):
+        jl.scan(step, w[0], w)
+
+
+def test_building_a_graph_does_not_start_jax():
+    code = """
+import os, jaxlinker as jl
+a = jl.tensor("a", "float64", (None, 2))
+y = jl.softmax(jl.linalg.inv(a.T @ a)).sum()
+if not os.fork():
+    os._exit(round(float(jl.function([a], y)([[1, 0], [0, 2]]))) + 6)
+os._exit(os.waitstatus_to_exitcode(os.wait()[1]))"""
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 7
 
 
 def test_python_code_runs_only_when_its_type_is_asked():

@@ -7,9 +7,11 @@ posterior  a whole pm.sample of 4 x (1,000 + 1,000) draws on two cores, each in 
            with empty caches ("cold"), and then again ("warm")
 audit      the same with jaxlinker alone, where the "default" to compare with is audit=False
 gradient   one log density and gradient with the data frozen, as each contender's sampler calls it
-refit      the third to fifth fit of one small regression after pm.set_data
+refit      the third to fifth fit of one small regression after pm.set_data. Its "default" is
+           the quickest way without jaxlinker: one nutpie compilation, and its with_data.
 
-The default is nutpie on Numba. With no MODEL, all in the checkout's folder `models` are run.
+The default is nutpie on Numba. With no MODEL, all in the checkout's folder `models` are run. A
+model is left out if a fit by the default takes over --seconds.
 """
 
 import argparse
@@ -61,7 +63,7 @@ def sample_once(path: Path, contender: str) -> dict[str, float]:
     }
 
 
-def posterior(path: Path, peer: str = "default") -> dict[str, dict[str, float]]:
+def posterior(path: Path, peer: str = "default", seconds: int = 600) -> dict[str, dict[str, float]]:
     rows: dict[str, dict[str, float]] = {}
     for column, contender in zip(BACKENDS, (peer, "jaxlinker")):
         with tempfile.TemporaryDirectory() as cache:
@@ -69,9 +71,13 @@ def posterior(path: Path, peer: str = "default") -> dict[str, dict[str, float]]:
             environment = os.environ | {"PYTENSOR_FLAGS": flags, "JAXLINKER_CACHE_DIR": cache}
             for state in ("cold", "warm"):
                 command = [sys.executable, __file__, "posterior", str(path), "--child", contender]
-                found = json.loads(
-                    subprocess.check_output(command, env=environment).splitlines()[-1]
-                )
+                try:
+                    limit = seconds if column == "default" else None
+                    output = subprocess.check_output(command, env=environment, timeout=limit)
+                except subprocess.TimeoutExpired:
+                    print(path.stem, "is left out", file=sys.stderr)
+                    return {}
+                found = json.loads(output.splitlines()[-1])
                 for title, value in ({f"{state}, s": found.pop("seconds")} | found).items():
                     rows.setdefault(title, {})[column] = value
     return rows
@@ -99,22 +105,28 @@ def gradient(path: Path) -> dict[str, dict[str, float]]:
 
 
 def refit() -> dict[str, dict[str, float]]:
+    import nutpie
+
     import jaxlinker.pytensor  # noqa: F401
 
     rng, seconds = np.random.default_rng(0), {}
     for contender, backend in BACKENDS.items():
-        with pm.Model():
+        with pm.Model() as model:
             x, y = pm.Data("x", np.zeros(300)), pm.Data("y", np.zeros(300))
             level = pm.Normal("level", shape=6)[pm.Data("group", np.zeros(300, "int32"))]
             pm.Normal("outcome", level + pm.Normal("slope") * x, observed=y, shape=x.shape)
-            times = []
+            times, compiled = [], None if backend else nutpie.compile_pymc_model(model)
             for _ in range(5):
                 new = dict(zip("xy", rng.normal(size=(2, 300)))) | {
-                    "group": rng.integers(6, size=300)
+                    "group": rng.integers(6, size=300, dtype="int32")
                 }
                 started = time.perf_counter()
-                pm.set_data(new)
-                pm.sample(500, tune=500, chains=2, backend=backend, **QUIET)
+                if compiled is None:
+                    pm.set_data(new)
+                    pm.sample(500, tune=500, chains=2, backend=backend, **QUIET)
+                else:
+                    run = {"draws": 500, "tune": 500, "chains": 2, "cores": 2, "seed": 1}
+                    nutpie.sample(compiled.with_data(**new), **run, progress_bar=False)
                 times.append(time.perf_counter() - started)
         seconds[contender] = float(np.mean(times[2:]))
     return {"refit, s": seconds}
@@ -128,6 +140,7 @@ def main() -> None:
     parser.add_argument("checkout", type=Path, nargs="?")
     parser.add_argument("models", nargs="*", metavar="MODEL", help="a file's name without .py")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the tables here")
+    parser.add_argument("--seconds", type=int, default=600, help="for one process")
     parser.add_argument("--child", choices=OPTIONS, help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -143,8 +156,9 @@ def main() -> None:
     elif options.checkout is None or not (folder := options.checkout / "models").is_dir():
         parser.error("give the path of a checkout, which has a folder `models`")
     else:
-        audit = partial(posterior, peer="unaudited")
-        measure = {"posterior": posterior, "audit": audit, "gradient": gradient}[options.measure]
+        fit = partial(posterior, seconds=options.seconds)
+        audit = partial(fit, peer="unaudited")
+        measure = {"posterior": fit, "audit": audit, "gradient": gradient}[options.measure]
         for name in options.models or sorted(path.stem for path in folder.glob("[!_]*.py")):
             for title, row in measure(folder / f"{name}.py").items():
                 tables.setdefault(title, {})[name] = row

@@ -1,6 +1,6 @@
-"""Inference on four real models: jaxlinker beside eager PyTorch and torch.compile.
+"""Inference on real models: jaxlinker beside eager PyTorch and torch.compile.
 
-    python benchmarks/torch_models.py [--device cuda] [--random-weights] [--only NAME]
+    python benchmarks/torch_models.py [--device cuda] [--random-weights] [--only NAME] [--wider]
 
 Times are medians of interleaved calls in one process. Memory is measured in a fresh process for
 each model and runner, all with the same libraries loaded. On the CPU "peak" is the resident set
@@ -47,6 +47,16 @@ WORKLOADS = {
     "distilgpt2 1x64": (GPT2, (1, 64)),
     "resnet50 1x224": (RESNET, (1, 3, 224, 224)),
 }
+# No tuning was developed on these.
+WIDER = {
+    f"{label} {'x'.join(map(str, shape[:: len(shape) - 1]))}": (("AutoModel", name, config), shape)
+    for label, name, config, shape in [
+        ("roberta", "FacebookAI/roberta-base", hf.RobertaConfig(), (1, 128)),
+        ("mpnet", "sentence-transformers/all-mpnet-base-v2", hf.MPNetConfig(), (8, 64)),
+        ("vit", "google/vit-base-patch16-224", hf.ViTConfig(), (1, 3, 224, 224)),
+        ("dinov2", "facebook/dinov2-small", hf.Dinov2Config(), (4, 3, 224, 224)),
+    ]
+}
 RUNNERS: dict[str, Callable[..., Any]] = {
     "eager": lambda module, args: module,
     "torch.compile": lambda module, args: torch.compile(module, dynamic=False),
@@ -68,7 +78,7 @@ class FirstOutput(torch.nn.Module):
 
 
 def build(label: str, options: argparse.Namespace) -> tuple[torch.nn.Module, tuple[Any, ...]]:
-    (kind, name, config), shape = WORKLOADS[label]
+    (kind, name, config), shape = (WORKLOADS | WIDER)[label]
     torch.manual_seed(0)
     if options.random_weights:
         model = getattr(hf, kind).from_config(config)
@@ -165,6 +175,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     parser.add_argument("--only", default="", help="a part of the models' names")
+    parser.add_argument("--wider", action="store_true", help="four other models instead")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     skippable = ["time", "memory", "torch.compile"]
@@ -179,7 +190,7 @@ def main() -> None:
         return
     print(f"torch {torch.__version__} on {options.device}, jax {jax.__version__} on", end=" ")
     print(jax.devices()[0].device_kind, flush=True)
-    labels = [label for label in WORKLOADS if options.only in label]
+    labels = [label for label in (WIDER if options.wider else WORKLOADS) if options.only in label]
     if "time" not in options.skip:
         rows = [compare_times(label, options) for label in labels]
         for name in options.runners[1:]:

@@ -85,9 +85,11 @@ def test_a_sum_of_many_terms_is_stored():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_only_narrow_products_ask_for_the_highest_precision(dtype):
-    text = program(linalg.matmul, np.ones((20, 500), dtype), np.ones(500, dtype))
-    assert ("HIGHEST" in text) == (dtype == "float32")
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_a_vector_product_asks_for_the_highest_precision_only_where_that_matters(dtype, platform):
+    traced = jax.jit(linalg.matmul).trace(np.ones((20, 500), dtype), np.ones(500, dtype))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("HIGHEST" in text) == (dtype == "float32" and platform == "cuda")
 
 
 @pytest.mark.parametrize("greatest", [1, 8])

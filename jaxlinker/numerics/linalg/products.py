@@ -7,7 +7,7 @@ loop around it into one kernel. Small products are therefore written as multipli
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeVar
 
 import jax
@@ -36,7 +36,8 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
         return _plain(a, b)
     m, k = (1, *a.shape)[-2:]
     rows, n = b.shape[-2:] if b.ndim > 1 else (*b.shape, 1)
-    if k != rows or m * k * n >= _MAX_TERMS:
+    is_one_vector = dtype == "float32" and 1 in (m, n) and a.size * b.size == m * k * k * n
+    if k != rows or (m * k * n >= _MAX_TERMS and not is_one_vector):
         return _plain(a, b)
     left = a if a.ndim > 1 else lax.expand_dims(a, [0])
     right = b if b.ndim > 1 else lax.expand_dims(b, [1])
@@ -58,8 +59,12 @@ def _kernel(a: Array, b: Array) -> Array:
     (*batch, m, k), n = a.shape, b.shape[-1]
     if k == 1:
         return a * b
-    if min(m, n) == 1 and k > _MAX_VECTOR_LENGTH:
-        return _plain(a, b)
+    if min(m, n) == 1 and (k > _MAX_VECTOR_LENGTH or m * k * n >= _MAX_TERMS):
+        if a.dtype != "float32":
+            return _plain(a, b)
+        # The CPU rounds no operand at either precision, and a file may be lowered for a GPU too.
+        quick = partial(jnp.matmul, precision="default")
+        return lax.platform_dependent(a, b, cpu=quick, default=_plain)
     if math.prod(batch) * m * k * n < _MAX_TERMS:
         return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
     if k <= _MAX_UNROLLED_LENGTH:

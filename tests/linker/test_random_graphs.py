@@ -263,6 +263,11 @@ def agree(found, expected, kept):
         np.testing.assert_allclose(result, expected[i], strict=True, err_msg=f"value {i}")
 
 
+def is_of_an_empty_mask(error):
+    """NumPy lets an empty mask index an axis of any length, and PyTorch does not."""
+    return re.match(r"a mask of shape \([^)]*\b0", str(error))
+
+
 def check_calls(f, kept, recipe, calls, follow=follow):
     for given in calls:
         try:
@@ -273,8 +278,7 @@ def check_calls(f, kept, recipe, calls, follow=follow):
             found = f(*given)
         except ERRORS as error:
             assert "size_" not in str(error), "a message holds a symbolic size"
-            # NumPy lets an empty mask index an axis of any length, and PyTorch does not.
-            if isinstance(error, errors) or re.match(r"a mask of shape \([^)]*\b0", str(error)):
+            if isinstance(error, errors) or is_of_an_empty_mask(error):
                 continue
             raise
         assert not errors, f"NumPy raises {errors}"
@@ -292,7 +296,8 @@ def compare(seed):
             found = jax.jit(lambda *arrays: f.jax_fn(*arrays, calls[0][-1]))(*calls[0][:-1])
     except (jl.TracedValueError, *ERRORS) as error:
         # Without checks, a loop whose body cannot be traced is an error even if it never runs.
-        assert isinstance(error, jl.TracedValueError) or "in node WhileLoop" in str(error)
+        is_expected = "in node WhileLoop" in str(error) or is_of_an_empty_mask(error)
+        assert isinstance(error, jl.TracedValueError) or is_expected
         return
     agree(found, expect(recipe, calls[0])[0], kept)
 

@@ -1,19 +1,20 @@
 #!/usr/bin/env bash
 # Take every figure of docs/performance.md, one benchmark at a time, on a machine that is idle.
 #
-#     bash benchmarks/all.sh CATALOGUE POSTERIORDB RESULTS [STEP...]
+#     bash benchmarks/all.sh CATALOGUE RESULTS [STEP...]
 #
-# The first two are checkouts of ricardoV94/pymc-model-catalogue and twiecki/posteriordb. Each step
-# writes a log to the folder RESULTS. It needs the extras `test-pymc` and `torch`, and `transformers`.
+# CATALOGUE is a checkout of ricardoV94/pymc-model-catalogue, and each step writes a log to the
+# folder RESULTS. It needs the extras `test-pymc` and `torch`, and `transformers`.
 set -uo pipefail
-catalogue=$(realpath "$1") posteriordb=$(realpath "$2") results=$(realpath -m "$3")
-chosen=" ${*:4} "
+catalogue=$(realpath "$1") results=$(realpath -m "$2")
+chosen=" ${*:3} "
 cd "$(dirname "$0")/.."
 mkdir -p "$results"
 
-# Every seventh, in alphabetical order, of the catalogue's models on which nothing was tuned.
+# Every seventh, in alphabetical order, of the catalogue's models on which nothing was tuned. One
+# of them, censored_data_imputed, has no valid starting point and is left out.
 unseen=(
-    BEST GLM_ordinal_regression_constrained ar2 censored_data_imputed dp_mix_old_faithful
+    BEST GLM_ordinal_regression_constrained ar2 dp_mix_old_faithful
     forecasting_structural_ar_trend_seasonal gp_marginal_matern52 longitudinal_coa_growth
     longitudinal_unconditional_mean ode_api_enzymatic_reaction
     reliability_bearing_cage_weibull_informative spline_cherry_blossoms_data_container
@@ -37,10 +38,9 @@ step posterior benchmarks/catalogue.py posterior "$catalogue" "${unseen[@]}" --s
     --json "$results/posterior.json"
 step gradient benchmarks/catalogue.py gradient "$catalogue" "${unseen[@]}"
 step refit benchmarks/catalogue.py refit
-step audit benchmarks/catalogue.py audit "$catalogue" "${unseen[@]:0:4}"
-step large benchmarks/effective_draws.py large --scale 0.1 --json "$results/large.json"
-step pilot benchmarks/effective_draws.py posteriordb "$posteriordb" --half 1 --seconds 20 \
-    --json "$results/pilot.json"
+step audit benchmarks/catalogue.py audit "$catalogue" "${unseen[@]:0:3}"
+step large benchmarks/effective_draws.py large --scale 0.1 \
+    --only matches churn sales exam media volatility
 step workflow benchmarks/workflow.py steps "$catalogue" BEST ar2 longitudinal_coa_growth \
     spline_cherry_blossoms_data_container sr16_gp_oceanic_tools
 step workflow-lengths benchmarks/workflow.py lengths
@@ -62,5 +62,7 @@ step sizes benchmarks/sizes.py call memory sentences
 step overhead benchmarks/overhead.py
 step chain benchmarks/scale.py chain
 step draws benchmarks/draws.py
-step special -m benchmarks.special_accuracy
+for plot in posterior:posterior stock:speed; do
+    step "plot-${plot%:*}" benchmarks/plot.py "$results/${plot%:*}.json" "docs/images/${plot#*:}.png"
+done
 exit $status

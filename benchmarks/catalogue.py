@@ -11,7 +11,7 @@ refit      the third to fifth fit of one small regression after pm.set_data. Its
            the quickest way without jaxlinker: one nutpie compilation, and its with_data.
 
 The default is nutpie on Numba. With no MODEL, all in the checkout's folder `models` are run. A
-model is left out if a fit by the default takes over --seconds.
+model is left out if a fit by the default fails, or takes over --seconds.
 """
 
 import argparse
@@ -74,8 +74,10 @@ def posterior(path: Path, peer: str = "default", seconds: int = 600) -> dict[str
                 try:
                     limit = seconds if column == "default" else None
                     output = subprocess.check_output(command, env=environment, timeout=limit)
-                except subprocess.TimeoutExpired:
-                    print(path.stem, "is left out", file=sys.stderr)
+                except subprocess.SubprocessError as error:
+                    if column != "default":
+                        raise
+                    print(path.stem, "is left out:", type(error).__name__, file=sys.stderr)
                     return {}
                 found = json.loads(output.splitlines()[-1])
                 for title, value in ({f"{state}, s": found.pop("seconds")} | found).items():

@@ -128,8 +128,11 @@ def test_the_helper_finds_faults(lowering, message):
 
 def test_a_typo_in_a_lowering_raises_its_own_error():
     op = new_op()
+    early = op()(x)  # Without a lowering, building this finds nothing.
     jl.jax_funcify.register(op)(lambda op: lambda x: jnp.sinn(x))
-    f = jl.function([x], op()(x))
+    with pytest.raises(AttributeError, match="sinn"):
+        op()(x)
+    f = jl.function([x], early)
     for call in (f, jax.jit(f.jax_fn)):
         with pytest.raises(AttributeError, match="sinn"):
             call(X)

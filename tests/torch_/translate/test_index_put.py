@@ -73,7 +73,6 @@ def test_index_put_gives_pytorchs_result_or_raises_where_it_does(seed):
     rng, refused = np.random.default_rng(seed), 0
     for number in range(60):
         case = draw_case(rng)
-        f, arrays = compiled(*case)
         # Whether PyTorch still takes bytes for a mask depends on the values.
         key = [i.bool() if i is not None and i.dtype == torch.uint8 else i for i in case[1]]
         try:
@@ -81,8 +80,10 @@ def test_index_put_gives_pytorchs_result_or_raises_where_it_does(seed):
         except (IndexError, RuntimeError):
             refused += 1
             with pytest.raises((IndexError, ValueError)):
+                f, arrays = compiled(*case)
                 f(*arrays)
             continue
+        f, arrays = compiled(*case)
         assert_same({repr(case): f(*arrays)}, {repr(case): expected}, 1e-30)
         if number % 4 == 0:
             with jax.enable_x64(True):

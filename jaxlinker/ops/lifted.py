@@ -33,8 +33,7 @@ class Call(Portable):
     leaves: tuple[object, ...]
 
     def __call__(self, *arrays: object) -> object:
-        # A scalar that is known may be one of JAX's static arguments, which must be hashable.
-        args, kwargs = self.arguments(x[()] if isinstance(x, np.ndarray) else x for x in arrays)
+        args, kwargs = self.arguments(map(_hashable, arrays))
         result = self.function(*args, **kwargs)
         if any(isinstance(y, Tensor) for y in jax.tree.leaves(result)):
             raise TypeError(
@@ -59,6 +58,13 @@ class Call(Portable):
         if getattr(holder, "__wrapped__", None) is self.function:
             return _of_wrapper, (holder, self.structure, self.leaves)
         return Call, (self.function, self.structure, self.leaves)
+
+
+def _hashable(x: object) -> object:
+    """Return a known scalar as JAX takes a static argument. NumPy's booleans are no indices."""
+    if not isinstance(x, np.ndarray) or x.ndim:
+        return x
+    return bool(x) if x.dtype == bool else x[()]
 
 
 @pickled_as("call of a JAX function")

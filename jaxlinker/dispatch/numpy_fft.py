@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from jaxlinker.lowering.values import as_shape
 from jaxlinker.numerics.linalg.stacks import promote
+from jaxlinker.numerics.nn.dense import working_dtype
 
 
 def _transform(
@@ -17,7 +18,7 @@ def _transform(
 ) -> Array:
     """Transform one axis after another, as NumPy does. XLA takes at most three at once."""
     (x,), asked = promote(x), as_shape(given)
-    x = x.astype("float32") if x.dtype.itemsize < 4 else x
+    x = x.astype(working_dtype(x))
     if axes is None:
         axes = tuple(range(-len(asked) if given else -x.ndim, 0))
     if given and len(asked) != len(axes):

@@ -30,9 +30,10 @@ def _matrices(a: Array) -> Array:
 
 
 def _square(a: Array) -> Array:
-    if _matrices(a).shape[-1] != a.shape[-2]:
+    a = _matrices(a)
+    if a.shape[-1] != a.shape[-2]:
         raise LinAlgError(f"Last 2 dimensions of the array must be square, got shape {a.shape}")
-    return _inexact(a)
+    return a
 
 
 def _checked(result: Array, message: str, *given: Array) -> Array:

@@ -194,6 +194,7 @@ def scan(
     """
     if length is None and not jax.tree.leaves(xs):
         raise TypeError("scan needs xs or length")
+    xs = jax.tree.map(as_tensor, xs)  # An array is copied once, for its type and for the node.
     return _loop(partial(_scan, step, init, xs, length, reverse), init)
 
 

@@ -158,7 +158,8 @@ def grad(y: TensorLike, wrt: object) -> Any:
     # Selections by a mask keep a fixed shape only if they meet in one graph.
     also = _selects if any(map(_selects, inside)) else None
     absorbed = _absorbed(node.op for node in nodes)
-    computed = {x for x in distinct if x.owner in inside or (x.owner and absorbed & {*distinct})}
+    is_absorbed = not absorbed.isdisjoint(distinct)
+    computed = {x for x in distinct if x.owner in inside or (x.owner and is_absorbed)}
     copies: dict[Tensor, Tensor] = {}
 
     def again(*primals: Tensor) -> Tensor:
@@ -234,7 +235,7 @@ def _replayed(
     for node in toposort(outputs):
         if all(y in copies for y in node.outputs):
             continue
-        if _absorbed([node.op]) & offsets.keys():
+        if offsets and _absorbed([node.op]) & offsets.keys():
             origin = _origins.get(node.op) if isinstance(node.op, Gradient) else None
             if origin is None or origin.serial != node.outputs[0].serial:
                 raise NotImplementedError(

@@ -7,7 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import jax
 import numpy as np
+
+from jaxlinker.graph import TensorType
 
 Shape: TypeAlias = tuple[int | None, ...]
 # What a new node does about its types: infer them and raise a mistake, infer them and leave a
@@ -34,8 +37,14 @@ class Inferred:
     doubtful: bool = False
 
     def __str__(self) -> str:
-        lengths = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
-        return f"{self.dtype}[{', '.join(map(str, lengths))}]"
+        dtype = str(self.dtype)
+        return f"{dtype}[...]" if self.shape is None else str(TensorType(dtype, self.shape))
+
+
+def from_layout(layout: jax.ShapeDtypeStruct | jax.core.ShapedArray) -> Inferred:
+    """Return the type that JAX gives an array, with None for its symbolic lengths."""
+    lengths = tuple(n if isinstance(n, int) else None for n in layout.shape)
+    return Inferred(layout.dtype, lengths, layout.weak_type)
 
 
 @functools.singledispatch

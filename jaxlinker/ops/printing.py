@@ -32,10 +32,10 @@ class _Printer:
                 is_small = np.size(data) <= _SHOWN_ELEMENTS
                 return str(np.asarray(data).tolist()) if is_small else f"<{type_of(variable)}>"
             stem = variable.name or "t"
-            name = stem if stem.isprintable() else repr(stem)
+            name = shown = stem if stem.isprintable() else repr(stem)
             while name in self.taken or (variable.name is None and name == stem):
                 self.counts[stem] = self.counts.get(stem, 0) + 1
-                name = f"{stem if stem.isprintable() else repr(stem)}{self.counts[stem]}"
+                name = f"{shown}{self.counts[stem]}"
             self.names[variable] = name
             self.taken.add(name)
         return self.names[variable]

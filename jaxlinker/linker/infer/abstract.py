@@ -22,22 +22,21 @@ from jaxlinker.linker.pad.buckets import PREFIX
 from jaxlinker.linker.pad.guards import Guards
 from jaxlinker.linker.plan.dialect import NATIVE
 from jaxlinker.linker.plan.lower import Options
-from jaxlinker.linker.plan.revise import ASKS_FOR_A_VALUE
 from jaxlinker.linker.plan.stages import is_small
 from jaxlinker.linker.run.linked import LinkContext, LinkedGraph
 from jaxlinker.linker.trace.observe import observing
 from jaxlinker.linker.trace.settings import lenient
+from jaxlinker.linker.trace.trials import REFUSES_A_TRACER
 from jaxlinker.linker.upstream import Dim
 from jaxlinker.lowering.fallback import dummy, perform
 from jaxlinker.lowering.registry import Factory, Lowering, call_factory, is_builtin, pack
 from jaxlinker.lowering.scope import Scope, entering
 from jaxlinker.lowering.values import Value, to_device
-from jaxlinker.ops.inferred import Inferred, Shape
+from jaxlinker.ops.inferred import Inferred, Shape, from_layout
 from jaxlinker.ops.lifted import Call, Lifted, result_structure
 
 # The errors by which NumPy and JAX refuse a shape or a dtype, and Python a misspelt name.
 MISTAKES = (TypeError, ValueError, IndexError, AttributeError, NameError)
-_NEEDS_VALUES = (*ASKS_FOR_A_VALUE, jax.errors.TracerArrayConversionError)
 _ORDINARY_LENGTH = 12
 _DIVISIBLE_LENGTH = 5040
 _REMEMBERED = 1024
@@ -213,7 +212,7 @@ class _Trial:
         """Return the error that the function raises for any lengths and values, if that is sure."""
         example = [_ORDINARY_LENGTH] * self.n_unknown
         error = _error_of(self._trace, example)
-        if self.guesses or not isinstance(error, MISTAKES) or isinstance(error, _NEEDS_VALUES):
+        if self.guesses or not isinstance(error, MISTAKES) or isinstance(error, REFUSES_A_TRACER):
             return None
         if self.n_unknown:
             names = [f"{PREFIX}{i}" for i in range(self.n_unknown)]
@@ -289,10 +288,7 @@ def _doubted(found: _Result) -> _Result:
 
 def _types(results: object) -> _Result:
     leaves, structure = jax.tree.flatten(results)
-    return structure, [
-        Inferred(y.dtype, tuple(n if type(n) is int else None for n in y.shape), y.weak_type)
-        for y in leaves
-    ]
+    return structure, list(map(from_layout, leaves))
 
 
 def _common(first: _Result, second: _Result) -> _Result:

@@ -14,7 +14,7 @@ from jaxlinker.lowering.fallback import PythonCode, perform
 from jaxlinker.lowering.registry import Factory, Link, jax_funcify
 from jaxlinker.lowering.values import Value
 from jaxlinker.ops.base import Constant, Tensor, as_tensor, placeholder
-from jaxlinker.ops.inferred import Inferred
+from jaxlinker.ops.inferred import from_layout
 from jaxlinker.pickles import Portable
 
 # Computes a node's outputs in NumPy, or returns None for inputs that it does not handle.
@@ -74,9 +74,7 @@ class Dialect(Portable):
 
 
 def _placeholder_for(value: Value) -> Tensor:
-    layout = jax.typeof(value)
-    lengths = tuple(n if isinstance(n, int) else None for n in layout.shape)
-    return placeholder(Inferred(layout.dtype, lengths, layout.weak_type))
+    return placeholder(from_layout(jax.typeof(value)))
 
 
 def _pullback(

@@ -12,6 +12,8 @@ from jaxlinker.linker.plan.stages import is_small
 from jaxlinker.lowering import control
 from jaxlinker.lowering.values import Value, is_traced, to_device, to_host
 
+# The errors that a function raises only because its inputs are traced.
+REFUSES_A_TRACER = (*ASKS_FOR_A_VALUE, jax.errors.TracerArrayConversionError)
 # JAX also uses these plain classes to refuse a tracer, as a shape or as the bound of a slice.
 _AMBIGUOUS = (TypeError, ValueError, IndexError)
 
@@ -31,7 +33,7 @@ def error_of_reference(reference: Reference, inputs: Sequence[Value]) -> Excepti
 
 def is_fault(step: Step, inputs: Sequence[Value], error: Exception, args: object) -> bool:
     """Whether a lowering would raise `error`, whose arguments were `args`, on known sizes too."""
-    if isinstance(error, (*ASKS_FOR_A_VALUE, jax.errors.TracerArrayConversionError)):
+    if isinstance(error, REFUSES_A_TRACER):
         return False
 
     def stand_in(x: Value) -> Value:

@@ -15,7 +15,7 @@ from jaxlinker.lowering.bounds import Slicing
 from jaxlinker.lowering.masked import Masked, NoFixedShape
 from jaxlinker.lowering.registry import EVERY_INPUT, Lowering, from_position, jax_funcify
 from jaxlinker.lowering.scope import read_size
-from jaxlinker.lowering.values import Array, Value, cast
+from jaxlinker.lowering.values import Array, Value, cast, is_traced
 from jaxlinker.ops.indexing import ArgWhere, Index, IndexPut, Unique
 
 
@@ -90,6 +90,22 @@ def _as_slice(index: subscripts.Entry, length: int) -> subscripts.Entry:
     return slice(start, last + 1, step) if even and 0 <= start and last < length else index
 
 
+def _unchecked_if_unused(x: jax.Array, indices: Sequence[Array]) -> list[Array]:
+    """Return indices that raise only if they select an element, as in PyTorch.
+
+    NumPy also checks a scalar beside an empty index, and an index into an empty array.
+    """
+    has_axes = any(map(_adds_axes, indices))
+    result = []
+    for index in indices:
+        index = index if is_traced(index) else np.asarray(index)
+        if index.dtype.kind in "iu":
+            index = index * 0 if x.size == 0 else index
+            index = index.reshape(1) if has_axes and index.ndim == 0 else index
+        result.append(index)
+    return result
+
+
 def masked_put(put: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Return the masked form of ``put(x, values, *indices)``: only the values may be `Masked`."""
 
@@ -105,8 +121,8 @@ def masked_put(put: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 def lower_index_put(op: IndexPut) -> Lowering:
     def index_put(x: jax.Array, values: jax.Array | Masked, *indices: Array) -> jax.Array:
         # PyTorch reads a uint8 index as a mask.
-        key: list[subscripts.Entry]
-        key = [i != 0 if getattr(i, "dtype", None) == np.uint8 else i for i in indices]
+        arrays = [i != 0 if getattr(i, "dtype", None) == np.uint8 else i for i in indices]
+        key: list[subscripts.Entry] = [*_unchecked_if_unused(x, arrays)]
         for position in op.whole:
             key.insert(position, subscripts.WHOLE)
         if len(indices) == 1 and len(key) <= x.ndim:

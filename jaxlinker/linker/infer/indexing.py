@@ -103,6 +103,8 @@ def infer_index(node: Node, x: Inferred, *inputs: Inferred) -> Inferred:
 @rule(ops.IndexPut)
 def infer_index_put(node: Node, x: Inferred, values: Inferred, *indices: Inferred) -> Inferred:
     require_writable(values.dtype, values.weak, x.dtype)
+    if len(indices) > 1 or not all(shape(x)):  # An index that selects nothing is not checked.
+        indices = tuple(replace(i, values=None) for i in indices)
     key: list[_Entry] = [
         replace(i, dtype=np.dtype(bool)) if i.dtype == "uint8" else i for i in indices
     ]

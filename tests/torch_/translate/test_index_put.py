@@ -91,6 +91,41 @@ def test_index_put_gives_pytorchs_result_or_raises_where_it_does(seed):
     assert 0 < refused < 30
 
 
+FIVE, NONE, NEVER = torch.tensor(5), torch.zeros(0, dtype=torch.int64), torch.zeros(2, dtype=bool)
+
+
+@pytest.mark.parametrize(
+    "shape, key",
+    [
+        ((3, 2), [FIVE, NONE]),
+        ((3, 2), [FIVE, NEVER]),
+        ((0, 2), [FIVE, NONE]),
+        ((3, 0), [FIVE]),
+        ((3, 0), [FIVE[None]]),
+    ],
+)
+def test_an_index_that_selects_nothing_is_not_checked(shape, key):
+    def fn(x, *key):
+        return torch.ops.aten.index(x, key), x.index_put(key, torch.tensor(1.0))
+
+    args = torch.zeros(shape), *key
+    assert_same(jaxlinker.torch.compile(fn, args)(*args), fn(*args))
+    written = jl.index_put(jl.zeros(shape, "float32"), [i.numpy() for i in key], 1)
+    assert_same(jl.function([], written)(), fn(*args)[1])
+
+
+@pytest.mark.parametrize(
+    "shape, key", [((0, 2), [FIVE]), ((3, 0), [FIVE, FIVE[None]]), ((3, 2), [FIVE, ~NEVER])]
+)
+def test_an_index_out_of_range_raises_if_pytorch_checks_it(shape, key):
+    x, one = torch.zeros(shape), torch.tensor(1.0)
+    with pytest.raises(IndexError):
+        x.index_put(key, one)
+    with pytest.raises(IndexError):
+        f, arrays = compiled(x, key, one, False)
+        f(*arrays)
+
+
 @pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
 def test_one_value_under_a_mask_of_bytes_is_refused():
     def fn(x, mask):

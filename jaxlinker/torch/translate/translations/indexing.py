@@ -63,7 +63,14 @@ def _as_key(indices: list[Tensor | None]) -> list[Tensor | None]:
 
 @translates(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    return x[tuple(WHOLE if entry is None else entry for entry in _as_key(indices))]
+    key = _as_key(indices)
+    # Unlike NumPy, PyTorch checks only the indices that select an element.
+    has_axes = any(ndim(i) or dtype(i) in ("bool", "uint8") for i in present(*indices))
+    for at, given in enumerate(indices):
+        if given is not None and dtype(given) in ("int32", "int64"):
+            positions = given * 0 if 0 in types.declared_type(x).shape else given
+            key[at] = positions[None] if has_axes and not ndim(given) else positions
+    return x[tuple(WHOLE if entry is None else entry for entry in key)]
 
 
 @translates(aten.index_put.default, aten._unsafe_index_put, aten._index_put_impl)

@@ -128,7 +128,13 @@ class Case(NamedTuple):
     exact: Callable
 
 
-besseli, besselj, besselk = map(precisely, (mp.besseli, mp.besselj, mp.besselk))
+@precisely
+def besseli(v, x):
+    """A whole order's sign changes nothing, and mpmath 1.3 fails on some negative ones."""
+    return mp.besseli(abs(v) if mp.isint(v) else v, x)
+
+
+besselj, besselk = map(precisely, (mp.besselj, mp.besselk))
 
 CASES = {
     "expit": Case(line, sc.expit, mp.sigmoid),

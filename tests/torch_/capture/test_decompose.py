@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 from jaxlinker.torch import compile
-from tests.torch_.agree import Fn, agree, agree_with_gradients, assert_same
+from tests.torch_.agree import Fn, agree, agree_with_gradients, assert_same, recent
 from tests.torch_.test_backend import train_both_ways
 
 RETURN_THEIR_INPUT = [
@@ -24,14 +24,13 @@ RETURN_THEIR_INPUT = [
     lambda x: x.type_as(x),
     lambda x: x.to(x.dtype).float().contiguous().cpu(),
     lambda x: x.conj_physical(),
-    lambda x: x.to_dense(),
     lambda x: (+x).real.conj().resolve_conj().resolve_neg(),
 ]
 
 
-def written_through(x):
+def written_through(x, operators=RETURN_THEIR_INPUT):
     results = []
-    for same in RETURN_THEIR_INPUT:
+    for same in operators:
         y = x + 1
         z = same(y)
         z.mul_(2)
@@ -43,6 +42,13 @@ def written_through(x):
 @pytest.mark.parametrize("check", [agree_with_gradients, train_both_ways])
 def test_a_write_reaches_the_input_that_an_operator_returned(check):
     check(Fn(written_through), 3 * randn(2, 3))
+
+
+@pytest.mark.parametrize(
+    "check", [agree_with_gradients, pytest.param(train_both_ways, marks=recent)]
+)
+def test_a_write_reaches_the_dense_input_of_to_dense(check):
+    check(Fn(lambda x: written_through(x, [lambda y: y.to_dense()])), 3 * randn(2, 3))
 
 
 @pytest.mark.slow

@@ -182,7 +182,7 @@ def test_fillers_in_rows_that_a_switch_hides(name, filler):
 def test_rows_of_a_multivariate_normal(kind):
     offset, w = (1e15, 1) if kind == "times" else (0, SEEN)
     data = filling((w == 0) & ~SEEN, 1e30)(np.round(4 * DESIGN) + offset)
-    factor = pt.linalg.cholesky(pt.diag(pt.exp(P[:3])) + 0.1)
+    factor = pt.linalg.cholesky(np.eye(3) * pt.exp(P[:3]) + 0.1)
     white = pt.linalg.solve_triangular(
         factor, data.T - (pt.round(P[3:6]) + offset)[:, None], lower=True
     )

@@ -17,6 +17,10 @@ from jaxlinker.numerics.cpu.device import is_long, tunable
 from jaxlinker.numerics.cpu.power import real_power
 from jaxlinker.numerics.cpu.totals import broadcast_for_sum
 
+# Before 0.12, JAX squares the divisor in a derivative, and XLA turns x / y / z into x / (y * z).
+# Both overflow where the quotient does not: in float32, from divisors of 1e19 on.
+_MULTIPLIES_DIVISORS = jax.__version_info__ < (0, 12)
+
 
 def is_integral(*values: ArrayLike) -> bool:
     return not jnp.issubdtype(jnp.result_type(*values), jnp.inexact)
@@ -30,27 +34,28 @@ def divide(x: ArrayLike, y: ArrayLike) -> Array:
     """
     # Make `x` a float, or ``isnan`` would be constant.
     x = jnp.true_divide(x, jnp.ones_like(y, shape=()))
-    return jnp.true_divide(x, jnp.where(jnp.isnan(x), jnp.ones_like(y, shape=()), y))
+    y = jnp.where(jnp.isnan(x), jnp.ones_like(y, shape=()), y)
+    return _quotient(x, y) if _MULTIPLIES_DIVISORS else x / y
 
 
 def quotient(x: Array | np.ndarray, y: Array) -> Array:
     """``x / y``. If `y` is broadcast over a long `x`, the derivatives multiply by ``1 / y``."""
     if isinstance(x, Array) and is_long(x) and tunable(y) and y.size < x.size:
-        return _broadcast_quotient(x, y)
+        return _quotient(x, y)
     return x / y
 
 
 @jax.custom_jvp
-def _broadcast_quotient(x: Array, y: Array) -> Array:
-    return x / y
+def _quotient(x: Array, y: Array) -> Array:
+    value = x / y
+    # The ``where`` changes nothing, but hides this division from the next.
+    return jnp.where(jnp.isnan(value), value + value, value) if _MULTIPLIES_DIVISORS else value
 
 
-@partial(_broadcast_quotient.defjvp, symbolic_zeros=True)
-def _broadcast_quotient_jvp(
-    primals: Sequence[Array], tangents: Sequence[Array]
-) -> tuple[Array, Array]:
+@partial(_quotient.defjvp, symbolic_zeros=True)
+def _quotient_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     (x, y), (dx, dy) = primals, tangents
-    value = _broadcast_quotient(x, y)
+    value = _quotient(x, y)
     terms = [] if isinstance(dx, SymbolicZero) else [dx * (1 / y)]
     if not isinstance(dy, SymbolicZero):
         terms.append(value * broadcast_for_sum(-dy / y, value.shape))

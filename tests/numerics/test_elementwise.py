@@ -134,6 +134,17 @@ def test_log10_of_a_power_of_ten_is_whole(front_end):
     np.testing.assert_array_equal(found, np.arange(23))
 
 
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+@pytest.mark.parametrize("n", [3, 5000])
+def test_divisors_whose_product_is_out_of_range(size, n):
+    x, y, z = inputs = [jl.tensor(name, "float32", (n,)) for name in "xyz"]
+    twice = x / y / z
+    outputs = [twice, jl.grad((x / y).sum(), y), jl.grad((twice * x).sum(), x)]
+    found = jl.function(inputs, outputs)(*[np.full(n, size, "float32")] * 3)
+    for got, wanted in zip(found, [1 / size, -1 / size, 2 / size], strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-6)
+
+
 @pytest.mark.parametrize("function", [jl.erf, jl.gammaln, jl.sigmoid, jl.log10])
 def test_a_function_of_a_python_number_is_weakly_typed(function):
     x = jl.scalar("x", "float32")

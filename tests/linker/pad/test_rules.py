@@ -101,6 +101,7 @@ def with_gradient(function, x, y, i):
 )
 def test_padding_changes_nothing(name):
     function = partial(with_gradient, SMOOTH[name]) if name in SMOOTH else OTHERS[name]
+    jax.clear_caches()  # JAX 0.10 compares sizes whose hashes collide there, which adds a guard.
     template = template_for(function, arrays(12, 17), [[0]] * 3)
     spec, options = template.spec, {"xla_backend_optimization_level": 0}
     bucket = spec.bucket([12, 17])

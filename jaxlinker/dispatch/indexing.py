@@ -95,7 +95,7 @@ def _unchecked_if_unused(x: jax.Array, indices: Sequence[Array]) -> list[Array]:
 
     NumPy also checks a scalar beside an empty index, and an index into an empty array.
     """
-    has_axes = any(map(_adds_axes, indices))
+    has_axes = any(map(np.ndim, indices))
     result = []
     for index in indices:
         index = index if is_traced(index) else np.asarray(index)

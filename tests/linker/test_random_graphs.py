@@ -21,6 +21,8 @@ ERRORS = (IndexError, ValueError, AssertionError)
 
 
 def put(x, indices, values, accumulate=False):
+    if any(map(np.ndim, indices)):  # As in PyTorch, a scalar beside an empty index is not checked.
+        indices = [np.atleast_1d(i) if np.asarray(i).dtype.kind == "i" else i for i in indices]
     x, key = np.array(x), tuple(slice(None) if i is None else i for i in indices)
     spread = np.empty(np.shape(x[key]), x.dtype)
     spread[...] = values  # An assignment also takes extra leading axes of length one.

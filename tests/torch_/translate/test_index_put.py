@@ -115,7 +115,14 @@ def test_an_index_that_selects_nothing_is_not_checked(shape, key):
 
 
 @pytest.mark.parametrize(
-    "shape, key", [((0, 2), [FIVE]), ((3, 0), [FIVE, FIVE[None]]), ((3, 2), [FIVE, ~NEVER])]
+    "shape, key",
+    [
+        ((0, 2), [FIVE]),
+        ((3, 0), [FIVE, FIVE[None]]),
+        ((3, 2), [FIVE, ~NEVER]),
+        ((3, 2), [FIVE, NEVER[0]]),
+        ((3, 2), [NEVER[0], FIVE]),
+    ],
 )
 def test_an_index_out_of_range_raises_if_pytorch_checks_it(shape, key):
     x, one = torch.zeros(shape), torch.tensor(1.0)
@@ -124,6 +131,19 @@ def test_an_index_out_of_range_raises_if_pytorch_checks_it(shape, key):
     with pytest.raises(IndexError):
         f, arrays = compiled(x, key, one, False)
         f(*arrays)
+    with pytest.raises(IndexError):
+        jl.function([], jl.index_put(jl.zeros(shape), [i.numpy() for i in key], 1))()
+
+
+@pytest.mark.filterwarnings("ignore::jaxlinker.FallbackWarning")
+def test_a_scalar_mask_beside_another_index_is_read_as_pytorch_reads_it():
+    def fn(x, mask, rows):
+        return x.index_put((mask, rows), torch.tensor(9.0))
+
+    x, rows = torch.zeros(2, 2), torch.tensor([1])
+    f = jaxlinker.torch.compile(fn, (x, torch.tensor(True), rows))
+    for mask in torch.tensor([True, False]):
+        assert_same(f(x, mask, rows), fn(x, mask, rows))
 
 
 @pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")

@@ -65,7 +65,7 @@ def _as_key(indices: list[Tensor | None]) -> list[Tensor | None]:
 def index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
     key = _as_key(indices)
     # Unlike NumPy, PyTorch checks only the indices that select an element.
-    has_axes = any(ndim(i) or dtype(i) in ("bool", "uint8") for i in present(*indices))
+    has_axes = any(map(ndim, present(*indices)))
     for at, given in enumerate(indices):
         if given is not None and dtype(given) in ("int32", "int64"):
             positions = given * 0 if 0 in types.declared_type(x).shape else given
@@ -79,6 +79,10 @@ def index_put(
 ) -> Tensor:
     key = _as_key(indices)
     given = present(*indices)
+    if len(indices) > 1 and any(dtype(i) in ("bool", "uint8") and not ndim(i) for i in given):
+        return (
+            NotImplemented  # Beside other indices, PyTorch writes even if a scalar mask is False.
+        )
     # PyTorch runs ``x[mask] = one_value`` as masked_fill, which casts the value.
     is_mask = len(given) == 1 and dtype(given[0]) in ("bool", "uint8")
     if accumulate or not (is_mask and all(n == 1 for n in types.declared_type(values).shape)):
